@@ -1,0 +1,3 @@
+//! Protocols that do no I/O and read no clock: events go in, frames and deadlines come out.
+
+#![forbid(unsafe_code)]
