@@ -5,3 +5,5 @@ pub mod params;
 pub mod proto;
 pub mod stats;
 pub mod sync;
+#[cfg(feature = "verbs")]
+pub mod verbs;

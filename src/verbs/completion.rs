@@ -1,0 +1,129 @@
+//! Completion queues, and what their entries say.
+
+use std::sync::Arc;
+use std::{fmt, ptr};
+
+use rdma_sys::ibv_wc_status::*;
+use rdma_sys::*;
+
+use super::{Blank, Handle, Port, Result, check};
+
+/// How a work request ended. It displays in words, with the likely cause.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Status(u32);
+
+impl Status {
+    #[inline(always)]
+    pub fn is_ok(self) -> bool {
+        self.0 == IBV_WC_SUCCESS
+    }
+
+    /// The request was discarded, because its queue pair had already failed or closed.
+    pub fn is_flushed(self) -> bool {
+        self.0 == IBV_WC_WR_FLUSH_ERR
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        // SAFETY: it returns a static string for every value.
+        let name = unsafe { std::ffi::CStr::from_ptr(ibv_wc_status_str(self.0)) };
+        let cause = match self.0 {
+            IBV_WC_RETRY_EXC_ERR | IBV_WC_RESP_TIMEOUT_ERR => {
+                "the peer's adapter does not answer; check that host, the cables and the switches"
+            }
+            IBV_WC_RNR_RETRY_EXC_ERR => "the peer had no receive buffer; set ib_rnr_retry to 7",
+            IBV_WC_REM_ACCESS_ERR => "the peer has not registered that memory for that use",
+            IBV_WC_LOC_PROT_ERR => "a local buffer was released while in use",
+            IBV_WC_WR_FLUSH_ERR => "the connection had already ended",
+            _ => "see the kernel log of both hosts",
+        };
+        write!(out, "{} ({cause})", name.to_string_lossy())
+    }
+}
+
+/// A finished work request. After a failure only `id`, `qp_number` and `status` mean anything.
+#[repr(transparent)]
+pub struct Completion(ibv_wc);
+
+impl Completion {
+    #[inline(always)]
+    pub fn id(&self) -> u64 {
+        self.0.wr_id
+    }
+
+    #[inline(always)]
+    pub fn status(&self) -> Status {
+        Status(self.0.status)
+    }
+
+    #[inline(always)]
+    pub fn qp_number(&self) -> u32 {
+        self.0.qp_num
+    }
+
+    /// The bytes received, which for a datagram include [`GRH_BYTES`](super::GRH_BYTES).
+    #[inline(always)]
+    pub fn received(&self) -> usize {
+        self.0.byte_len as usize
+    }
+
+    /// The queue pair that sent a datagram.
+    #[inline(always)]
+    pub fn source_qp(&self) -> u32 {
+        self.0.src_qp
+    }
+}
+
+/// Room for the entries of one poll. Make it once and keep it.
+pub struct Completions(Box<[Completion]>);
+
+impl Completions {
+    pub fn new(batch: usize) -> Self {
+        Self((0..batch).map(|_| Completion(Blank::blank())).collect())
+    }
+}
+
+impl std::ops::Index<usize> for Completions {
+    type Output = Completion;
+
+    /// An entry of the last poll.
+    #[inline(always)]
+    fn index(&self, index: usize) -> &Completion {
+        &self.0[index]
+    }
+}
+
+/// A completion queue. It must have room for every request that its queue pairs can hold.
+pub struct Cq {
+    pub(super) handle: Handle<ibv_cq>,
+    _port: Arc<Port>,
+}
+
+impl Cq {
+    pub fn new(port: &Arc<Port>, entries: u32) -> Result<Arc<Self>> {
+        let context = port.context.handle.raw();
+        // SAFETY: the context is open.
+        let raw =
+            unsafe { ibv_create_cq(context, entries as _, ptr::null_mut(), ptr::null_mut(), 0) };
+        Ok(Arc::new(Self { handle: Handle::new("ibv_create_cq", raw)?, _port: port.clone() }))
+    }
+
+    /// Takes the entries that are ready, as many as fit, without a system call.
+    #[inline(always)]
+    pub fn poll<'a>(&self, room: &'a mut Completions) -> Result<&'a [Completion]> {
+        let room = &mut room.0;
+        // SAFETY: the queue is live, and `room` holds that many `ibv_wc`.
+        let count =
+            unsafe { ibv_poll_cq(self.handle.raw(), room.len() as _, room.as_mut_ptr().cast()) };
+        check("ibv_poll_cq", count.min(0))?;
+        Ok(&room[..count as usize])
+    }
+}
+
+impl Drop for Cq {
+    fn drop(&mut self) {
+        // SAFETY: each queue pair that uses the queue holds it.
+        unsafe { ibv_destroy_cq(self.handle.raw()) };
+    }
+}
