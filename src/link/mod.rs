@@ -15,6 +15,7 @@
 mod frame;
 mod host;
 mod memory;
+pub mod net;
 #[cfg(test)]
 pub mod testing;
 
