@@ -1,8 +1,14 @@
 //! Open MPI transports written in Rust. `docs/architecture.md` maps the layers.
 
+pub mod btl;
+pub mod component;
+mod exports;
 pub mod link;
+pub mod node;
+pub mod ompi;
 pub mod params;
 pub mod proto;
+pub mod rma;
 pub mod stats;
 pub mod sync;
 #[cfg(feature = "verbs")]

@@ -117,3 +117,12 @@ pub trait Sink {
     /// with [`Fault::PeerLost`]. A peer that closes in good order is not lost.
     fn lost(&self, peer: PeerId, cause: &str);
 }
+
+/// Bytes that a stranger cannot guess, for secrets, keys and names.
+pub fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    let fill = || rustix::rand::getrandom(&mut bytes[..], rustix::rand::GetRandomFlags::empty());
+    let filled = rustix::io::retry_on_intr(fill).expect("the kernel offers getrandom");
+    assert_eq!(filled, N, "the kernel fills up to 256 bytes at once");
+    bytes
+}

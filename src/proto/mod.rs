@@ -1,3 +1,5 @@
 //! Protocols that do no I/O and read no clock: events go in, frames and deadlines come out.
 
 #![forbid(unsafe_code)]
+
+pub mod rma;

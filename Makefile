@@ -1,0 +1,70 @@
+# README.md describes the targets.
+
+MPICC ?= mpicc
+CARGO ?= cargo
+# release, or quick: less optimisation, with debug assertions, built in seconds.
+PROFILE ?= release
+# 0 builds without the RDMA libraries.
+VERBS ?= 1
+
+OMPI_VERSION := $(shell $(MPICC) --showme:version 2>/dev/null | sed -n 's/.*Open MPI \([0-9.]*\).*/\1/p')
+OMPI_INCLUDES ?= $(shell $(MPICC) --showme:incdirs)
+# Where the library and the shims for this Open MPI go.
+OUT ?= target/ompi-$(OMPI_VERSION)
+
+CARGO_TARGET_DIR ?= target
+FEATURES := $(if $(filter 0,$(VERBS)),--no-default-features)
+BTLS := mx mvapi ofud
+SHIMS := $(BTLS:%=$(OUT)/mca_btl_%.so)
+RUST_SOURCES := Cargo.toml Cargo.lock build.rs ompi-shim/layout.h $(shell find src -name '*.rs')
+SHIM_SOURCES := ompi-shim/fit.c ompi-shim/host.c
+SHIM_HEADERS := $(wildcard ompi-shim/*.h) include/ferrule.h
+
+CFLAGS ?= -O2 -g
+SHIM_CFLAGS = -std=gnu11 -Wall -Wextra -Werror -fPIC -fvisibility=hidden -Iinclude \
+	$(OMPI_INCLUDES:%=-isystem %) $(CFLAGS)
+# The library keeps pointers into a shim, so neither is ever unloaded. Lazy binding lets a shim
+# load into the wrong Open MPI far enough to refuse it.
+SHIM_LDFLAGS = -shared -L$(OUT) -lferrule -Wl,-rpath,'$$ORIGIN',-z,nodelete,-z,lazy $(LDFLAGS)
+LIB_LDFLAGS := -Clink-arg=-Wl,-soname,libferrule.so,-z,nodelete
+
+.PHONY: build lib shims header deps lint unit quick test soak clean FORCE
+
+build: lib shims
+lib: $(OUT)/libferrule.so
+shims: $(SHIMS)
+
+# Changes only when the settings do, so that they rebuild the library.
+$(OUT)/settings: FORCE
+	@mkdir -p $(OUT)
+	@settings='$(PROFILE) $(VERBS) $(OMPI_INCLUDES)'; \
+	[ "$$settings" = "$$(cat $@ 2>/dev/null)" ] || echo "$$settings" >$@
+
+$(OUT)/libferrule.so: $(RUST_SOURCES) $(OUT)/settings
+	OMPI_INCLUDES='$(OMPI_INCLUDES)' $(CARGO) rustc --lib --crate-type cdylib --profile $(PROFILE) \
+		$(FEATURES) -- $(LIB_LDFLAGS)
+	cp $(CARGO_TARGET_DIR)/$(PROFILE)/libferrule.so $@.new && mv $@.new $@
+
+# `make shims` alone leaves the library as it is, so that it can run where there is no Rust.
+SHIM_NEEDS = $(SHIM_SOURCES) $(SHIM_HEADERS) | $(if $(filter shims,$(MAKECMDGOALS)),,lib)
+
+$(OUT)/mca_btl_%.so: ompi-shim/btl.c $(SHIM_NEEDS)
+	$(MPICC) $(SHIM_CFLAGS) -DCOMPONENT=$* $< $(SHIM_SOURCES) -o $@.new $(SHIM_LDFLAGS) && mv $@.new $@
+
+header:
+	FERRULE_HEADER=$(CURDIR)/include/ferrule.h $(CARGO) check --lib
+
+deps:
+	scripts/deps test
+
+lint:
+	$(CARGO) fmt --check
+	$(CARGO) clippy --all-targets -- -D warnings
+	$(CARGO) clippy --no-default-features -- -D warnings
+	grep -rlE '^#!.*\b(ba)?sh\b' .ci bench scripts tests | xargs shellcheck
+
+unit:
+	$(CARGO) test --lib
+
+clean:
+	rm -rf target

@@ -1,0 +1,67 @@
+/* Decides whether a component may run: it was named, and it was built for this Open MPI.
+ * Open MPI's loader checks neither. This file uses only what is alike in every series. */
+#include "shim.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "ompi/communicator/communicator.h"
+#include "ompi/proc/proc.h"
+#include "ompi/request/request.h"
+#include "opal/datatype/opal_convertor.h"
+#include "opal/mca/btl/btl.h"
+
+static char misfit[200];
+
+bool shim_is_named(const mca_base_framework_t *framework, const char *component)
+{
+    const char *list = framework->framework_selection;
+    if (list == NULL || list[0] == '^')
+        return false;
+    while (*list != '\0') {
+        size_t length = strcspn(list, ",");
+        if (length == strlen(component) && strncmp(list, component, length) == 0)
+            return true;
+        list += length + (list[length] == ',');
+    }
+    return false;
+}
+
+static bool same_series(void)
+{
+    char version[MPI_MAX_LIBRARY_VERSION_STRING];
+    int length, major = 0, minor = 0, release = 0;
+    PMPI_Get_library_version(version, &length);
+    sscanf(version, "Open MPI v%d.%d.%d", &major, &minor, &release);
+    snprintf(misfit, sizeof misfit, "this is Open MPI %d.%d.%d", major, minor, release);
+    /* 5.0.7 moved fields within ompi_communicator_t. */
+    bool same_communicator = major != 5 || (release >= 7) == (OMPI_RELEASE_VERSION >= 7);
+    return major == OMPI_MAJOR_VERSION && minor == OMPI_MINOR_VERSION && same_communicator;
+}
+
+static bool same_size(const opal_class_t *class, size_t size)
+{
+    snprintf(misfit, sizeof misfit, "%s has %zu bytes here and had %zu there", class->cls_name,
+             class->cls_sizeof, size);
+    return class->cls_sizeof == size;
+}
+
+#define SAME_SIZE(type) same_size(OBJ_CLASS(type), sizeof(type))
+
+bool shim_attach(void)
+{
+    if (!(same_series() && SAME_SIZE(opal_object_t) && SAME_SIZE(mca_btl_base_descriptor_t)
+          && SAME_SIZE(opal_convertor_t) && SAME_SIZE(opal_datatype_t) && SAME_SIZE(opal_proc_t)
+          && SAME_SIZE(ompi_request_t) && SAME_SIZE(ompi_communicator_t)))
+        return false;
+    snprintf(misfit, sizeof misfit, "the libferrule.so that was loaded is from another build");
+    return ferrule_attach(shim_services());
+}
+
+void shim_explain_misfit(const char *component)
+{
+    fprintf(stderr,
+            "%s: not used: it was built for Open MPI %d.%d.%d, but %s. Rebuild it in Ferrule's "
+            "source with: make install MPICC=\"$(command -v mpicc)\"\n",
+            component, OMPI_MAJOR_VERSION, OMPI_MINOR_VERSION, OMPI_RELEASE_VERSION, misfit);
+}

@@ -1,0 +1,190 @@
+/* Open MPI's macros, inline functions and globals, as plain functions for the library. */
+#include "shim.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "layout.h"
+#include "ompi/proc/proc.h"
+#include "opal/mca/base/mca_base_pvar.h"
+#include "opal/mca/memory/base/base.h"
+#include "opal/memoryhooks/memory.h"
+#include "opal/runtime/opal_params.h"
+#include "opal/runtime/opal_progress.h"
+#include "opal/util/arch.h"
+#include "opal/util/proc.h"
+
+/* Data that only one series has is weak, so that the other can load a shim and be refused. */
+#if OMPI_MAJOR_VERSION >= 5
+#include "ompi/runtime/ompi_rte.h"
+#include "opal/mca/pmix/pmix-internal.h"
+#define GLOBAL_SCOPE PMIX_GLOBAL
+#define JOB_SIZE opal_process_info.num_procs
+#pragma weak opal_pmix_verbose_output
+#else
+#include "ompi/mca/rte/rte.h"
+#include "opal/mca/pmix/pmix.h"
+#define GLOBAL_SCOPE OPAL_PMIX_GLOBAL
+#define JOB_SIZE ompi_process_info.num_procs
+#pragma weak opal_pmix
+#pragma weak opal_pmix_verbose_output
+#pragma weak orte_process_info
+#endif
+
+static opal_process_name_t to_opal(FerruleProcName name)
+{
+    return (opal_process_name_t){.jobid = name.job, .vpid = name.rank};
+}
+
+static FerruleProcName name_of(const void *proc)
+{
+    opal_process_name_t name = ((const opal_proc_t *)proc)->proc_name;
+    return (FerruleProcName){.job = name.jobid, .rank = name.vpid};
+}
+
+static void *proc_of(FerruleProcName name)
+{
+    return opal_proc_for_name(to_opal(name));
+}
+
+static bool is_local(const void *proc)
+{
+    return OPAL_PROC_ON_LOCAL_NODE(((const opal_proc_t *)proc)->proc_flags);
+}
+
+static char *host_of(const void *proc)
+{
+    char *host = opal_get_proc_hostname(proc);
+    return OMPI_MAJOR_VERSION >= 5 || host == NULL ? host : strdup(host);
+}
+
+static void **known_procs(size_t *count)
+{
+    return (void **)ompi_proc_get_allocated(count);
+}
+
+static FerruleProcess process(void)
+{
+    return (FerruleProcess){
+        .name = name_of(opal_proc_local_get()),
+        .architecture = opal_local_arch,
+        .local_size = opal_process_info.num_local_peers + 1,
+        .job_size = JOB_SIZE,
+        .threaded = opal_using_threads(),
+        .job_directory = opal_process_info.job_session_dir,
+    };
+}
+
+static void param(const char *framework, const char *component, const char *name,
+                  const char *initial, const char *help, char **storage)
+{
+    if (mca_base_var_find(NULL, framework, component, name) >= 0)
+        return;
+    const char *project = strcmp(framework, "btl") == 0 ? "opal" : "ompi";
+    *storage = (char *)initial;
+    if (mca_base_var_register(project, framework, component, name, help, MCA_BASE_VAR_TYPE_STRING,
+                              NULL, 0, MCA_BASE_VAR_FLAG_DWG | MCA_BASE_VAR_FLAG_SETTABLE,
+                              OPAL_INFO_LVL_4, MCA_BASE_VAR_SCOPE_LOCAL, storage) < 0)
+        *storage = NULL;
+}
+
+static void counter(const void *component, const char *name, const char *help, uint64_t *value)
+{
+    mca_base_component_pvar_register(
+        component, name, help, OPAL_INFO_LVL_4, MCA_BASE_PVAR_CLASS_COUNTER,
+        MCA_BASE_VAR_TYPE_UNSIGNED_LONG_LONG, NULL, MCA_BASE_VAR_BIND_NO_OBJECT,
+        MCA_BASE_PVAR_FLAG_READONLY | MCA_BASE_PVAR_FLAG_CONTINUOUS, NULL, NULL, NULL, value);
+}
+
+static bool publish(const char *key, const uint8_t *record, size_t size)
+{
+    int status;
+    OPAL_MODEX_SEND_STRING(status, GLOBAL_SCOPE, (char *)key, (void *)record, size);
+    return status == 0;
+}
+
+static uint8_t *lookup(FerruleProcName peer, const char *key, size_t *size)
+{
+    opal_process_name_t name = to_opal(peer);
+    uint8_t *record = NULL;
+    int status;
+    OPAL_MODEX_RECV_STRING(status, key, &name, &record, size);
+    return status == 0 ? record : NULL;
+}
+
+static void set_progress(int (*hook)(void), bool on)
+{
+    if (on)
+        opal_progress_register(hook);
+    else
+        opal_progress_unregister(hook);
+}
+
+static void progress(void)
+{
+    opal_progress();
+}
+
+static size_t convert(void *convertor, uint8_t **buffer, size_t size, bool packing)
+{
+    struct iovec iov = {.iov_base = *buffer, .iov_len = size};
+    uint32_t count = 1;
+    int status = packing ? opal_convertor_pack(convertor, &iov, &count, &size)
+                         : opal_convertor_unpack(convertor, &iov, &count, &size);
+    *buffer = iov.iov_base;
+    return status < 0 ? SIZE_MAX : size;
+}
+
+static void set_bit(void *bitmap, int bit)
+{
+    opal_bitmap_set_bit(bitmap, bit);
+}
+
+static void released(void *start, size_t size, void *watcher, bool from_allocator)
+{
+    (void)from_allocator;
+    ((void (*)(size_t, size_t))watcher)((size_t)start, size);
+}
+
+static bool watch_memory(void (*watcher)(size_t, size_t))
+{
+    const int needed = OPAL_MEMORY_FREE_SUPPORT | OPAL_MEMORY_MUNMAP_SUPPORT;
+    if (opal_leave_pinned == 0 || mca_base_framework_open(&opal_memory_base_framework, 0) != 0
+        || (opal_mem_hooks_support_level() & needed) != needed)
+        return false;
+    int status = opal_mem_hooks_register_release(released, (void *)watcher);
+    return status == OPAL_SUCCESS || status == OPAL_EXISTS;
+}
+
+static void end_job(void)
+{
+    ompi_rte_abort(1, NULL);
+}
+
+const FerruleShim *shim_services(void)
+{
+    static FerruleShim services = {
+        .triggers = mca_btl_base_active_message_trigger,
+        .process = process,
+        .name_of = name_of,
+        .proc_of = proc_of,
+        .is_local = is_local,
+        .host_of = host_of,
+        .known_procs = known_procs,
+        .param = param,
+        .counter = counter,
+        .publish = publish,
+        .lookup = lookup,
+        .set_progress = set_progress,
+        .progress = progress,
+        .convert = convert,
+        .set_bit = set_bit,
+        .watch_memory = watch_memory,
+        .end_job = end_job,
+    };
+    uint64_t stamp = 0;
+#define FOLD(name, value) stamp = stamp * 31 + (uint64_t)(value);
+    LAYOUT_ROWS(FOLD)
+    services.stamp = stamp;
+    return &services;
+}

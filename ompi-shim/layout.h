@@ -1,0 +1,92 @@
+/* Every number that Rust takes from Open MPI's headers. probe.c turns the rows into the constants
+ * of src/ompi/layout.rs; host.c folds them into a stamp that ties a shim to its library. */
+#ifndef FERRULE_LAYOUT_H
+#define FERRULE_LAYOUT_H
+
+#include "ompi_config.h"
+
+#include "opal/datatype/opal_convertor.h"
+#include "opal/mca/btl/btl.h"
+
+#if OMPI_MAJOR_VERSION == 4 && OMPI_MINOR_VERSION == 1
+#define SERIES_ROWS(ROW)                                                                           \
+    ROW(CONVERTOR_ON_DEVICE, CONVERTOR_CUDA | CONVERTOR_CUDA_UNIFIED)                              \
+    ROW(BTL_FLAG_REMOTE_COMPLETION, 0)                                                             \
+    ROW(BTL_DEVICE_FIELDS, 2 * OPAL_CUDA_GDR_SUPPORT + OPAL_CUDA_SUPPORT)                          \
+    MODULE(ROW, ft_event)
+#elif OMPI_MAJOR_VERSION == 5 && OMPI_MINOR_VERSION == 0
+#define SERIES_ROWS(ROW)                                                                           \
+    ROW(CONVERTOR_ON_DEVICE, CONVERTOR_ACCELERATOR | CONVERTOR_ACCELERATOR_UNIFIED)                \
+    ROW(BTL_FLAG_REMOTE_COMPLETION, MCA_BTL_FLAGS_RDMA_REMOTE_COMPLETION)                          \
+    ROW(BTL_DEVICE_FIELDS, 2 * OPAL_CUDA_GDR_SUPPORT + 1)                                          \
+    ROW(RECEIVED_SIZE, sizeof(mca_btl_base_receive_descriptor_t))                                  \
+    RECEIVED(ROW, endpoint) RECEIVED(ROW, des_segments) RECEIVED(ROW, des_segment_count)           \
+    RECEIVED(ROW, tag) RECEIVED(ROW, cbdata)
+#else
+#error "Ferrule is for Open MPI 4.1 and 5.0"
+#endif
+
+#define MODULE(ROW, field) ROW(module_##field, offsetof(mca_btl_base_module_t, btl_##field))
+#define DESCRIPTOR(ROW, field) ROW(descriptor_##field, offsetof(mca_btl_base_descriptor_t, field))
+#define RECEIVED(ROW, field)                                                                       \
+    ROW(received_##field, offsetof(mca_btl_base_receive_descriptor_t, field))
+#define SEGMENT(ROW, field) ROW(segment_##field, offsetof(mca_btl_base_segment_t, field))
+#define TRIGGER(ROW, field) ROW(trigger_##field, offsetof(mca_btl_active_message_callback_t, field))
+#define CONVERTOR(ROW, field) ROW(convertor_##field, offsetof(opal_convertor_t, field))
+
+#define CONVERTOR_ROWS(ROW)                                                                        \
+    CONVERTOR(ROW, flags) CONVERTOR(ROW, local_size) CONVERTOR(ROW, pDesc)                         \
+    CONVERTOR(ROW, pBaseBuf) CONVERTOR(ROW, bConverted) CONVERTOR(ROW, count)                      \
+    ROW(datatype_true_lb, offsetof(opal_datatype_t, true_lb))                                      \
+    ROW(CONVERTOR_IS_HOMOGENEOUS, CONVERTOR_HOMOGENEOUS)                                           \
+    ROW(DATATYPE_NO_GAPS, OPAL_DATATYPE_FLAG_NO_GAPS)                                              \
+    ROW(DATATYPE_CONTIGUOUS, OPAL_DATATYPE_FLAG_CONTIGUOUS)
+
+#define BTL_ROWS(ROW)                                                                              \
+    ROW(MODULE_SIZE, sizeof(mca_btl_base_module_t))                                                \
+    MODULE(ROW, component) MODULE(ROW, eager_limit) MODULE(ROW, rndv_eager_limit)                  \
+    MODULE(ROW, max_send_size) MODULE(ROW, rdma_pipeline_send_length)                              \
+    MODULE(ROW, rdma_pipeline_frag_size) MODULE(ROW, min_rdma_pipeline_size)                       \
+    MODULE(ROW, exclusivity) MODULE(ROW, latency) MODULE(ROW, bandwidth) MODULE(ROW, flags)        \
+    MODULE(ROW, atomic_flags) MODULE(ROW, registration_handle_size) MODULE(ROW, get_limit)         \
+    MODULE(ROW, get_alignment) MODULE(ROW, put_limit) MODULE(ROW, put_alignment)                   \
+    MODULE(ROW, get_local_registration_threshold) MODULE(ROW, put_local_registration_threshold)    \
+    MODULE(ROW, add_procs) MODULE(ROW, del_procs) MODULE(ROW, register) MODULE(ROW, finalize)      \
+    MODULE(ROW, alloc) MODULE(ROW, free) MODULE(ROW, prepare_src) MODULE(ROW, send)                \
+    MODULE(ROW, sendi) MODULE(ROW, put) MODULE(ROW, get) MODULE(ROW, dump) MODULE(ROW, atomic_op)  \
+    MODULE(ROW, atomic_fop) MODULE(ROW, atomic_cswap) MODULE(ROW, register_mem)                    \
+    MODULE(ROW, deregister_mem) MODULE(ROW, mpool) MODULE(ROW, register_error) MODULE(ROW, flush)  \
+    ROW(DESCRIPTOR_SIZE, sizeof(mca_btl_base_descriptor_t))                                        \
+    ROW(LIST_ITEM_SIZE, sizeof(opal_free_list_item_t))                                             \
+    DESCRIPTOR(ROW, des_segments) DESCRIPTOR(ROW, des_segment_count) DESCRIPTOR(ROW, des_cbfunc)   \
+    DESCRIPTOR(ROW, des_cbdata) DESCRIPTOR(ROW, des_context) DESCRIPTOR(ROW, des_flags)            \
+    DESCRIPTOR(ROW, order)                                                                         \
+    ROW(SEGMENT_SIZE, sizeof(mca_btl_base_segment_t)) SEGMENT(ROW, seg_addr) SEGMENT(ROW, seg_len) \
+    ROW(TRIGGER_SIZE, sizeof(mca_btl_active_message_callback_t))                                   \
+    TRIGGER(ROW, cbfunc) TRIGGER(ROW, cbdata) ROW(TRIGGERS, MCA_BTL_TAG_MAX)                       \
+    ROW(BTL_FLAG_SEND, MCA_BTL_FLAGS_SEND) ROW(BTL_FLAG_PUT, MCA_BTL_FLAGS_PUT)                    \
+    ROW(BTL_FLAG_GET, MCA_BTL_FLAGS_GET) ROW(BTL_FLAG_INPLACE, MCA_BTL_FLAGS_SEND_INPLACE)         \
+    ROW(BTL_FLAG_FETCHING, MCA_BTL_FLAGS_ATOMIC_FOPS)                                              \
+    ROW(DESCRIPTOR_PRIORITY, MCA_BTL_DES_FLAGS_PRIORITY)                                           \
+    ROW(DESCRIPTOR_OWNED, MCA_BTL_DES_FLAGS_BTL_OWNERSHIP)                                         \
+    ROW(BTL_ERROR_FATAL, MCA_BTL_ERROR_FLAGS_FATAL) ROW(NO_ORDER, MCA_BTL_NO_ORDER)                \
+    ROW(LOCAL_WRITE, MCA_BTL_REG_FLAG_LOCAL_WRITE) ROW(REMOTE_READ, MCA_BTL_REG_FLAG_REMOTE_READ)  \
+    ROW(REMOTE_WRITE, MCA_BTL_REG_FLAG_REMOTE_WRITE)                                               \
+    ROW(REMOTE_ATOMIC, MCA_BTL_REG_FLAG_REMOTE_ATOMIC)
+
+#define ATOMIC(ROW, op) ROW(ATOMIC_##op, MCA_BTL_ATOMIC_##op)
+#define ATOMIC_ROWS(ROW)                                                                           \
+    ATOMIC(ROW, ADD) ATOMIC(ROW, AND) ATOMIC(ROW, OR) ATOMIC(ROW, XOR) ATOMIC(ROW, SWAP)           \
+    ATOMIC(ROW, SUPPORTS_ADD) ATOMIC(ROW, SUPPORTS_AND) ATOMIC(ROW, SUPPORTS_OR)                   \
+    ATOMIC(ROW, SUPPORTS_XOR) ATOMIC(ROW, SUPPORTS_SWAP) ATOMIC(ROW, SUPPORTS_32BIT)               \
+    ATOMIC(ROW, SUPPORTS_CSWAP) ATOMIC(ROW, SUPPORTS_GLOB) ATOMIC(ROW, FLAG_32BIT)                 \
+    ATOMIC(ROW, FLAG_FLOAT)
+
+#define LAYOUT_ROWS(ROW)                                                                           \
+    ROW(MAJOR, OMPI_MAJOR_VERSION) ROW(MINOR, OMPI_MINOR_VERSION)                                  \
+    ROW(RELEASE, OMPI_RELEASE_VERSION)                                                             \
+    ROW(ERR_OUT_OF_RESOURCE, OPAL_ERR_OUT_OF_RESOURCE) ROW(ERR_UNREACH, OPAL_ERR_UNREACH)          \
+    ROW(ERR_NOT_SUPPORTED, OPAL_ERR_NOT_SUPPORTED)                                                 \
+    SERIES_ROWS(ROW) CONVERTOR_ROWS(ROW) BTL_ROWS(ROW) ATOMIC_ROWS(ROW)
+
+#endif

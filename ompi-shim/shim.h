@@ -1,0 +1,27 @@
+/* What the shims share. Each shim carries its own hidden copy. */
+#ifndef FERRULE_SHIM_H
+#define FERRULE_SHIM_H
+
+#include "ompi_config.h"
+
+#include "opal/mca/base/mca_base_framework.h"
+
+#include "ferrule.h"
+
+#define STRING_(name) #name
+#define STRING(name) STRING_(name)
+
+/* Open MPI's services, as the library calls them. */
+const FerruleShim *shim_services(void);
+
+/* Whether the user's selection for the framework names the component. */
+bool shim_is_named(const mca_base_framework_t *framework, const char *component);
+
+/* Whether this build fits the running Open MPI and the library. If so, the library can now call
+ * Open MPI. If not, nothing else of Open MPI or the library may be used. */
+bool shim_attach(void);
+
+/* Tells the user why shim_attach failed. */
+void shim_explain_misfit(const char *component);
+
+#endif

@@ -1,0 +1,94 @@
+//! The BTL front end, written once for any [`Link`], and the three components built on it.
+
+mod frag;
+mod module;
+pub mod mvapi;
+pub mod mx;
+pub mod ofud;
+mod receive;
+mod send;
+mod standard;
+mod transfer;
+
+use std::ffi::c_void;
+
+pub use module::Front;
+use module::Module;
+pub use standard::{Standard, Tuning};
+
+use crate::link::{Fault, Link, Open};
+use crate::node::{self, Lease, Port};
+use crate::ompi::btl::ModuleTable;
+use crate::ompi::{self, HOST};
+use crate::params::Owner;
+
+/// A component that is starting, and the modules it has made so far.
+pub struct Setup {
+    pub lease: Lease,
+    pub standard: Standard,
+    owner: Owner,
+    handle: *const c_void,
+    modules: Vec<*mut ModuleTable>,
+}
+
+impl Setup {
+    /// Makes a module that sends over `link` and receives from `port`.
+    pub fn add<L: Link, P: Open>(
+        &mut self,
+        link: &'static L,
+        port: &'static Port<P>,
+        tuning: Tuning,
+    ) -> Result<(), String> {
+        let module = Module::new(self, link, P::stats().name, tuning)?;
+        let module = self.lease.keep(module);
+        port.deliver_to(&module.front);
+        self.modules.push(module.front.table());
+        Ok(())
+    }
+
+    /// Makes a module for each port of a kind of link.
+    pub fn add_ports<L: Open>(&mut self, tuning: impl Fn(&L) -> Tuning) -> Result<(), String> {
+        let ports = self.lease.open::<L>()?;
+        ports.iter().try_for_each(|port| self.add(&port.link, port, tuning(&port.link)))
+    }
+}
+
+/// Starts the component `name`, which the user named, and returns its modules. An error ends the
+/// job, so that it does not slide onto another transport.
+pub fn init(
+    handle: *const c_void,
+    name: &str,
+    threads: bool,
+    verbose: bool,
+) -> Vec<*mut ModuleTable> {
+    let (owner, add_modules): (_, fn(&mut Setup) -> _) = match name {
+        "mx" => (Owner::MX, mx::add_modules),
+        "mvapi" => (Owner::MVAPI, mvapi::add_modules),
+        "ofud" => (Owner::OFUD, ofud::add_modules),
+        _ => unreachable!("no BTL is called {name}"),
+    };
+    let lease = Lease::new(owner, threads, verbose);
+    let modules = Standard::load(&HOST, owner).and_then(|standard| {
+        let mut setup = Setup { lease, standard, owner, handle, modules: Vec::new() };
+        add_modules(&mut setup).map(|()| setup.modules)
+    });
+    modules.unwrap_or_else(|cause| ompi::fatal(&format!("{name}: {cause}")))
+}
+
+/// `MPI_Init` is ending: the links meet their peers even under a PML that adds none.
+pub fn started(name: &str, pml: &str, mtl: &str) {
+    node::start();
+    if pml == "ucx" || !matches!(mtl, "" | "portals4" | "ferrule") {
+        ompi::warn(&format!(
+            "{name}: named, but Open MPI chose pml/{pml}, which sends no message through a BTL; \
+             add --mca pml ob1"
+        ));
+    }
+}
+
+/// Takes a token of [`Channel::Btl`](crate::link::Channel::Btl).
+#[inline]
+pub fn done(token: usize, outcome: Result<(), Fault>) {
+    // SAFETY: this channel's tokens are made from fragments in flight, and are reported once.
+    unsafe { frag::Frag::from_token(token) }.complete(outcome);
+}

@@ -1,0 +1,258 @@
+//! One BTL module: its table, its peers and its end.
+//!
+//! Every `extern "C"` function of the front end is called by Open MPI alone, with a table that
+//! [`Module::new`] made for the same link type, and with the arguments that `btl.h` describes.
+
+use std::cell::UnsafeCell;
+use std::ffi::{CString, c_int, c_void};
+use std::ptr;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+
+use parking_lot::Mutex;
+
+use super::frag::Pool;
+use super::{Setup, Tuning, send, transfer};
+use crate::link::{Host, Link, PeerId};
+use crate::node::{self, Lease};
+use crate::ompi::btl::{Endpoint, ModuleTable, OnError, OnReceive, Trigger};
+use crate::ompi::shim::shim;
+use crate::ompi::{self, HOST, SUCCESS, entry, layout};
+use crate::rma::Handle;
+
+/// The part of a module that is the same for every link.
+#[repr(C)]
+pub struct Front {
+    /// First, so that Open MPI's pointer to it is a pointer to the module. Open MPI writes to it.
+    table: UnsafeCell<ModuleTable>,
+    pub(super) triggers: *const Trigger,
+    /// Cleared by `finalize`, after which the layers above are gone and must not be called.
+    open: AtomicBool,
+    /// The high half of this module's endpoints.
+    serial: usize,
+    pub(super) pool: Pool,
+    /// Such as "mx over shm".
+    title: String,
+    on_error: Mutex<Option<OnError>>,
+    lease: Mutex<Option<Lease>>,
+}
+
+// SAFETY: the pointers lead to Open MPI's statics, and Rust does not touch the table once made.
+unsafe impl Send for Front {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Front {}
+
+impl Front {
+    #[inline(always)]
+    pub(super) fn table(&self) -> *mut ModuleTable {
+        self.table.get()
+    }
+
+    #[inline(always)]
+    pub(super) fn is_open(&self) -> bool {
+        self.open.load(Ordering::Relaxed)
+    }
+
+    /// An endpoint is a number, not an address: it is never NULL, differs for each module and
+    /// peer, and costs no memory. The links hold what there is to know about a peer.
+    #[inline(always)]
+    pub(super) fn endpoint(&self, peer: PeerId) -> Endpoint {
+        ptr::without_provenance_mut(self.serial << 32 | peer.0 as usize)
+    }
+
+    /// Tells the PML that a peer is gone, which ends the job unless it tolerates faults.
+    /// Returns false if there is no PML to tell.
+    pub fn report_lost(&self, peer: PeerId, message: &str) -> bool {
+        let Some(on_error) = self.on_error.lock().filter(|_| self.is_open()) else { return false };
+        // Open MPI uses the text as a format.
+        let text = CString::new(message.replace('%', "%%").replace('\0', "")).expect("no NUL");
+        let fatal = layout::BTL_ERROR_FATAL as i32;
+        // SAFETY: Open MPI registered the callback for this module, which is still open.
+        unsafe { on_error(self.table(), fatal, HOST.proc_of(peer), text.as_ptr()) };
+        true
+    }
+}
+
+#[inline(always)]
+pub(super) fn peer_of(endpoint: Endpoint) -> PeerId {
+    PeerId(endpoint.addr() as u32)
+}
+
+#[repr(C)]
+pub(super) struct Module<L: 'static> {
+    pub front: Front,
+    pub link: &'static L,
+}
+
+impl<L: Link> Module<L> {
+    pub fn new(
+        setup: &Setup,
+        link: &'static L,
+        link_name: &str,
+        tuning: Tuning,
+    ) -> Result<Self, String> {
+        static SERIAL: AtomicUsize = AtomicUsize::new(1);
+        let table = table(setup, link, tuning)?;
+        let front = Front {
+            pool: Pool::new(&setup.standard, table.eager_limit, table.max_send_size),
+            table: UnsafeCell::new(table),
+            triggers: shim().triggers.cast(),
+            open: AtomicBool::new(true),
+            serial: SERIAL.fetch_add(1, Ordering::Relaxed),
+            title: format!("{} over {link_name}", setup.owner.component),
+            on_error: Mutex::new(None),
+            lease: Mutex::new(Some(setup.lease.clone())),
+        };
+        Ok(Self { front, link })
+    }
+
+    /// # Safety
+    /// `table` belongs to a `Module<L>` that has not been finalized.
+    #[inline(always)]
+    pub unsafe fn of(table: *mut ModuleTable) -> &'static Self {
+        // SAFETY: the table is the first field of the module, which the node keeps.
+        unsafe { &*table.cast::<Self>() }
+    }
+}
+
+fn table<L: Link>(setup: &Setup, link: &L, tuning: Tuning) -> Result<ModuleTable, String> {
+    let standard = &setup.standard;
+    let (eager_limit, max_send_size) = standard.send_limits(tuning, link.max_message());
+    let limit = |limit: Option<usize>| limit.filter(|&limit| limit > 0).unwrap_or(usize::MAX);
+    let registration_threshold = if tuning.pins { 0 } else { usize::MAX };
+    Ok(ModuleTable {
+        component: setup.handle,
+        eager_limit,
+        rndv_eager_limit: standard.rndv_eager_limit.unwrap_or(eager_limit).min(eager_limit),
+        max_send_size,
+        rdma_pipeline_send_length: standard.rdma_pipeline_send_length.unwrap_or(max_send_size),
+        rdma_pipeline_frag_size: standard.rdma_pipeline_frag_size.unwrap_or(1 << 30),
+        min_rdma_pipeline_size: standard.min_rdma_pipeline_size.unwrap_or(0).max(
+            eager_limit.saturating_add(standard.rdma_pipeline_send_length.unwrap_or(max_send_size)),
+        ),
+        exclusivity: standard.exclusivity.unwrap_or(tuning.exclusivity),
+        latency: standard.latency.unwrap_or(tuning.latency),
+        bandwidth: standard.bandwidth.unwrap_or(tuning.bandwidth),
+        flags: standard.module_flags(setup.owner, tuning)?,
+        atomic_flags: transfer::atomic_flags(link.atomics()),
+        registration_handle_size: size_of::<Handle>(),
+        get_limit: limit(standard.get_limit),
+        get_alignment: standard.get_alignment,
+        put_limit: limit(standard.put_limit),
+        put_alignment: standard.put_alignment,
+        get_local_registration_threshold: registration_threshold,
+        put_local_registration_threshold: registration_threshold,
+        add_procs: add_procs::<L>,
+        del_procs,
+        register,
+        finalize: finalize::<L>,
+        alloc: send::alloc::<L>,
+        free: send::free,
+        prepare_src: send::prepare_src::<L>,
+        send: send::send::<L>,
+        sendi: send::sendi::<L>,
+        put: transfer::put_or_get::<L, true>,
+        get: transfer::put_or_get::<L, false>,
+        dump: dump::<L>,
+        atomic_op: ptr::null(),
+        atomic_fop: transfer::fetch_and_op::<L>,
+        atomic_cswap: transfer::compare_and_swap::<L>,
+        register_mem: transfer::register_mem::<L>,
+        deregister_mem: transfer::deregister_mem::<L>,
+        mpool: ptr::null(),
+        register_error: register_error::<L>,
+        #[cfg(not(ompi5))]
+        ft_event,
+        device_limits: [0; layout::BTL_DEVICE_FIELDS],
+        flush: ptr::null(),
+        padding: [0; 256],
+    })
+}
+
+unsafe extern "C" fn add_procs<L: Link>(
+    table: *mut ModuleTable,
+    count: usize,
+    procs: *const *const c_void,
+    endpoints: *mut Endpoint,
+    reachable: *mut c_void,
+) -> c_int {
+    entry(|| {
+        node::start();
+        // SAFETY: see the module's documentation.
+        let Module { front, link } = unsafe { Module::<L>::of(table) };
+        for index in 0..count {
+            // SAFETY: `procs` holds `count` live procs.
+            let peer = unsafe { HOST.peer_of(*procs.add(index)) };
+            let reach = link.reach(peer);
+            if HOST.is_verbose() {
+                let (verb, reason) = match &reach {
+                    Ok(reason) => ("reaches", reason),
+                    Err(reason) => ("does not reach", reason),
+                };
+                HOST.trace(&format!("{} {verb} {}: {reason}", front.title, HOST.describe(peer)));
+            }
+            let endpoint = if reach.is_ok() { front.endpoint(peer) } else { ptr::null_mut() };
+            // SAFETY: `endpoints` has `count` places, and `reachable` is NULL or a bitmap.
+            unsafe {
+                *endpoints.add(index) = endpoint;
+                if reach.is_ok() && !reachable.is_null() {
+                    (shim().set_bit)(reachable, index as c_int);
+                }
+            }
+        }
+        SUCCESS
+    })
+}
+
+/// An endpoint owns nothing, and its connection stays: another front end may share it, and the
+/// peer may still send.
+extern "C" fn del_procs(
+    _: *mut ModuleTable,
+    _: usize,
+    _: *const *const c_void,
+    _: *mut Endpoint,
+) -> c_int {
+    SUCCESS
+}
+
+/// Open MPI has put the callback into its own table, which is read for each message.
+extern "C" fn register(_: *mut ModuleTable, _: u8, _: Option<OnReceive>, _: *mut c_void) -> c_int {
+    SUCCESS
+}
+
+unsafe extern "C" fn register_error<L: Link>(
+    table: *mut ModuleTable,
+    on_error: Option<OnError>,
+) -> c_int {
+    // SAFETY: see the module's documentation.
+    entry(|| *unsafe { Module::<L>::of(table) }.front.on_error.lock() = on_error);
+    SUCCESS
+}
+
+/// Open MPI 4.1 is built without the checkpointing that would ask for anything here.
+#[cfg(not(ompi5))]
+extern "C" fn ft_event(_state: c_int) -> c_int {
+    SUCCESS
+}
+
+unsafe extern "C" fn dump<L: Link>(table: *mut ModuleTable, endpoint: Endpoint, _verbose: c_int) {
+    entry(|| {
+        // SAFETY: see the module's documentation.
+        let Module { front, link } = unsafe { Module::<L>::of(table) };
+        let peer = (!endpoint.is_null()).then(|| peer_of(endpoint));
+        ompi::print(&format!("{}, rank {}:\n{}", front.title, HOST.me().rank, link.dump(peer)));
+    });
+}
+
+/// The module's memory goes with the last lease, after the links that may still point into it.
+unsafe extern "C" fn finalize<L: Link>(table: *mut ModuleTable) -> c_int {
+    entry(|| {
+        let lease = {
+            // SAFETY: see the module's documentation.
+            let front = &unsafe { Module::<L>::of(table) }.front;
+            front.open.store(false, Ordering::Relaxed);
+            front.lease.lock().take()
+        };
+        drop(lease);
+        SUCCESS
+    })
+}

@@ -1,0 +1,131 @@
+//! The entries that send. None refuses work: what cannot leave now waits in the link.
+
+use std::ffi::{c_int, c_void};
+use std::ptr;
+
+use super::frag::Frag;
+use super::module::{Front, Module, peer_of};
+use crate::link::{Channel, Head, Label, Link, MAX_HEAD, Outgoing, Shape, Span};
+use crate::ompi::btl::{Descriptor, Endpoint, ModuleTable};
+use crate::ompi::{Convertor, SUCCESS, entry, layout};
+
+#[inline(never)]
+fn descriptor(front: &Front, size: usize, flags: u32) -> *mut Descriptor {
+    front.pool.take(front, size, flags).map_or(ptr::null_mut(), Frag::descriptor)
+}
+
+pub(super) unsafe extern "C" fn alloc<L: Link>(
+    table: *mut ModuleTable,
+    _: Endpoint,
+    _order: u8,
+    size: usize,
+    flags: u32,
+) -> *mut Descriptor {
+    // SAFETY: Open MPI passes the table that this function is in.
+    entry(|| descriptor(&unsafe { Module::<L>::of(table) }.front, size, flags))
+}
+
+pub(super) unsafe extern "C" fn free(_: *mut ModuleTable, descriptor: *mut Descriptor) -> c_int {
+    // SAFETY: Open MPI gives back a descriptor of ours that it holds.
+    entry(|| unsafe { Frag::from_descriptor(descriptor) }.release());
+    SUCCESS
+}
+
+pub(super) unsafe extern "C" fn prepare_src<L: Link>(
+    table: *mut ModuleTable,
+    _: Endpoint,
+    convertor: *mut c_void,
+    _order: u8,
+    reserve: usize,
+    size: *mut usize,
+    flags: u32,
+) -> *mut Descriptor {
+    entry(|| {
+        // SAFETY: Open MPI passes the table that this function is in, a prepared convertor whose
+        // buffer lasts until the callback, and the size to read and update.
+        let (module, convertor, size) =
+            unsafe { (Module::<L>::of(table), Convertor::new(convertor), &mut *size) };
+        let front = &module.front;
+        let wanted = (*size).min(module.link.max_message().saturating_sub(reserve));
+        let in_place = wanted > 0 && reserve <= MAX_HEAD && convertor.contiguous().is_some();
+        let room = if in_place { reserve } else { reserve + wanted };
+        let Some(mut frag) = front.pool.take(front, room, flags) else { return ptr::null_mut() };
+        if in_place {
+            let data = convertor.take_in_place(wanted).expect("the data is contiguous");
+            frag.append(data);
+            *size = data.len();
+        } else {
+            *size = if wanted > 0 { convertor.pack(frag.segments()[0].skip(reserve)) } else { 0 };
+            frag.shorten(reserve + *size);
+        }
+        frag.descriptor()
+    })
+}
+
+/// Always accepts, and calls back from progress.
+pub(super) unsafe extern "C" fn send<L: Link>(
+    table: *mut ModuleTable,
+    endpoint: Endpoint,
+    descriptor: *mut Descriptor,
+    tag: u8,
+) -> c_int {
+    entry(|| {
+        // SAFETY: Open MPI passes the table that this function is in, and hands over a descriptor
+        // of ours.
+        let (module, mut frag) =
+            unsafe { (Module::<L>::of(table), Frag::from_descriptor(descriptor)) };
+        let (head, body) = match frag.segments() {
+            [whole, rest] if rest.is_empty() => (Head::EMPTY, whole),
+            [head, body] => (Head::new(head.bytes()), body),
+        };
+        let frame = Outgoing {
+            label: Label::new(Channel::Btl, tag),
+            shape: Shape::Message,
+            background: !frag.is_urgent(),
+            head,
+            body,
+            done: Some(frag.into_token(endpoint, None)),
+        };
+        module.link.send(peer_of(endpoint), frame);
+        SUCCESS
+    })
+}
+
+/// Sends contiguous data straight from the user's buffer, or declines with a descriptor.
+pub(super) unsafe extern "C" fn sendi<L: Link>(
+    table: *mut ModuleTable,
+    endpoint: Endpoint,
+    convertor: *mut c_void,
+    header: *mut u8,
+    header_size: usize,
+    payload_size: usize,
+    _order: u8,
+    flags: u32,
+    tag: u8,
+    declined: *mut *mut Descriptor,
+) -> c_int {
+    entry(|| {
+        // SAFETY: Open MPI passes the table that this function is in, and a header that lasts
+        // for the call.
+        let (module, header) = unsafe { (Module::<L>::of(table), Span::new(header, header_size)) };
+        let payload = match payload_size {
+            0 => Some(Span::EMPTY),
+            // SAFETY: with a payload, the convertor is prepared.
+            _ => unsafe { Convertor::new(convertor) }.contiguous(),
+        };
+        let (size, label) = (header_size + payload_size, Label::new(Channel::Btl, tag));
+        if let Some(payload) = payload
+            && header_size <= MAX_HEAD
+            && size <= module.link.max_message()
+            && let payload = payload.take(payload_size)
+            && module.link.try_send(peer_of(endpoint), label, header.bytes(), payload.bytes())
+        {
+            return SUCCESS;
+        }
+        // SAFETY: Open MPI passes NULL or a place for a descriptor.
+        if let Some(declined) = unsafe { declined.as_mut() } {
+            *declined = descriptor(&module.front, size, flags);
+        }
+        layout::ERR_OUT_OF_RESOURCE
+    })
+}

@@ -1,0 +1,111 @@
+//! Hands what a link reports to the channel that it belongs to.
+
+#![forbid(unsafe_code)]
+
+use once_cell::race::OnceRef;
+
+use super::progress::{self, Polled};
+use crate::btl::{self, Front};
+use crate::link::{Channel, Fault, Host, Label, Landing, Open, PeerId, Sink, Token};
+use crate::ompi::{self, HOST};
+use crate::rma;
+
+/// A link, and the BTL module that receives from it.
+pub struct Port<L> {
+    pub link: L,
+    btl: OnceRef<'static, Front>,
+}
+
+impl<L> Port<L> {
+    pub(super) fn new(link: L) -> Self {
+        Self { link, btl: OnceRef::new() }
+    }
+
+    /// Sends the BTL frames that arrive here to `front`.
+    pub fn deliver_to(&self, front: &'static Front) {
+        self.btl.get_or_init(|| front);
+    }
+}
+
+impl<L: Open> Sink for Port<L> {
+    #[inline(always)]
+    fn message(&self, from: PeerId, label: Label, bytes: &mut [u8]) {
+        match label.channel {
+            Channel::Btl => {
+                if let Some(front) = self.btl.get() {
+                    front.deliver(from, label.tag, bytes);
+                }
+            }
+            Channel::Rma => rma::message(&self.link, self, from, label.tag, bytes),
+            Channel::Mtl => L::stats().dropped.add(1),
+        }
+    }
+
+    #[inline]
+    fn place(&self, from: PeerId, label: Label, head: &[u8], len: usize) -> Landing {
+        match label.channel {
+            Channel::Rma => rma::place(from, label.tag, head, len),
+            Channel::Btl | Channel::Mtl => Landing::DISCARD,
+        }
+    }
+
+    #[inline]
+    fn done(&self, token: Token, outcome: Result<(), Fault>) {
+        if outcome == Err(Fault::BadBuffer) {
+            failed(Fault::BadBuffer);
+        }
+        match token.channel {
+            Channel::Btl => btl::done(token.value, outcome.inspect_err(|&fault| survive(fault))),
+            Channel::Rma => rma::done(&self.link, self, token.value, outcome),
+            Channel::Mtl => {}
+        }
+    }
+
+    #[cold]
+    fn lost(&self, peer: PeerId, cause: &str) {
+        if progress::is_closing() {
+            return;
+        }
+        let message = format!(
+            "ferrule: rank {} lost {} over {}: {cause}",
+            HOST.me().rank,
+            HOST.describe(peer),
+            L::stats().name,
+        );
+        if !self.btl.get().is_some_and(|front| front.report_lost(peer, &message)) {
+            ompi::fatal(&message);
+        }
+        rma::lost(self, peer);
+    }
+}
+
+/// Open MPI can outlive a peer. It would answer any other fault by touching the same memory.
+#[cold]
+fn survive(fault: Fault) {
+    if fault != Fault::PeerLost {
+        failed(fault);
+    }
+}
+
+#[cold]
+fn failed(fault: Fault) -> ! {
+    ompi::fatal(&format!("ferrule: a transfer of rank {} failed: {fault}", HOST.me().rank))
+}
+
+impl<L: Open> Polled for Port<L> {
+    fn poll(&self) -> usize {
+        self.link.poll(self)
+    }
+
+    fn start(&self, local: &[PeerId]) {
+        self.link.start(local);
+    }
+
+    fn is_drained(&self) -> bool {
+        self.link.is_drained()
+    }
+
+    fn dump(&self) -> String {
+        self.link.dump(None)
+    }
+}

@@ -1,0 +1,15 @@
+//! The parameters that every component has, and that act on the whole process.
+
+crate::params! {
+    /// Diagnostics and waiting. Set for one component, they apply to all in the process.
+    pub struct Options {
+        verbose: bool = "0", Flag,
+            "Print a line for each peer with the link chosen and the reason";
+        summary: bool = "0", Flag, "Print each link's counters when the rank finalizes";
+        dump_signal: &'static str = "none", Choice(&["none", "usr1", "usr2", "urg", "winch"]),
+            "A signal that makes a rank print its queues and credits at its next MPI call";
+        idle_sleep: u32 = "0", Number(0, 1_000_000),
+            "The longest nap, in microseconds, of a rank that has had nothing to do for a \
+             millisecond; 0 keeps it spinning, which is fastest";
+    }
+}

@@ -1,0 +1,81 @@
+//! Open MPI's convertor, which walks a datatype. Contiguous data needs no call into it.
+
+use std::ffi::c_void;
+use std::ptr;
+
+use super::shim::shim;
+use super::{fatal, layout};
+use crate::link::Span;
+
+/// A prepared `opal_convertor_t`.
+#[derive(Clone, Copy)]
+pub struct Convertor(*mut c_void);
+
+// SAFETY: a convertor belongs to one operation, whichever thread drives that.
+unsafe impl Send for Convertor {}
+
+impl Convertor {
+    /// # Safety
+    /// `raw` is prepared, and it and its buffer stay valid while this or a span from it is in use.
+    #[inline(always)]
+    pub unsafe fn new(raw: *mut c_void) -> Self {
+        Self(raw)
+    }
+
+    /// # Safety
+    /// The convertor has a field of type `T` at `offset`.
+    #[inline(always)]
+    unsafe fn field<T>(self, offset: usize) -> T {
+        // SAFETY: `new`'s caller keeps the convertor valid, and ours vouches for the field.
+        unsafe { self.0.byte_add(offset).cast::<T>().read() }
+    }
+
+    /// The bytes not yet packed or unpacked, if they lie in one piece in host memory.
+    #[inline(always)]
+    pub fn contiguous(self) -> Option<Span> {
+        const PLAIN: usize = layout::CONVERTOR_IS_HOMOGENEOUS;
+        // SAFETY: the offsets come from the headers, and the sum is the one that Open MPI's
+        // `opal_convertor_get_current_pointer` makes.
+        unsafe {
+            let flags = self.field::<u32>(layout::convertor_flags) as usize;
+            let one_piece = flags & layout::DATATYPE_NO_GAPS != 0
+                || flags & layout::DATATYPE_CONTIGUOUS != 0
+                    && self.field::<usize>(layout::convertor_count) == 1;
+            if !one_piece || flags & (PLAIN | layout::CONVERTOR_ON_DEVICE) != PLAIN {
+                return None;
+            }
+            let datatype = self.field::<*const u8>(layout::convertor_pDesc);
+            let lower_bound = datatype.add(layout::datatype_true_lb).cast::<isize>().read();
+            let start = self.field::<*mut u8>(layout::convertor_pBaseBuf);
+            let size = self.field::<usize>(layout::convertor_local_size);
+            let whole = Span::new(start.wrapping_offset(lower_bound), size);
+            Some(whole.skip(self.field(layout::convertor_bConverted)))
+        }
+    }
+
+    /// Moves past up to `size` bytes of [`contiguous`](Self::contiguous) data, and returns them.
+    pub fn take_in_place(self, size: usize) -> Option<Span> {
+        let rest = self.contiguous()?;
+        Some(rest.take(self.convert(ptr::null_mut(), size, true)))
+    }
+
+    /// Packs as much as fits `buffer`, and returns how much that was.
+    pub fn pack(self, buffer: Span) -> usize {
+        self.convert(buffer.start(), buffer.len(), true)
+    }
+
+    /// Unpacks as much of `bytes` as the datatype has room for, and returns how much that was.
+    pub fn unpack(self, bytes: &[u8]) -> usize {
+        self.convert(bytes.as_ptr().cast_mut(), bytes.len(), false)
+    }
+
+    fn convert(self, mut buffer: *mut u8, size: usize, packing: bool) -> usize {
+        // SAFETY: `new`'s caller keeps the convertor valid; `buffer` is NULL or has `size` bytes,
+        // which are written only when packing.
+        let moved = unsafe { (shim().convert)(self.0, &mut buffer, size, packing) };
+        if moved == usize::MAX {
+            fatal("ferrule: Open MPI could not convert a message's datatype; check the datatype");
+        }
+        moved
+    }
+}

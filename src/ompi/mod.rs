@@ -1,0 +1,17 @@
+//! The boundary with Open MPI: its structs, its services and the way out on a fatal error.
+
+pub mod btl;
+mod convertor;
+mod host;
+pub mod layout;
+mod report;
+mod settings;
+pub mod shim;
+
+pub use convertor::Convertor;
+pub use host::{HOST, OmpiHost};
+pub use report::{entry, fatal, print, warn};
+pub use settings::register;
+
+/// Open MPI's return code for success.
+pub const SUCCESS: i32 = 0;

@@ -1,0 +1,102 @@
+//! The table through which the library calls Open MPI, so that it links against none of it.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::ptr;
+use std::sync::atomic::{AtomicPtr, Ordering};
+
+use super::layout;
+use crate::link::ProcName;
+
+/// What Open MPI knows of this process.
+#[repr(C)]
+pub struct Process {
+    pub name: ProcName,
+    pub architecture: u32,
+    pub local_size: u32,
+    pub job_size: u32,
+    pub threaded: bool,
+    /// The job's directory on this host, which the launcher removes; or NULL.
+    pub job_directory: *const c_char,
+}
+
+/// Open MPI's services. A `proc` is an `opal_proc_t`.
+#[repr(C)]
+pub struct Shim {
+    /// A digest of the layouts that the shim was compiled with.
+    pub stamp: u64,
+    /// `mca_btl_base_active_message_trigger`.
+    pub triggers: *const c_void,
+    pub process: extern "C" fn() -> Process,
+    pub name_of: unsafe extern "C" fn(proc: *const c_void) -> ProcName,
+    /// Makes the proc if Open MPI has not met it yet.
+    pub proc_of: extern "C" fn(name: ProcName) -> *mut c_void,
+    pub is_local: unsafe extern "C" fn(proc: *const c_void) -> bool,
+    /// Returns a string from `malloc`, or NULL.
+    pub host_of: unsafe extern "C" fn(proc: *const c_void) -> *mut c_char,
+    /// The procs of this job that exist so far, those of this host among them, from `malloc`.
+    pub known_procs: unsafe extern "C" fn(count: *mut usize) -> *mut *mut c_void,
+    /// Registers a text parameter unless it exists. Open MPI keeps its value at `storage`.
+    pub param: unsafe extern "C" fn(
+        framework: *const c_char,
+        component: *const c_char,
+        name: *const c_char,
+        initial: *const c_char,
+        help: *const c_char,
+        storage: *mut *mut c_char,
+    ),
+    /// Registers an MPI_T variable.
+    pub counter: unsafe extern "C" fn(
+        component: *const c_void,
+        name: *const c_char,
+        help: *const c_char,
+        value: *mut u64,
+    ),
+    pub publish: unsafe extern "C" fn(key: *const c_char, record: *const u8, size: usize) -> bool,
+    /// Returns a record from `malloc`, or NULL.
+    pub lookup:
+        unsafe extern "C" fn(peer: ProcName, key: *const c_char, size: *mut usize) -> *mut u8,
+    /// Adds or removes a progress hook.
+    pub set_progress: extern "C" fn(hook: extern "C" fn() -> c_int, on: bool),
+    /// `opal_progress`.
+    pub progress: extern "C" fn(),
+    /// Packs or unpacks up to `size` bytes, and returns how many, or `SIZE_MAX` on an error.
+    /// Packing contiguous data with a NULL `*buffer` stores the data's address there.
+    pub convert: unsafe extern "C" fn(
+        convertor: *mut c_void,
+        buffer: *mut *mut u8,
+        size: usize,
+        packing: bool,
+    ) -> usize,
+    pub set_bit: unsafe extern "C" fn(bitmap: *mut c_void, bit: c_int),
+    /// Has `watcher` told of memory that is being unmapped. A process has one watcher.
+    pub watch_memory: extern "C" fn(watcher: extern "C" fn(start: usize, size: usize)) -> bool,
+    /// Ends every rank of the job.
+    pub end_job: extern "C" fn(),
+}
+
+static SHIM: AtomicPtr<Shim> = AtomicPtr::new(ptr::null_mut());
+
+/// Keeps `shim` if it was built with the library's layouts.
+///
+/// # Safety
+/// `shim` and its functions stay valid for the life of the process.
+pub unsafe fn attach(shim: *const Shim) -> bool {
+    // SAFETY: the caller's promise. The stamp comes first in every version of the table.
+    let fits = unsafe { (*shim).stamp } == layout::STAMP;
+    if fits {
+        SHIM.store(shim.cast_mut(), Ordering::Release);
+    }
+    fits
+}
+
+/// The services, if the library runs inside Open MPI.
+#[inline(always)]
+pub fn attached() -> Option<&'static Shim> {
+    // SAFETY: `attach` stored a table that lives for good, with Release.
+    unsafe { SHIM.load(Ordering::Acquire).as_ref() }
+}
+
+#[inline(always)]
+pub fn shim() -> &'static Shim {
+    attached().expect("a shim attached the library")
+}

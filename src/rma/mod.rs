@@ -1,0 +1,93 @@
+//! Put, get and atomics on any link: by the link's own means where it has them, and otherwise
+//! emulated over frames, with the data read and written in place.
+
+mod origin;
+mod table;
+mod target;
+
+pub use origin::{lost, start};
+use table::Table;
+pub use target::{Handle, Registration, deregister, register};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::link::{
+    Channel, Fault, Head, Label, Landing, Link, Outgoing, PeerId, Shape, Sink, Span, Token,
+};
+use crate::proto::rma::{ATOMIC, Answer, DATA, DONE, GET, PUT, Range, Update};
+
+/// Longer data lets later frames pass it.
+const LONGEST_FOREGROUND: usize = 16 << 10;
+
+/// What a token on [`Channel::Rma`] stands for: the low bit, above which is a table's index.
+#[derive(Clone, Copy)]
+enum Step {
+    /// The link has finished with an operation's local buffer.
+    Origin(usize),
+    /// The link has finished with the target's memory.
+    Target(usize),
+}
+
+impl Step {
+    fn token(self) -> Option<Token> {
+        let value = match self {
+            Self::Origin(index) => index << 1,
+            Self::Target(index) => index << 1 | 1,
+        };
+        Some(Token { channel: Channel::Rma, value })
+    }
+}
+
+fn send_control<L: Link>(link: &L, peer: PeerId, tag: u8, head: &(impl IntoBytes + Immutable)) {
+    let label = Label::new(Channel::Rma, tag);
+    if !link.try_send(peer, label, head.as_bytes(), &[]) {
+        link.send(peer, Outgoing::control(label, head.as_bytes()));
+    }
+}
+
+fn data_frame(tag: u8, head: &[u8], body: Span, step: Step) -> Outgoing {
+    Outgoing {
+        label: Label::new(Channel::Rma, tag),
+        shape: Shape::Bulk,
+        background: body.len() > LONGEST_FOREGROUND,
+        head: Head::new(head),
+        body,
+        done: step.token(),
+    }
+}
+
+/// Takes a message of [`Channel::Rma`]. One that makes no sense is ignored.
+pub fn message<L: Link>(link: &L, sink: &impl Sink, from: PeerId, tag: u8, bytes: &[u8]) {
+    match tag {
+        GET if let Ok(range) = Range::read_from_bytes(bytes) => target::get(link, from, range),
+        ATOMIC if let Ok(update) = Update::read_from_bytes(bytes) => {
+            target::update(link, from, update);
+        }
+        DONE if let Ok(answer) = Answer::read_from_bytes(bytes) => {
+            origin::answered(sink, from, answer);
+        }
+        _ => {}
+    }
+}
+
+/// Says where a bulk frame of [`Channel::Rma`] goes.
+pub fn place(from: PeerId, tag: u8, head: &[u8], len: usize) -> Landing {
+    match tag {
+        PUT if let Ok(range) = Range::read_from_bytes(head) => target::put(from, range, len),
+        DATA if let Ok(answer) = Answer::read_from_bytes(head) => origin::data(from, answer, len),
+        _ => Landing::DISCARD,
+    }
+}
+
+/// Takes a token of [`Channel::Rma`].
+pub fn done<L: Link>(link: &L, sink: &impl Sink, value: usize, outcome: Result<(), Fault>) {
+    match value & 1 {
+        0 => origin::released(sink, value >> 1, outcome),
+        _ => target::released(link, value >> 1, outcome),
+    }
+}
+
+/// Frees the tables, once no link is left.
+pub fn reset() {
+    origin::reset();
+    target::reset();
+}

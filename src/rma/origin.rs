@@ -1,0 +1,114 @@
+//! The side that starts an emulated operation.
+//!
+//! An operation ends when the target has answered and the link has let go of the local buffer,
+//! in either order.
+
+#![forbid(unsafe_code)]
+
+use zerocopy::IntoBytes;
+
+use super::{Step, Table, data_frame, send_control};
+use crate::link::{Action, Fault, Landing, Link, PeerId, Sink, Span, Token, Transfer};
+use crate::proto::rma::{ATOMIC, Answer, GET, PUT, Range, Update};
+use crate::sync::Lock;
+
+struct Operation {
+    peer: PeerId,
+    action: Action,
+    local: Span,
+    done: Token,
+    answered: bool,
+    /// The link is reading or writing `local`.
+    lent: bool,
+    outcome: Result<(), Fault>,
+}
+
+static OPERATIONS: Lock<Table<Operation>> = Lock::new(Table::new());
+
+/// Starts a put, get or atomic. Its token reaches the sink of the link that carries it.
+pub fn start<L: Link>(link: &L, peer: PeerId, transfer: Transfer) {
+    let Err(Transfer { action, local, remote, done, .. }) = link.transfer(peer, transfer) else {
+        return;
+    };
+    let lent = action == Action::Put;
+    let operation = Operation { peer, action, local, done, answered: false, lent, outcome: Ok(()) };
+    let key = OPERATIONS.lock().insert(operation);
+    let range = Range {
+        operation: key.into(),
+        key: remote.key.into(),
+        address: remote.address.into(),
+        len: (local.len() as u64).into(),
+    };
+    match action {
+        Action::Put => link.send(peer, data_frame(PUT, range.as_bytes(), local, step(key))),
+        Action::Get => send_control(link, peer, GET, &range),
+        Action::Atomic(atomic) => send_control(link, peer, ATOMIC, &Update::new(range, atomic)),
+    }
+}
+
+fn step(key: u64) -> Step {
+    Step::Origin(Table::<Operation>::index(key))
+}
+
+/// Applies `change` to the operation, if there is one, and reports it if that was its end.
+fn advance(sink: &impl Sink, key: u64, change: impl FnOnce(&mut Operation)) {
+    let mut operations = OPERATIONS.lock();
+    let Some(operation) = operations.get_mut(key) else { return };
+    change(operation);
+    if operation.answered && !operation.lent {
+        let (done, outcome) = (operation.done, operation.outcome);
+        operations.remove(key);
+        drop(operations);
+        sink.done(done, outcome);
+    }
+}
+
+pub(super) fn answered(sink: &impl Sink, from: PeerId, answer: Answer) {
+    advance(sink, answer.operation.get(), |operation| {
+        if operation.peer != from || operation.answered {
+            return;
+        }
+        operation.answered = true;
+        match (operation.action, answer.value()) {
+            (_, None) | (Action::Get, _) => operation.outcome = Err(Fault::Refused),
+            (Action::Put, _) => {}
+            (_, Some(old)) if operation.local.len() == 4 => {
+                operation.local.write((old as u32).as_bytes());
+            }
+            (_, Some(old)) => operation.local.write(old.as_bytes()),
+        }
+    });
+}
+
+pub(super) fn data(from: PeerId, answer: Answer, len: usize) -> Landing {
+    let key = answer.operation.get();
+    let mut operations = OPERATIONS.lock();
+    let awaited = |get: &&mut Operation| {
+        get.peer == from && get.action == Action::Get && !get.answered && get.local.len() == len
+    };
+    let Some(get) = operations.get_mut(key).filter(awaited) else { return Landing::DISCARD };
+    (get.answered, get.lent) = (true, true);
+    Landing { buffer: get.local, done: step(key).token() }
+}
+
+pub(super) fn released(sink: &impl Sink, index: usize, outcome: Result<(), Fault>) {
+    let Some(key) = OPERATIONS.lock().key_at(index) else { return };
+    advance(sink, key, |operation| {
+        operation.lent = false;
+        operation.answered |= outcome.is_err();
+        operation.outcome = operation.outcome.and(outcome);
+    });
+}
+
+/// Fails the operations that wait for an answer from `peer`.
+pub fn lost(sink: &impl Sink, peer: PeerId) {
+    let waiting = |(key, each): (u64, &Operation)| (each.peer == peer).then_some(key);
+    let keys: Vec<u64> = OPERATIONS.lock().iter().filter_map(waiting).collect();
+    for key in keys {
+        advance(sink, key, |each| (each.answered, each.outcome) = (true, Err(Fault::PeerLost)));
+    }
+}
+
+pub(super) fn reset() {
+    *OPERATIONS.lock() = Table::new();
+}

@@ -1,0 +1,144 @@
+//! Registered memory, and the side that serves emulated operations on it.
+//!
+//! Every request is checked against its region's key, bounds and rights.
+
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
+
+use slab::Slab;
+use zerocopy::little_endian::U64;
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use super::{Step, Table, data_frame, send_control};
+use crate::link::{
+    Access, Atomic, AtomicOp, Atomics, Fault, Landing, Link, PeerId, Pin, Remote, Span,
+};
+use crate::proto::rma::{Answer, DATA, DONE, Range, Update};
+use crate::sync::Lock;
+
+static REGIONS: Lock<Table<(Span, Access)>> = Lock::new(Table::new());
+/// For each frame that uses a region now, what to answer afterwards: nothing after a get.
+static SERVING: Lock<Slab<Option<(PeerId, Answer)>>> = Lock::new(Slab::new());
+
+/// What a peer needs to reach registered memory.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct Handle {
+    key: U64,
+    pinned: U64,
+}
+
+impl Handle {
+    const UNPINNED: u64 = u64::MAX;
+
+    /// The place `address` within the registered memory.
+    pub fn at(self, address: u64) -> Remote {
+        let pinned = Some(self.pinned.get()).filter(|&pinned| pinned != Self::UNPINNED);
+        Remote { address, key: self.key.get(), pinned }
+    }
+}
+
+/// Registered memory. Open MPI copies the leading [`Handle`] to peers.
+#[derive(Debug)]
+#[repr(C)]
+pub struct Registration {
+    pub handle: Handle,
+    pub pin: Option<Pin>,
+}
+
+/// Opens `memory` to peers until [`deregister`]. It fails only for memory that an adapter must
+/// do atomics on and cannot pin.
+pub fn register<L: Link>(link: &L, memory: Span, access: Access) -> Option<Registration> {
+    let pin = link.pin(memory, access);
+    let needs_pin = link.atomics() == Atomics::Adapter && access.contains(Access::REMOTE_ATOMIC);
+    if needs_pin && pin.is_none() && !memory.is_empty() {
+        return None;
+    }
+    let key = REGIONS.lock().insert((memory, access));
+    let pinned = pin.map_or(Handle::UNPINNED, |pin| pin.remote);
+    Some(Registration { handle: Handle { key: key.into(), pinned: pinned.into() }, pin })
+}
+
+pub fn deregister<L: Link>(link: &L, registration: Registration) {
+    REGIONS.lock().remove(registration.handle.key.get());
+    if let Some(pin) = registration.pin {
+        link.unpin(pin);
+    }
+}
+
+fn permitted(range: Range, needed: Access) -> Option<Span> {
+    let (memory, access) = *REGIONS.lock().get_mut(range.key.get())?;
+    memory.part(range.address.get(), range.len.get()).filter(|_| access.contains(needed))
+}
+
+pub(super) fn put(from: PeerId, range: Range, len: usize) -> Landing {
+    let buffer = permitted(range, Access::REMOTE_WRITE).filter(|buffer| buffer.len() == len);
+    let answer = Answer::new(range.operation, buffer.map(|_| 0));
+    let step = Step::Target(SERVING.lock().insert(Some((from, answer))));
+    Landing { buffer: buffer.unwrap_or(Span::EMPTY), done: step.token() }
+}
+
+pub(super) fn get<L: Link>(link: &L, from: PeerId, range: Range) {
+    let data = permitted(range, Access::REMOTE_READ);
+    let answer = Answer::new(range.operation, data.map(|_| 0));
+    let Some(data) = data else { return send_control(link, from, DONE, &answer) };
+    let step = Step::Target(SERVING.lock().insert(None));
+    link.send(from, data_frame(DATA, answer.as_bytes(), data, step));
+}
+
+pub(super) fn update<L: Link>(link: &L, from: PeerId, update: Update) {
+    let word = permitted(update.word, Access::REMOTE_ATOMIC);
+    let old = word.zip(update.atomic()).and_then(|(word, atomic)| apply(word, atomic));
+    send_control(link, from, DONE, &Answer::new(update.word.operation, old));
+}
+
+pub(super) fn released<L: Link>(link: &L, index: usize, outcome: Result<(), Fault>) {
+    let owed = SERVING.lock().remove(index);
+    if let (Some((peer, answer)), Ok(())) = (owed, outcome) {
+        send_control(link, peer, DONE, &answer);
+    }
+}
+
+/// Uses real atomic instructions, because ranks of this host may update the word directly.
+fn apply(word: Span, Atomic { op, operand, compare }: Atomic) -> Option<u64> {
+    macro_rules! apply_as {
+        ($atomic:ty, $int:ty) => {{
+            // SAFETY: the word is registered for atomics, and its width and alignment were checked.
+            let word = unsafe { <$atomic>::from_ptr(word.start().cast()) };
+            let operand = operand as $int;
+            match op {
+                AtomicOp::Add => word.fetch_add(operand, SeqCst),
+                AtomicOp::And => word.fetch_and(operand, SeqCst),
+                AtomicOp::Or => word.fetch_or(operand, SeqCst),
+                AtomicOp::Xor => word.fetch_xor(operand, SeqCst),
+                AtomicOp::Swap => word.swap(operand, SeqCst),
+                AtomicOp::CompareSwap => word
+                    .compare_exchange(compare as $int, operand, SeqCst, SeqCst)
+                    .unwrap_or_else(|old| old),
+            }
+        }};
+    }
+    match (word.len(), word.address().is_multiple_of(word.len() as u64)) {
+        (4, true) => Some(apply_as!(AtomicU32, u32).into()),
+        (8, true) => Some(apply_as!(AtomicU64, u64)),
+        (4 | 8, false) => Some(apply_unaligned(word, Atomic { op, operand, compare })),
+        _ => None,
+    }
+}
+
+/// A processor has no atomics for such a word, so every update to it comes through here, and one
+/// thread polls at a time.
+#[cold]
+fn apply_unaligned(word: Span, atomic: Atomic) -> u64 {
+    let mut copy = 0u64;
+    // SAFETY: the span covers part of `copy` and is not used after it.
+    let aligned = unsafe { Span::new((&raw mut copy).cast(), word.len()) };
+    aligned.write(word.bytes());
+    let old = apply(aligned, atomic).expect("the copy is aligned");
+    word.write(aligned.bytes());
+    old
+}
+
+pub(super) fn reset() {
+    *REGIONS.lock() = Table::new();
+    *SERVING.lock() = Slab::new();
+}
