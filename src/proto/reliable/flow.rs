@@ -1,0 +1,406 @@
+//! The traffic with one peer: what goes out next, and when to look at it again.
+
+use std::collections::VecDeque;
+use std::fmt;
+
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::acks::Arrivals;
+use super::frames::{Assembly, Parts};
+use super::packet::{HEADER, Header, Kind, Seq, URGENT};
+use super::retransmit::{Flight, Pool};
+use super::timers::{self, Departures, LINGER, MAX_TIMEOUT, RoundTrip};
+use super::window::{self, Window};
+use super::{Event, MAX_WINDOW, Micros, Path, Settings, Wire};
+use crate::link::{Fault, Outgoing, PeerId, Token};
+use crate::stats::Stats;
+
+/// The window of each peer while the pool's budget is spent.
+const RATION: usize = 4;
+
+/// What all flows share.
+pub struct Common {
+    pub settings: Settings,
+    pub stats: &'static Stats,
+    pub pool: Pool,
+    pub events: VecDeque<Event>,
+    /// Peers that owe an answer, and for how long they have.
+    pub silent: Vec<(PeerId, Micros)>,
+    /// The window that peers are offered.
+    pub offer: u8,
+    busy_senders: usize,
+    /// The time of the last tick.
+    pub now: Micros,
+}
+
+impl Common {
+    pub fn new(settings: Settings, stats: &'static Stats) -> Self {
+        let offer = window::share(settings.receive_queue, 0);
+        let (pool, events, silent) = (Pool::default(), VecDeque::new(), Vec::new());
+        Self { settings, stats, pool, events, silent, offer, busy_senders: 0, now: 0 }
+    }
+
+    pub fn count_busy_senders(&mut self, change: isize) {
+        self.busy_senders = self.busy_senders.saturating_add_signed(change);
+        self.offer = window::share(self.settings.receive_queue, self.busy_senders);
+    }
+
+    /// Reports that the peer of an operation is gone.
+    pub fn fail(&mut self, token: Option<Token>) {
+        self.events.extend(token.map(|token| Event::Done(token, Err(Fault::PeerLost))));
+    }
+}
+
+/// All that is kept of an idle peer.
+#[derive(Clone, Copy, Debug)]
+pub struct Resting {
+    path: Path,
+    next: Seq,
+    expected: Seq,
+    number: u64,
+    echo: u16,
+    round_trip: RoundTrip,
+}
+
+impl Resting {
+    pub fn new(path: Path, own_secret: u64) -> Self {
+        let (next, expected) = (Seq::first(path.secret), Seq::first(own_secret));
+        Self { path, next, expected, number: 0, echo: 0, round_trip: RoundTrip::default() }
+    }
+
+    pub fn expected(&self) -> Seq {
+        self.expected
+    }
+}
+
+pub struct Flow {
+    peer: PeerId,
+    path: Path,
+    pub arrivals: Arrivals,
+    pub assembly: Assembly,
+    /// Frames that wait for the window, and how much of the first one's body has left.
+    queue: VecDeque<Outgoing>,
+    sent: Option<usize>,
+    flight: Flight,
+    window: Window,
+    /// Packets sent since the flight was empty or an acknowledgement was asked for.
+    unasked: usize,
+    /// The last transmission made, the last one dated, the last one echoed, and the last one
+    /// that a timeout caused.
+    number: u64,
+    dated: u64,
+    echoed: u64,
+    after_pause: Option<u64>,
+    departures: Departures,
+    round_trip: RoundTrip,
+    /// When a packet last left, or the peer last made progress; `None` until the next tick.
+    active_at: Option<Micros>,
+    /// Timeouts since the peer was heard, and their sum. This process's own absences add little.
+    timeouts: u32,
+    silence: Micros,
+    /// The engine's notes: whether the next tick will serve this flow, when its timer is set for,
+    /// and whether the peer counts as a busy sender.
+    pub listed: bool,
+    pub timer: Micros,
+    pub busy: bool,
+}
+
+/// What a flow needs after it has been served.
+pub enum Need {
+    /// Room on the wire.
+    Room,
+    Timer(Micros),
+    /// Nothing: it has been idle for long.
+    Rest,
+}
+
+impl Flow {
+    pub fn wake(peer: PeerId, resting: Resting, offer: u8) -> Self {
+        Self {
+            peer,
+            path: resting.path,
+            arrivals: Arrivals::new(resting.expected, resting.echo),
+            assembly: Assembly::Between,
+            queue: VecDeque::new(),
+            sent: None,
+            flight: Flight::new(resting.next),
+            window: Window::new(offer),
+            unasked: 0,
+            number: resting.number,
+            dated: resting.number,
+            echoed: resting.number,
+            after_pause: None,
+            departures: Departures::default(),
+            round_trip: resting.round_trip,
+            active_at: None,
+            timeouts: 0,
+            silence: 0,
+            listed: false,
+            timer: Micros::MAX,
+            busy: false,
+        }
+    }
+
+    pub fn rest(&self) -> Resting {
+        Resting {
+            path: self.path,
+            next: self.flight.next_seq(),
+            expected: self.arrivals.expected(),
+            number: self.number,
+            echo: self.arrivals.echo(),
+            round_trip: self.round_trip,
+        }
+    }
+
+    /// Frees everything, and fails what was not done.
+    pub fn abandon(mut self, common: &mut Common) {
+        self.flight.acknowledge(self.flight.next_seq(), &mut common.pool);
+        self.queue.iter().for_each(|frame| common.fail(frame.done));
+        if let Assembly::Bulk { landing, .. } = self.assembly {
+            common.fail(landing.done);
+        }
+    }
+
+    pub fn is_silent(&self) -> bool {
+        self.timeouts > 0
+    }
+
+    /// Sends all of a frame or none of it.
+    #[inline(always)]
+    pub fn try_send(&mut self, frame: Parts, common: &mut Common, wire: &mut impl Wire) -> bool {
+        let packets = frame.packets(self.path.mtu.into());
+        if !self.queue.is_empty() || !self.admits(packets, common) || !wire.has_room(packets) {
+            return false;
+        }
+        let mut sent = None;
+        for _ in 0..packets {
+            self.send_next(frame, &mut sent, common, wire);
+        }
+        common.stats.count_sent(frame.size());
+        true
+    }
+
+    pub fn send(&mut self, frame: Outgoing, common: &mut Common, wire: &mut impl Wire) {
+        self.queue.push_back(frame);
+        self.pump(common, wire);
+        common.stats.stalls.add(usize::from(!self.queue.is_empty()));
+    }
+
+    #[inline(always)]
+    fn limit(&self, common: &Common) -> usize {
+        if common.pool.is_spent() { self.window.size().min(RATION) } else { self.window.size() }
+    }
+
+    #[inline(always)]
+    fn admits(&self, packets: usize, common: &Common) -> bool {
+        self.flight.travelling() + packets <= self.limit(common)
+            && self.flight.len() + packets <= MAX_WINDOW
+    }
+
+    /// Sends lost packets and then new ones, as the window allows. False if the wire filled up.
+    fn pump(&mut self, common: &mut Common, wire: &mut impl Wire) -> bool {
+        while self.flight.has_lost() && self.flight.travelling() < self.window.size() {
+            if !wire.has_room(1) {
+                return false;
+            }
+            self.repeat(common, wire);
+        }
+        while self.admits(1, common)
+            && let Some(frame) = self.queue.pop_front()
+        {
+            let (parts, mut sent) = (Parts::of(&frame), self.sent.take());
+            while sent != Some(parts.body.len()) {
+                let admitted = self.admits(1, common);
+                if !admitted || !wire.has_room(1) {
+                    self.sent = sent;
+                    self.queue.push_front(frame);
+                    return !admitted;
+                }
+                self.send_next(parts, &mut sent, common, wire);
+            }
+            common.stats.count_sent(frame.size());
+            common.events.extend(frame.done.map(|token| Event::Done(token, Ok(()))));
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn send_next(
+        &mut self,
+        frame: Parts,
+        sent: &mut Option<usize>,
+        common: &mut Common,
+        wire: &mut impl Wire,
+    ) {
+        let mut packet = common.pool.take();
+        packet.extend_from_slice(&[0; HEADER]);
+        let mut kind = frame.cut(sent, self.path.mtu.into(), &mut packet) as u8;
+        // Two answers for each window keep it moving, and one of them may be lost.
+        self.unasked = if self.flight.is_empty() { 1 } else { self.unasked + 1 };
+        if self.unasked >= (self.limit(common) / 2).max(2) {
+            kind |= URGENT;
+            self.unasked = 0;
+        }
+        self.number += 1;
+        let header = self.header(kind, frame.label.to_wire(), self.flight.next_seq(), common);
+        packet[..HEADER].copy_from_slice(header.as_bytes());
+        wire.transmit(self.peer, &packet);
+        self.flight.push(packet, self.number);
+        self.arrivals.on_piggy_back();
+    }
+
+    #[cold]
+    fn repeat(&mut self, common: &Common, wire: &mut impl Wire) {
+        self.number += 1;
+        let fresh = self.header(0, 0, Seq(0), common);
+        let packet = self.flight.repeat(self.number);
+        let (header, _) = Header::mut_from_prefix(packet).expect("a kept packet has a header");
+        *header =
+            Header { kind: header.kind | URGENT, label: header.label, seq: header.seq, ..fresh };
+        wire.transmit(self.peer, packet);
+        common.stats.retransmissions.add(1);
+    }
+
+    /// Sends a [`Kind::Ack`] or a [`Kind::Bye`].
+    pub fn signal(&mut self, kind: Kind, common: &Common, wire: &mut impl Wire) {
+        let mut packet = [0; HEADER + size_of::<u128>()];
+        let header = self.header(kind as u8, 0, self.flight.next_seq(), common);
+        packet[..HEADER].copy_from_slice(header.as_bytes());
+        packet[HEADER..].copy_from_slice(&self.arrivals.ahead().to_le_bytes());
+        wire.transmit(self.peer, &packet);
+        self.arrivals.on_ack_sent();
+    }
+
+    #[inline(always)]
+    fn header(&self, kind: u8, label: u16, seq: Seq, common: &Common) -> Header {
+        Header {
+            secret: self.path.secret.into(),
+            job: common.settings.me.job.into(),
+            rank: common.settings.me.rank.into(),
+            seq: seq.0.into(),
+            ack: self.arrivals.expected().0.into(),
+            number: (self.number as u16).into(),
+            echo: self.arrivals.echo().into(),
+            label: label.into(),
+            kind,
+            offer: common.offer,
+        }
+    }
+
+    /// Takes in what any packet says about those sent from here. `arrived` comes with an `Ack`.
+    #[inline(always)]
+    pub fn on_header(&mut self, header: &Header, arrived: Option<u128>, common: &mut Common) {
+        (self.timeouts, self.silence) = (0, 0);
+        let Some(freed) = self.flight.acknowledge(Seq(header.ack.get()), &mut common.pool) else {
+            return;
+        };
+        self.window.on_offer(header.offer);
+        self.window.on_acked(freed);
+        // Data alone must not put off a retransmission: the peer may not be hearing this side.
+        if freed > 0 || self.flight.is_empty() {
+            self.active_at = None;
+        }
+        let age = (self.number as u16).wrapping_sub(header.echo.get());
+        let echo = self.number.saturating_sub(age.into());
+        if echo > self.echoed {
+            self.echoed = echo;
+            // Ending the trip at the last tick leaves out any time spent away from MPI since.
+            if let Some(left) = self.departures.take(echo).filter(|&left| left < common.now) {
+                self.round_trip.add(common.now - left);
+            }
+        }
+        if let Some(arrived) = arrived
+            && let Some(lost) = self.flight.review(arrived, echo, self.after_pause)
+        {
+            self.window.on_loss(lost, self.number);
+        }
+    }
+
+    /// Does all that is due at this tick.
+    #[inline(always)]
+    pub fn serve(&mut self, common: &mut Common, wire: &mut impl Wire) -> Need {
+        let now = common.now;
+        let mut had_room = true;
+        if !self.queue.is_empty() || self.flight.has_lost() {
+            had_room = self.pump(common, wire);
+        }
+        let mut ack_time = self.arrivals.ack_time(now);
+        if ack_time.is_some_and(|at| at <= now) {
+            if !wire.has_room(1) {
+                return Need::Room;
+            }
+            self.signal(Kind::Ack, common, wire);
+            ack_time = None;
+        }
+        if !had_room {
+            return Need::Room;
+        }
+        let mut deadline = self.date(now) + self.patience(common);
+        if deadline <= now {
+            if self.is_idle() {
+                return ack_time.map_or(Need::Rest, Need::Timer);
+            }
+            if !wire.has_room(1) {
+                return Need::Room;
+            }
+            self.time_out(common, wire);
+            deadline = self.date(now) + self.patience(common);
+        }
+        Need::Timer(ack_time.map_or(deadline, |at| at.min(deadline)))
+    }
+
+    /// Dates what happened since the last tick, and returns the time of the last activity.
+    #[inline(always)]
+    fn date(&mut self, now: Micros) -> Micros {
+        if self.dated != self.number {
+            self.dated = self.number;
+            self.departures.note(self.number, now);
+            self.active_at = None;
+        }
+        *self.active_at.get_or_insert(now)
+    }
+
+    #[inline(always)]
+    fn is_idle(&self) -> bool {
+        self.flight.is_empty() && !self.assembly.is_open() && !self.arrivals.is_holding()
+    }
+
+    /// How long nothing may happen.
+    #[inline(always)]
+    fn patience(&self, common: &Common) -> Micros {
+        if self.flight.is_empty() {
+            return if self.is_idle() { LINGER } else { MAX_TIMEOUT };
+        }
+        let base = self.round_trip.timeout().max(common.settings.min_timeout);
+        timers::back_off(base, self.timeouts, common.settings.secret ^ self.number)
+    }
+
+    #[cold]
+    fn time_out(&mut self, common: &mut Common, wire: &mut impl Wire) {
+        self.silence += self.patience(common);
+        self.timeouts = self.timeouts.saturating_add(1);
+        self.active_at = None;
+        if !self.flight.is_empty() {
+            self.repeat(common, wire);
+            self.after_pause = Some(self.number);
+        }
+        if self.silence >= MAX_TIMEOUT / 2 {
+            common.silent.push((self.peer, self.silence));
+        }
+    }
+}
+
+impl fmt::Display for Flow {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(
+            out,
+            "queued={} unacknowledged={} window={} early={} timeout_us={} silent_us={}",
+            self.queue.len(),
+            self.flight.len(),
+            self.window.size(),
+            self.arrivals.ahead().count_ones(),
+            self.round_trip.timeout(),
+            self.silence,
+        )
+    }
+}
