@@ -18,6 +18,8 @@ mod memory;
 pub mod net;
 #[cfg(test)]
 pub mod testing;
+#[cfg(feature = "verbs")]
+pub mod ud;
 
 pub use frame::{Channel, Fault, Head, Label, Landing, MAX_HEAD, Outgoing, Shape, Token};
 pub use host::{Host, PeerId, PeerMap, ProcName, WIRE_VERSION};

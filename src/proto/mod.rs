@@ -2,5 +2,5 @@
 
 #![forbid(unsafe_code)]
 
-pub mod rma;
 pub mod reliable;
+pub mod rma;

@@ -135,12 +135,14 @@ pub struct Node<S> {
     wake_at: Micros,
 }
 
+/// When, in which order, at which node, and the packet that arrives; without one the node wakes.
+type Appointment = (Micros, u64, usize, Vec<u8>);
+
 pub struct Network<S> {
     pub nodes: Vec<Node<S>>,
     pub fabric: Fabric,
     pub now: Micros,
-    /// When, in which order, at which node, and the packet that arrives; without one it wakes.
-    agenda: BinaryHeap<Reverse<(Micros, u64, usize, Vec<u8>)>>,
+    agenda: BinaryHeap<Reverse<Appointment>>,
     entries: u64,
 }
 

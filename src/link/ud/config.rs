@@ -1,0 +1,37 @@
+//! The `btl_ofud_*` parameters.
+
+#![forbid(unsafe_code)]
+
+use crate::params;
+
+params! {
+    /// What the user can set for the datagram link.
+    pub struct Config {
+        max_btls: usize = "4", Number(1, 64), "The most ports to use";
+        if_include: Vec<String> = "", List, "Use only these ports, as device or device:port";
+        if_exclude: Vec<String> = "", List, "Do not use these ports, as device or device:port";
+        ib_pkey_index: u16 = "0", Number(0, 0xffff), "The index of the partition key";
+        ib_qkey: u32 = "0x01330133", Number(0, 0x7fff_ffff), "The key of the queue pairs";
+        ib_service_level: u8 = "0", Number(0, 15), "The service level";
+        ib_src_path_bits: u8 = "0", Number(0, 127), "The source path bits";
+        sd_num: usize = "128", Number(4, 1 << 20),
+            "Send buffers for each port; lowered to fit the device and the locked-memory limit";
+        rd_num: Option<usize> = "auto", Number(4, 1 << 20),
+            "Receive buffers for each port, lowered likewise; auto is 4 a rank, from 512 to 4096";
+        retry_min_us: u64 = "1000", Number(100, 1_000_000),
+            "The fewest microseconds of silence before a packet is sent again";
+        probe: bool = "1", Flag,
+            "Ask a silent peer's host over TCP whether that process still exists";
+        peer_timeout: u64 = "0", Number(0, 1 << 30),
+            "Seconds without an answer after which a peer counts as gone, even if it is only \
+             computing; 0 waits for ever";
+        mpool: () = "", NoEffect, "packets are copied through buffers that ofud registers itself";
+    }
+}
+
+impl Config {
+    /// The receive buffers wanted in a job of `ranks`: two packets from each fill half of them.
+    pub fn receives(&self, ranks: usize) -> usize {
+        self.rd_num.unwrap_or((4 * ranks).clamp(512, 4096))
+    }
+}

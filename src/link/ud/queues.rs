@@ -1,0 +1,256 @@
+//! A port's queue pair and its registered buffers, which serve every peer.
+
+#![forbid(unsafe_code)]
+
+use std::sync::Arc;
+
+use super::{Config, STATS};
+use crate::link::{Access, Span};
+use crate::verbs::{
+    self, AddressHandle, Buffers, Completion, Completions, Cq, GRH_BYTES, PinError, Port, Qp,
+    QpSizes, Receive, Work,
+};
+
+/// The most requests in one post or poll.
+const BATCH: usize = 16;
+/// The fewest buffers of each kind.
+const FEWEST: usize = 4;
+/// Enough for a short message with all its headers.
+const INLINE: u32 = 192;
+/// One port takes this fraction of the locked-memory limit, leaving room for other ports and links.
+const SHARE_OF_LIMIT: usize = 4;
+
+/// Where a datagram goes.
+pub struct Address {
+    pub handle: Arc<AddressHandle>,
+    pub qp_number: u32,
+    pub qkey: u32,
+}
+
+/// The queue pair comes first, so that it is destroyed before its buffers.
+pub struct Queues {
+    qp: Qp,
+    send_cq: Arc<Cq>,
+    receive_cq: Arc<Cq>,
+    /// `sends` buffers that are used in turn, and then the receive buffers.
+    buffers: Buffers,
+    sends: usize,
+    /// The sends made so far, and how many of them are known to be over.
+    started: usize,
+    finished: usize,
+    /// The next send buffer, and the sends left until one asks for a completion.
+    slot: usize,
+    until_signal: usize,
+    closing: bool,
+    unposted: Vec<Work>,
+    send_batch: Completions,
+    /// The last receive completions, of which `unread` are still to be handed out.
+    receive_batch: Completions,
+    unread: std::ops::Range<usize>,
+    returned: Vec<Receive>,
+    repost_at: usize,
+    /// Why the queue pair no longer works.
+    pub failure: Option<String>,
+}
+
+impl Queues {
+    /// Takes fewer buffers than asked for if the device or the locked-memory limit requires it.
+    pub fn new(port: &Arc<Port>, config: &Config, receives: usize) -> Result<Self, String> {
+        let most = port.caps.max_qp_wr.min(port.caps.max_cqe) as usize;
+        let wish = (config.sd_num.min(most), receives.min(most));
+        let (buffers, sends) = pin(port, wish).map_err(|error| error.to_string())?;
+        let receives = buffers.count() - sends;
+        let open = || -> verbs::Result<_> {
+            let (sends, receives) = (sends as u32, receives as u32);
+            let (send_cq, receive_cq) = (Cq::new(port, sends)?, Cq::new(port, receives)?);
+            let sizes = QpSizes { sends, receives, send_parts: 1, inline: INLINE };
+            let (pkey_index, qkey) = (config.ib_pkey_index, config.ib_qkey);
+            let qp = Qp::datagram(port, &send_cq, &receive_cq, sizes, pkey_index, qkey)?;
+            Ok((qp, send_cq, receive_cq))
+        };
+        let (qp, send_cq, receive_cq) = open().map_err(|error| {
+            format!("no datagram queue pair ({error}); check btl_ofud_ib_pkey_index, or use mvapi")
+        })?;
+        STATS.bytes_pinned.add(buffers.pinned());
+        let mut queues = Self {
+            qp,
+            send_cq,
+            receive_cq,
+            buffers,
+            sends,
+            started: 0,
+            finished: 0,
+            slot: 0,
+            until_signal: 0,
+            closing: false,
+            unposted: Vec::with_capacity(BATCH),
+            send_batch: Completions::new(BATCH),
+            receive_batch: Completions::new(BATCH),
+            unread: 0..0,
+            returned: Vec::with_capacity(BATCH),
+            repost_at: (receives / 8).clamp(1, BATCH),
+            failure: None,
+        };
+        (sends..sends + receives).for_each(|buffer| queues.give_back(buffer));
+        queues.failure.take().map_or(Ok(queues), Err)
+    }
+
+    pub fn qp_number(&self) -> u32 {
+        self.qp.number()
+    }
+
+    pub fn sends(&self) -> usize {
+        self.sends
+    }
+
+    pub fn receives(&self) -> usize {
+        self.buffers.count() - self.sends
+    }
+
+    #[inline(always)]
+    pub fn has_room(&mut self, packets: usize) -> bool {
+        if self.started + packets > self.finished + self.sends {
+            self.reap();
+        }
+        self.started + packets <= self.finished + self.sends
+    }
+
+    /// Copies a packet, for which there is room. It leaves at the next [`flush`](Self::flush).
+    #[inline(always)]
+    pub fn send(&mut self, to: &Address, packet: &[u8]) {
+        self.buffers.bytes_mut(self.slot)[..packet.len()].copy_from_slice(packet);
+        let sge = self.buffers.sge(self.slot, packet.len());
+        self.slot = if self.slot + 1 == self.sends { 0 } else { self.slot + 1 };
+        self.started += 1;
+        let signalled = self.until_signal == 0 || self.closing;
+        self.until_signal = if signalled { self.sends / 4 } else { self.until_signal - 1 };
+        let work = Work::datagram(self.started as u64, sge, &to.handle, to.qp_number, to.qkey);
+        let inline = packet.len() <= self.qp.sizes().inline as usize;
+        self.unposted.push(work.signalled(signalled).inline(inline));
+        if self.unposted.len() == BATCH {
+            self.flush();
+        }
+    }
+
+    #[inline(always)]
+    pub fn flush(&mut self) {
+        if !self.unposted.is_empty() {
+            STATS.work_requests.add(self.unposted.len());
+            if let Err(error) = self.qp.post(&mut self.unposted) {
+                self.fail(error.to_string());
+            }
+            self.unposted.clear();
+        }
+    }
+
+    /// Frees the buffers of finished sends, and notices failed ones.
+    pub fn reap(&mut self) {
+        self.flush();
+        let last = self.send_cq.poll(&mut self.send_batch).map_err(|error| error.to_string());
+        match last.and_then(|done| done.iter().try_fold(None, |_, it| check(it).map(Some))) {
+            Ok(last) => self.finished = last.unwrap_or(self.finished),
+            Err(cause) => self.fail(cause),
+        }
+    }
+
+    /// From now on every send asks for a completion, so that [`is_quiet`](Self::is_quiet) can hold.
+    pub fn start_closing(&mut self) {
+        self.closing = true;
+    }
+
+    /// Whether the adapter has sent the last packet, or never will.
+    pub fn is_quiet(&mut self) -> bool {
+        self.reap();
+        self.finished == self.started || self.failure.is_some()
+    }
+
+    /// Looks for new packets, unless some are still unread.
+    #[inline(always)]
+    pub fn fetch(&mut self) {
+        if self.unread.is_empty() {
+            match self.receive_cq.poll(&mut self.receive_batch) {
+                Ok(arrived) => self.unread = 0..arrived.len(),
+                Err(error) => self.fail(error.to_string()),
+            }
+        }
+    }
+
+    /// A fetched packet, aligned to 8 bytes, and the buffer to [`give_back`](Self::give_back).
+    #[inline(always)]
+    pub fn next_packet(&mut self) -> Option<(usize, Span)> {
+        let completion = &self.receive_batch[self.unread.next()?];
+        let len = completion.received();
+        match check(completion) {
+            Ok(buffer) => Some((buffer, self.buffers.span(buffer).take(len).skip(GRH_BYTES))),
+            Err(cause) => {
+                self.fail(cause);
+                None
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn give_back(&mut self, buffer: usize) {
+        let sge = self.buffers.sge(buffer, self.buffers.size());
+        self.returned.push(Receive::new(buffer as u64, sge));
+        if self.returned.len() == self.repost_at {
+            if let Err(error) = self.qp.post_receives(&mut self.returned) {
+                self.fail(error.to_string());
+            }
+            self.returned.clear();
+        }
+    }
+
+    #[cold]
+    pub fn fail(&mut self, cause: String) {
+        self.failure.get_or_insert(cause);
+    }
+}
+
+impl Drop for Queues {
+    fn drop(&mut self) {
+        STATS.bytes_pinned.sub(self.buffers.pinned());
+    }
+}
+
+/// The id of a request that succeeded.
+#[inline(always)]
+fn check(completion: &Completion) -> Result<usize, String> {
+    let status = completion.status();
+    if status.is_ok() { Ok(completion.id() as usize) } else { Err(status.to_string()) }
+}
+
+/// Buffers for as many of the wished sends and receives as fit, and how many are for sends.
+fn pin(port: &Arc<Port>, wish: (usize, usize)) -> Result<(Buffers, usize), PinError> {
+    let size = GRH_BYTES + port.record.mtu();
+    let budget = verbs::locked_memory_limit().unwrap_or(usize::MAX) / SHARE_OF_LIMIT;
+    let mut room = budget / size.next_multiple_of(64);
+    loop {
+        let (sends, receives) = fit(wish, room);
+        match Buffers::new(port, sends + receives, size, Access::empty()) {
+            Err(error) if error.is_shortage() && sends + receives > 2 * FEWEST => {
+                room = (sends + receives) / 2;
+            }
+            outcome => return outcome.map(|buffers| (buffers, sends)),
+        }
+    }
+}
+
+/// Divides `room` buffers. Receives matter more, since running out of them loses packets.
+fn fit((sends, receives): (usize, usize), room: usize) -> (usize, usize) {
+    let sends = sends.min((room / 4).max(room.saturating_sub(receives))).max(FEWEST);
+    (sends, receives.min(room.saturating_sub(sends)).max(FEWEST))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::fit;
+
+    #[test]
+    fn queues_shrink_to_the_room_there_is_but_not_to_nothing() {
+        assert_eq!(fit((128, 6000), 10_000), (128, 6000));
+        assert_eq!(fit((128, 6000), 400), (100, 300));
+        assert_eq!(fit((128, 8), 200), (128, 8));
+        assert_eq!(fit((128, 6000), 0), (4, 4));
+    }
+}
