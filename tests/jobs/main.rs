@@ -4,10 +4,12 @@
 pub mod harness;
 
 mod lab;
+mod ofud;
 
 fn main() {
     let areas = [
         lab::trials, // one line for each file
+        ofud::trials,
     ];
     harness::run(areas.iter().flat_map(|trials| trials()).collect())
 }

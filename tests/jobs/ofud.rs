@@ -1,0 +1,165 @@
+//! btl/ofud on Soft-RoCE, in a guest with two devices and a cable between them.
+
+use crate::harness::*;
+
+const BAD_NETWORK: &str = "loss 5% duplicate 2% delay 1ms reorder 90%";
+const CLEAN_CABLE: &str =
+    "for end in 0 1; do tc qdisc del dev veth$end root || :; done 2>/dev/null";
+
+/// Every rank uses both devices, each of which talks to itself.
+fn two_ports() -> Job {
+    Job::new(Ofud).limit(300)
+}
+
+fn one_port() -> Job {
+    two_ports().mca("btl_ofud_if_include", "rxe0")
+}
+
+/// Odd and even ranks are at the two ends of the cable.
+fn cabled() -> Job {
+    let device = "export OMPI_MCA_btl_ofud_if_include=rxe$((RANK % 2)):1";
+    two_ports().in_each_rank(device).setup(CLEAN_CABLE)
+}
+
+fn counted(job: Job, counter: &'static str, range: std::ops::Range<u64>) -> Job {
+    job.check(move |outcome| {
+        let count = outcome.total("ud", counter);
+        ensure!(range.contains(&count), "{counter} is {count}, outside {range:?}");
+        Ok(())
+    })
+}
+
+/// Puts netem on both ends of the cable, and checks that it dropped packets.
+fn lossy(faults: &str) -> Job {
+    let job = cabled()
+        .setup(&format!("for end in 0 1; do tc qdisc add dev veth$end root netem {faults}; done"))
+        .driver(r#""$@"; tc -s qdisc show >qdiscs"#);
+    counted(job, "retransmissions", 1..u64::MAX).check(|outcome| {
+        let qdiscs = outcome.read("qdiscs")?;
+        let lossy = qdiscs.split("qdisc netem").skip(1).filter_map(|it| it.split_once("(dropped "));
+        let ends = lossy.filter(|(_, count)| !count.starts_with('0')).count();
+        ensure!(ends == 2, "netem did not drop packets both ways:\n{qdiscs}");
+        Ok(())
+    })
+}
+
+/// Rank 0's receive queue is far smaller than what the others send it at once.
+fn overflowing() -> Job {
+    let job = one_port().ranks(4).mca("btl_ofud_rd_num", 4).mca("btl_ofud_sd_num", 4);
+    counted(job, "retransmissions", 1..u64::MAX)
+}
+
+fn silence(job: Job, args: &[&str]) -> Job {
+    job.program("silence").args(args)
+}
+
+/// A retransmission a second, a few quick ones before, and room for a slow start.
+fn computes(seconds: u64) -> Job {
+    let job = silence(cabled(), &["computes", &seconds.to_string()]).limit(300 + seconds as u32);
+    counted(job.prints("done"), "retransmissions", 1..seconds * 5 / 4 + 60)
+}
+
+/// The shell outlives rank 1, so that the launcher does not end the job by itself.
+fn dies(mode: &str) -> Job {
+    let job = cabled().in_each_rank(r#"[ "$RANK" = 0 ] || { "$@" || sleep 600; }"#);
+    silence(job, &[mode]).fails_with("rank 0 lost rank 1").says("its process has ended")
+}
+
+fn loses_its_last_message() -> Job {
+    let cut = "tc qdisc add dev veth0 root netem loss 100%";
+    let mend =
+        "tc -s qdisc show dev veth0 | grep -q 'dropped [1-9]' && tc qdisc del dev veth0 root";
+    counted(silence(cabled(), &["last", cut, mend]).prints("done"), "retransmissions", 1..u64::MAX)
+}
+
+fn memlock(job: Job, bytes: usize) -> Job {
+    let limit = format!("--memlock={bytes}");
+    job.wrapper(&["prlimit", &limit, "setpriv", "--bounding-set", "-ipc_lock"])
+}
+
+fn brief(job: Job) -> Job {
+    suite(job, &["--scale", "0.01", "modes.standard", "sizes"])
+}
+
+/// Every parameter of the old component, with a receive queue that the limit cuts to 2 MiB.
+fn old_job_script() -> Job {
+    let old = [
+        ("btl_ofud_max_btls", "1"),
+        ("btl_ofud_mpool", "rdma"),
+        ("btl_ofud_if_exclude", "mthca0"),
+        ("btl_ofud_ib_pkey_index", "0"),
+        ("btl_ofud_ib_qkey", "0x1234"),
+        ("btl_ofud_ib_service_level", "1"),
+        ("btl_ofud_ib_src_path_bits", "0"),
+        ("btl_ofud_sd_num", "128"),
+        ("btl_ofud_rd_num", "6000"),
+        ("btl_ofud_exclusivity", "1024"),
+        ("btl_ofud_bandwidth", "800"),
+        ("btl_ofud_min_send_size", "2048"),
+        ("btl_ofud_max_send_size", "2048"),
+    ];
+    let job = brief(memlock(two_ports().mcas(&old), 8 << 20))
+        .says("btl_ofud_mpool has no effect")
+        .says("\"mthca0\" in btl_ofud_if_exclude matches no port");
+    counted(job, "bytes_pinned", 1 << 20..2 * (2 << 20) + 1)
+}
+
+fn refusals() -> Vec<Trial> {
+    let ring = |job: Job| brief(job).links(&[]);
+    let both = Job::new(Ofud).mca("btl_ofud_if_include", "a").mca("btl_ofud_if_exclude", "b");
+    let no_device = Job::new(Ofud).mca("btl_ofud_if_include", "absent0").ranks(1);
+    let refused = |job: Job, message| job.program("conformance").fails_with(message);
+    vec![
+        refused(both, "are both set; keep only one").trial("ofud::both_lists_are_refused"),
+        refused(Job::new(Ofud).mca("btl_ofud_rd_num", 0), "btl_ofud_rd_num is \"0\"")
+            .trial("ofud::a_bad_value_is_refused"),
+        ring(no_device).says("ofud: ").trial("ofud::no_port_is_reported"),
+    ]
+}
+
+pub fn trials() -> Vec<Trial> {
+    let scaled = |job, scale| suite(job, &["--scale", scale]);
+    let threaded = |job, scale| scaled(job, scale).args(&["--threads"]);
+    let timed_out = silence(cabled().mca("btl_ofud_peer_timeout", 2), &["computes", "600"])
+        .fails_with("rank 0 lost rank 1")
+        .says("raise btl_ofud_peer_timeout");
+    let starved = memlock(one_port(), 4096).program("conformance").fails_with("raise `ulimit -l`");
+    let no_fence = loses_its_last_message().mca("async_mpi_finalize", 1);
+    let paused = r#""$@" & job=$!
+        while sleep "$((RANDOM % 20))"; kill -0 $job 2>/dev/null; do
+            rank=$(cat pid-$((RANDOM % 3))) && kill -STOP "$rank" && sleep "$((RANDOM % 8))" &&
+                kill -CONT "$rank" || :
+        done 2>/dev/null
+        wait $job; tc -s qdisc show >qdiscs"#;
+    let random = lossy(BAD_NETWORK).ranks(3).in_each_rank("echo $$ >pid-$RANK").driver(paused);
+    let random = suite(random, &["--scale", "0.05", "--seconds", "600", "random.traffic"]);
+
+    let mut guest = Guest::new()
+        .options(&["-n", "pair"])
+        .job("ofud::suite_with_threads_on_two_ports", threaded(two_ports().ranks(3), "0.01"))
+        .job("ofud::suite_on_a_bad_network", scaled(lossy(BAD_NETWORK), "0.01"))
+        .job("ofud::suite_with_overflow", scaled(overflowing(), "0.01"))
+        .job("ofud::ompi5::suite", scaled(one_port().ompi(V5), "0.01"))
+        .job("ofud::the_last_message_survives_its_loss", loses_its_last_message())
+        .job("ofud::a_computing_rank_is_not_lost_or_flooded", computes(6))
+        .job("ofud::a_dead_receiver_is_named", dies("receiver-dies"))
+        .job("ofud::a_timeout_can_be_asked_for", timed_out)
+        .job("ofud::an_old_job_script_runs_under_8_mib", old_job_script())
+        .job("soak::ofud::too_little_locked_memory_is_explained", starved)
+        .job("soak::ofud::the_last_message_survives_with_no_fence", no_fence)
+        .job("soak::ofud::a_dead_sender_is_named", dies("sender-dies"))
+        .job("soak::ofud::a_rank_computes_for_minutes", computes(200))
+        .job("soak::ofud::netpipe", netpipe(lossy("loss 1%"), 1 << 20))
+        .job("soak::ofud::random_traffic_with_loss_and_pauses", random.limit(1200));
+    for ompi in OpenMpi::BOTH {
+        for (name, job, scale) in [
+            ("suite", two_ports().ranks(3), "0.2"),
+            ("suite_on_a_bad_network", lossy(BAD_NETWORK).ranks(3), "0.05"),
+            ("suite_with_overflow", overflowing(), "0.05"),
+        ] {
+            let job = threaded(job.ompi(ompi).limit(1200), scale);
+            guest = guest.job(format!("soak::ofud::{ompi}::{name}"), job);
+        }
+    }
+    refusals().into_iter().chain(guest.trials()).collect()
+}

@@ -1,0 +1,85 @@
+/* Two ranks, of which rank 1 falls silent or misses a packet. Prints "done" if all arrived.
+ *
+ *   computes SECONDS   rank 1 stays out of MPI while rank 0 sends to it
+ *   receiver-dies      rank 1 is killed while a long message is on its way to it
+ *   sender-dies        rank 1 is killed while it is sending one
+ *   last CUT MEND      rank 0 sends its last message between these two shell commands */
+#include <mpi.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { MESSAGES = 300, LONG = 16 << 20 };
+static int rank;
+
+static void require(int condition, const char *what)
+{
+    if (!condition) {
+        fprintf(stderr, "silence: %s\n", what);
+        MPI_Abort(MPI_COMM_WORLD, 1);
+    }
+}
+
+static void transfer(int count)
+{
+    for (int i = 0; i < count; i++) {
+        int value = rank == 0 ? i : -1;
+        if (rank == 0)
+            MPI_Send(&value, 1, MPI_INT, 1, 0, MPI_COMM_WORLD);
+        else
+            MPI_Recv(&value, 1, MPI_INT, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        require(value == i, "wrong data");
+    }
+}
+
+/* Rank 1 dies once the receiver has seen the first byte of the message. */
+static void die_in_transfer(int sender)
+{
+    char *data = calloc(LONG, 1);
+    MPI_Request request;
+    int over = 0, begun = 0;
+    if (rank == sender) {
+        memset(data, 1, LONG);
+        MPI_Isend(data, LONG, MPI_CHAR, 1 - rank, 1, MPI_COMM_WORLD, &request);
+    } else {
+        MPI_Irecv(data, LONG, MPI_CHAR, 1 - rank, 1, MPI_COMM_WORLD, &request);
+    }
+    while (!over && !begun) {
+        MPI_Test(&request, &over, MPI_STATUS_IGNORE);
+        if (rank == sender)
+            MPI_Iprobe(1 - rank, 2, MPI_COMM_WORLD, &begun, MPI_STATUS_IGNORE);
+        else
+            begun = *(volatile char *)data;
+    }
+    if (rank == 1)
+        raise(SIGKILL);
+    if (rank != sender)
+        MPI_Send(NULL, 0, MPI_CHAR, sender, 2, MPI_COMM_WORLD);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    require(0, "the transfer ended before the rank died");
+}
+
+int main(int argc, char **argv)
+{
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Barrier(MPI_COMM_WORLD);
+    if (argc == 3 && !strcmp(argv[1], "computes")) {
+        if (rank == 1)
+            sleep(atoi(argv[2]));
+        transfer(MESSAGES);
+    } else if (argc == 4 && !strcmp(argv[1], "last")) {
+        require(rank == 1 || !system(argv[2]), "cannot cut the link");
+        transfer(1);
+        require(rank == 1 || !system(argv[3]), "cannot mend the link");
+    } else {
+        require(argc == 2 && strstr(argv[1], "-dies"), "bad arguments");
+        die_in_transfer(!strcmp(argv[1], "sender-dies"));
+    }
+    MPI_Finalize();
+    if (rank == 1)
+        puts("done");
+    return 0;
+}
