@@ -3,11 +3,14 @@
 
 #include <getopt.h>
 #include <inttypes.h>
+#include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <sys/time.h>
 
 static const char usage[] =
     "usage: conformance [options] [TOPIC | TOPIC.CASE]...\n"
+    "  --interrupt   have a fast timer interrupt system calls, as a profiler's does\n"
     "  --list        print the names of the cases\n"
     "  --scale F     shrink lengths and counts, 0 < F <= 1 (1)\n"
     "  --seconds S   run random.traffic for this long\n"
@@ -28,7 +31,7 @@ uint64_t seed = 1;
 double scale = 1, seconds;
 
 static const char *running = "start-up";
-static bool threads, verbose, list;
+static bool threads, verbose, list, interrupt;
 static struct names {
     char **items;
     int count;
@@ -103,11 +106,13 @@ static void parse(int argc, char **argv)
         {"list", no_argument, NULL, 'l'},          {"scale", required_argument, NULL, 'f'},
         {"seconds", required_argument, NULL, 's'}, {"seed", required_argument, NULL, 'n'},
         {"skip", required_argument, NULL, 'x'},    {"threads", no_argument, NULL, 't'},
-        {"verbose", no_argument, NULL, 'v'},       {0},
+        {"verbose", no_argument, NULL, 'v'},       {"interrupt", no_argument, NULL, 'i'},
+        {0},
     };
     skipped.items = calloc(argc, sizeof *skipped.items);
     for (int option; (option = getopt_long(argc, argv, "", options, NULL)) != -1;) {
         switch (option) {
+        case 'i': interrupt = true; break;
         case 'l': list = true; break;
         case 'f': scale = positive(optarg, 1); break;
         case 's': seconds = positive(optarg, 1e9); break;
@@ -121,6 +126,20 @@ static void parse(int argc, char **argv)
     wanted = (struct names){argv + optind, argc - optind};
     require_known(wanted);
     require_known(skipped);
+}
+
+static volatile sig_atomic_t interrupted;
+
+static void on_timer(int signal)
+{
+    interrupted = signal;
+}
+
+static void start_interrupting(void)
+{
+    struct sigaction action = {.sa_handler = on_timer}; /* without SA_RESTART */
+    struct itimerval every = {{0, 200}, {0, 200}};
+    CHECK(!sigaction(SIGALRM, &action, NULL) && !setitimer(ITIMER_REAL, &every, NULL), "no timer");
 }
 
 static void run(const struct test_case *test)
@@ -156,6 +175,8 @@ int main(int argc, char **argv)
     CHECK(!threads || provided == MPI_THREAD_MULTIPLE, "thread level %d", provided);
     next = (rank + 1) % ranks;
     prev = (rank + ranks - 1) % ranks;
+    if (interrupt)
+        start_interrupting();
 
     for (int t = 0; t < COUNT(topics); t++) {
         for (const struct test_case *test = topics[t]; test->name; test++) {
@@ -167,6 +188,8 @@ int main(int argc, char **argv)
     }
     CHECK(passed > 0, "no case was selected");
     MPI_Finalize();
+    if (interrupt && !interrupted)
+        refuse("the timer never fired", "");
     if (rank == 0)
         printf("conformance: %d cases passed on %d ranks\n", passed, ranks);
     return 0;
