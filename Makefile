@@ -8,7 +8,9 @@ PROFILE ?= release
 VERBS ?= 1
 
 OMPI_VERSION := $(shell $(MPICC) --showme:version 2>/dev/null | sed -n 's/.*Open MPI \([0-9.]*\).*/\1/p')
-OMPI_INCLUDES ?= $(shell $(MPICC) --showme:incdirs)
+# Open MPI 5's headers include those of PMIx, which its compiler wrapper may not list.
+OMPI_INCLUDES ?= $(shell $(MPICC) --showme:incdirs) \
+	$(if $(filter 5.%,$(OMPI_VERSION)),$(shell pkg-config --variable=includedir pmix 2>/dev/null))
 # Where the library and the shims for this Open MPI go.
 OUT ?= target/ompi-$(OMPI_VERSION)
 
@@ -28,7 +30,7 @@ SHIM_CFLAGS = -std=gnu11 -Wall -Wextra -Werror -fPIC -fvisibility=hidden -Iinclu
 SHIM_LDFLAGS = -shared -L$(OUT) -lferrule -Wl,-rpath,'$$ORIGIN',-z,nodelete,-z,lazy $(LDFLAGS)
 LIB_LDFLAGS := -Clink-arg=-Wl,-soname,libferrule.so,-z,nodelete
 
-.PHONY: build lib shims header deps lint unit quick test soak clean FORCE
+.PHONY: includes build lib shims header deps lint unit quick test soak clean FORCE
 
 build: lib shims
 lib: $(OUT)/libferrule.so
@@ -50,6 +52,9 @@ SHIM_NEEDS = $(SHIM_SOURCES) $(SHIM_HEADERS) | $(if $(filter shims,$(MAKECMDGOAL
 
 $(OUT)/mca_btl_%.so: ompi-shim/btl.c $(SHIM_NEEDS)
 	$(MPICC) $(SHIM_CFLAGS) -DCOMPONENT=$* $< $(SHIM_SOURCES) -o $@.new $(SHIM_LDFLAGS) && mv $@.new $@
+
+includes:
+	@echo $(OMPI_INCLUDES)
 
 header:
 	FERRULE_HEADER=$(CURDIR)/include/ferrule.h $(CARGO) check --lib
