@@ -4,6 +4,8 @@
 
 use super::{Setup, Standard, Tuning};
 use crate::component::Component;
+use crate::link::Open;
+use crate::link::shm::{self, Shm};
 use crate::node::Options;
 use crate::ompi::HOST;
 use crate::params::Owner;
@@ -19,11 +21,25 @@ crate::params! {
 
 pub const COMPONENT: Component = Component {
     owner: Owner::MX,
-    tables: &[Config::TABLE, Standard::TABLE, Options::TABLE],
-    stats: &[],
+    tables: &[Config::TABLE, shm::Config::TABLE, Standard::TABLE, Options::TABLE],
+    stats: &[Shm::stats],
+};
+
+/// That of btl/self.
+const SELF_EXCLUSIVITY: u32 = 65536;
+
+const SHARED_MEMORY: Tuning = Tuning {
+    eager_limit: (16 << 10) + 128,
+    max_send_size: 32 << 10,
+    exclusivity: SELF_EXCLUSIVITY - 1,
+    latency: 1,
+    bandwidth: 200_000,
+    in_place: false,
+    pins: false,
 };
 
 pub(super) fn add_modules(setup: &mut Setup) -> Result<(), String> {
-    let _ = (Config::load(&HOST, Owner::MX)?, setup, None::<Tuning>);
-    Err("this build has no link".into())
+    let config = Config::load(&HOST, Owner::MX)?;
+    let exclusivity = if config.own { SELF_EXCLUSIVITY + 1 } else { SELF_EXCLUSIVITY - 1 };
+    setup.add_ports::<Shm>(|_| Tuning { exclusivity, ..SHARED_MEMORY })
 }

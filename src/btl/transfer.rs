@@ -62,12 +62,12 @@ impl Call {
     /// The fields are as Open MPI passed them to a function of a `Module<L>`, and the local
     /// buffer has `size` bytes.
     unsafe fn start<L: Link>(self, action: Action, size: usize) -> c_int {
-        // SAFETY: the caller's promise. The remote handle is a copy of any alignment, the local one
-        // is NULL or ours, and Open MPI keeps the buffer until the callback.
+        // SAFETY: the caller's promise. The remote handle is NULL or a copy, which needs no
+        // alignment; the local one is NULL or ours; Open MPI keeps the buffer until the callback.
         let (module, remote, registration, local) = unsafe {
             (
                 Module::<L>::of(self.table),
-                self.remote_handle.cast::<Handle>().read_unaligned(),
+                self.remote_handle.cast::<Handle>().as_ref(),
                 self.callback.handle.cast::<Registration>().as_ref(),
                 Span::new(self.callback.local, size),
             )
@@ -75,12 +75,21 @@ impl Call {
         let Some(frag) = module.front.pool.take(&module.front, 0, 0) else {
             return layout::ERR_OUT_OF_RESOURCE;
         };
+        let done = frag.into_token(self.endpoint, Some(self.callback));
+        let Some(remote) = remote else {
+            // osc/rdma leaves out the handle for memory that it has mapped in this very process.
+            // SAFETY: that memory is part of a window, and was checked against its bounds.
+            let target = unsafe { Span::new(self.remote_address as *mut u8, size) };
+            rma::perform(action, local, target);
+            super::done(done.value, Ok(()));
+            return SUCCESS;
+        };
         let transfer = Transfer {
             action,
             local,
             local_pin: registration.and_then(|registration| registration.pin),
             remote: remote.at(self.remote_address),
-            done: frag.into_token(self.endpoint, Some(self.callback)),
+            done,
         };
         rma::start(module.link, peer_of(self.endpoint), transfer);
         SUCCESS

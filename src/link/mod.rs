@@ -16,6 +16,8 @@ mod frame;
 mod host;
 mod memory;
 pub mod net;
+pub mod route;
+pub mod shm;
 #[cfg(test)]
 pub mod testing;
 #[cfg(feature = "verbs")]
@@ -99,7 +101,9 @@ pub trait Open: Link + Sized {
     fn open(host: &'static dyn Host) -> Result<Vec<Self>, String>;
 
     /// Called once what the peers published can be read, with the ranks of this host and job.
-    fn start(&self, _local: &[PeerId]) {}
+    fn start(&self, _local: &[PeerId]) -> Result<(), String> {
+        Ok(())
+    }
 }
 
 /// Takes what a link receives and completes.

@@ -97,8 +97,8 @@ impl<L: Open> Polled for Port<L> {
         self.link.poll(self)
     }
 
-    fn start(&self, local: &[PeerId]) {
-        self.link.start(local);
+    fn start(&self, local: &[PeerId]) -> Result<(), String> {
+        self.link.start(local)
     }
 
     fn is_drained(&self) -> bool {

@@ -160,7 +160,9 @@ pub fn start() {
     let mut node = NODE.lock();
     if node.started < node.ports.len() {
         let local = HOST.local_peers();
-        node.ports[node.started..].iter().for_each(|port| port.start(&local));
+        if let Err(cause) = node.ports[node.started..].iter().try_for_each(|it| it.start(&local)) {
+            ompi::fatal(&format!("ferrule: {cause}"));
+        }
         node.started = node.ports.len();
     }
 }

@@ -16,7 +16,7 @@ use crate::sync::threaded;
 /// A port, whatever its link.
 pub trait Polled: Sync {
     fn poll(&self) -> usize;
-    fn start(&self, local: &[PeerId]);
+    fn start(&self, local: &[PeerId]) -> Result<(), String>;
     fn is_drained(&self) -> bool;
     fn dump(&self) -> String;
 }

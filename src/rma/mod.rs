@@ -7,7 +7,7 @@ mod target;
 
 pub use origin::{lost, start};
 use table::Table;
-pub use target::{Handle, Registration, deregister, register};
+pub use target::{Handle, Registration, deregister, perform, register};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::link::{
@@ -17,6 +17,14 @@ use crate::proto::rma::{ATOMIC, Answer, DATA, DONE, GET, PUT, Range, Update};
 
 /// Longer data lets later frames pass it.
 const LONGEST_FOREGROUND: usize = 16 << 10;
+
+/// Leaves an atomic's old value in a buffer of its width.
+fn store_old(local: Span, old: u64) {
+    match local.len() {
+        4 => local.write((old as u32).as_bytes()),
+        _ => local.write(old.as_bytes()),
+    }
+}
 
 /// What a token on [`Channel::Rma`] stands for: the low bit, above which is a table's index.
 #[derive(Clone, Copy)]

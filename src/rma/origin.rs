@@ -7,7 +7,7 @@
 
 use zerocopy::IntoBytes;
 
-use super::{Step, Table, data_frame, send_control};
+use super::{Step, Table, data_frame, send_control, store_old};
 use crate::link::{Action, Fault, Landing, Link, PeerId, Sink, Span, Token, Transfer};
 use crate::proto::rma::{ATOMIC, Answer, GET, PUT, Range, Update};
 use crate::sync::Lock;
@@ -72,10 +72,7 @@ pub(super) fn answered(sink: &impl Sink, from: PeerId, answer: Answer) {
         match (operation.action, answer.value()) {
             (_, None) | (Action::Get, _) => operation.outcome = Err(Fault::Refused),
             (Action::Put, _) => {}
-            (_, Some(old)) if operation.local.len() == 4 => {
-                operation.local.write((old as u32).as_bytes());
-            }
-            (_, Some(old)) => operation.local.write(old.as_bytes()),
+            (_, Some(old)) => store_old(operation.local, old),
         }
     });
 }

@@ -8,9 +8,9 @@ use slab::Slab;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::{Step, Table, data_frame, send_control};
+use super::{Step, Table, data_frame, send_control, store_old};
 use crate::link::{
-    Access, Atomic, AtomicOp, Atomics, Fault, Landing, Link, PeerId, Pin, Remote, Span,
+    Access, Action, Atomic, AtomicOp, Atomics, Fault, Landing, Link, PeerId, Pin, Remote, Span,
 };
 use crate::proto::rma::{Answer, DATA, DONE, Range, Update};
 use crate::sync::Lock;
@@ -95,6 +95,15 @@ pub(super) fn released<L: Link>(link: &L, index: usize, outcome: Result<(), Faul
     let owed = SERVING.lock().remove(index);
     if let (Some((peer, answer)), Ok(())) = (owed, outcome) {
         send_control(link, peer, DONE, &answer);
+    }
+}
+
+/// Does an operation at once, on a `target` within this process.
+pub fn perform(action: Action, local: Span, target: Span) {
+    match action {
+        Action::Put => target.write(local.bytes()),
+        Action::Get => local.write(target.bytes()),
+        Action::Atomic(atomic) => store_old(local, apply(target, atomic).expect("4 or 8 bytes")),
     }
 }
 

@@ -1,0 +1,113 @@
+//! What lies where in a rank's segment. Everything in it is for messages to that rank.
+
+#![forbid(unsafe_code)]
+
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use super::claim::Claim;
+use super::inbox::Inbox;
+use super::memory::Shared;
+use super::piece::LINE;
+use super::ring::Dimensions;
+
+pub const MOST_RINGS: usize = 64;
+/// Gets that a rank can share with their peers at a time.
+pub const CLAIMS: usize = 128;
+
+const VISITORS_AT: usize = 0;
+/// Counts the times that a sender found every ring taken.
+const WANTS_AT: usize = LINE;
+/// A bit for each ring that has a sender.
+const TAKEN_AT: usize = 2 * LINE;
+const CLAIMS_AT: usize = 4 * LINE;
+const INBOX_AT: usize = CLAIMS_AT + 8 * CLAIMS;
+
+/// A segment's sizes, which its owner chooses and publishes.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Geometry {
+    /// Of the inbox.
+    pub blocks: u32,
+    pub rings: u32,
+    pub slots: u32,
+    pub data: u32,
+}
+
+impl Geometry {
+    pub fn is_valid(self) -> bool {
+        (1..=1 << 13).contains(&self.blocks)
+            && self.rings as usize <= MOST_RINGS
+            && self.slots.is_power_of_two()
+            && (2..1 << 16).contains(&self.slots)
+            && self.data.is_power_of_two()
+            && (1 << 12..=1 << 26).contains(&self.data)
+    }
+
+    pub fn ring(self) -> Dimensions {
+        Dimensions { slots: self.slots, data: self.data }
+    }
+
+    /// Rings start on pages, so that each can be given memory when it is first taken.
+    pub fn ring_at(self, ring: u32) -> usize {
+        let page = rustix::param::page_size();
+        (INBOX_AT + Inbox::size(self.blocks as usize)).next_multiple_of(page)
+            + ring as usize * self.ring().size().next_multiple_of(page)
+    }
+
+    pub fn size(self) -> usize {
+        self.ring_at(self.rings)
+    }
+}
+
+/// A mapped segment.
+#[derive(Clone, Copy)]
+pub struct View {
+    pub memory: Shared,
+    pub geometry: Geometry,
+}
+
+impl View {
+    pub fn inbox(self) -> Inbox {
+        let blocks = self.geometry.blocks as usize;
+        Inbox::new(self.memory.part(INBOX_AT, Inbox::size(blocks)), blocks)
+    }
+
+    pub fn ring(self, ring: u32) -> Shared {
+        self.memory.part(self.geometry.ring_at(ring), self.geometry.ring().size())
+    }
+
+    pub fn claim(self, index: usize, serial: u32) -> Option<Claim> {
+        (index < CLAIMS).then(|| Claim::new(self.memory.part(CLAIMS_AT + 8 * index, 8), serial))
+    }
+
+    /// Counts one more rank that has mapped the segment, and returns how many have.
+    pub fn visit(self) -> usize {
+        self.memory.fetch_add(VISITORS_AT, 1, AcqRel) as usize + 1
+    }
+
+    /// Takes a free ring, or asks the holders of idle ones to return them.
+    pub fn take_ring(self) -> Option<u32> {
+        let mut taken = self.memory.load(TAKEN_AT, Relaxed);
+        while taken.trailing_ones() < self.geometry.rings {
+            let ring = taken.trailing_ones();
+            // Pairs with the Release in `free_ring`, which follows the ring's reset.
+            match self.memory.compare_exchange(TAKEN_AT, taken, taken | 1 << ring, Acquire) {
+                Ok(_) => return Some(ring),
+                Err(now) => taken = now,
+            }
+        }
+        self.memory.fetch_add(WANTS_AT, 1, Relaxed);
+        None
+    }
+
+    pub fn free_ring(self, ring: u32) {
+        self.memory.fetch_and(TAKEN_AT, !(1 << ring), Release);
+    }
+
+    /// Changes whenever a sender wants a ring and finds none.
+    pub fn wants(self) -> u64 {
+        self.memory.load(WANTS_AT, Relaxed)
+    }
+}

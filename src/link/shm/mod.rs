@@ -1,0 +1,214 @@
+//! The shared-memory link, between the ranks of one job on one host.
+//!
+//! Each rank owns a segment that holds all that is sent to it: an [`inbox`] that any rank can
+//! write to, and a few [`ring`]s that busy senders take for themselves. So memory and the cost of
+//! a poll do not grow with the number of ranks, and a rank that sleeps holds up only its own mail.
+
+mod claim;
+mod config;
+mod direct;
+mod fabric;
+mod inbox;
+mod layout;
+mod memory;
+mod outlet;
+mod piece;
+mod pull;
+mod receive;
+mod ring;
+mod segment;
+
+pub use config::Config;
+use direct::{Direct, Identity};
+use fabric::{Fabric, Neighbour};
+use layout::Geometry;
+use once_cell::sync::OnceCell;
+use outlet::Frame;
+use segment::{Domain, Name, Segment};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use super::{Host, Label, Link, Open, Outgoing, PeerId, Shape, Sink, Transfer};
+use crate::params::Owner;
+use crate::stats::Stats;
+
+pub fn tune(index: usize, default: usize) -> usize {
+    static KNOBS: OnceCell<Vec<Option<usize>>> = OnceCell::new();
+    KNOBS.get_or_init(|| {
+        (0..16).map(|i| std::env::var(format!("K{i}")).ok().and_then(|v| v.parse().ok())).collect()
+    })[index]
+        .unwrap_or(default)
+}
+
+static STATS: Stats = Stats::new("shm");
+const KEY: &str = "shm";
+const MAX_MESSAGE: usize = 1 << 30;
+
+/// What a rank publishes. One without a segment publishes an empty record.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct Record {
+    domain: Domain,
+    name: Name,
+    geometry: Geometry,
+    identity: Identity,
+}
+
+pub struct Shm {
+    /// Points into the segments, and so is dropped before them.
+    fabric: OnceCell<Fabric>,
+    others: OnceCell<Vec<Segment>>,
+    own: Segment,
+    record: Record,
+    host: &'static dyn Host,
+}
+
+impl Shm {
+    fn create(host: &'static dyn Host, config: &Config) -> std::io::Result<Self> {
+        segment::sweep();
+        // Half is left for others, and for the ranks that have yet to start.
+        let budget = segment::free_space()? / 2 / host.local_size();
+        let (domain, geometry) = (segment::domain()?, config.geometry(host.local_size(), budget));
+        let own = Segment::create(geometry)?;
+        let identity = if config.single_copy { Identity::mine() } else { Identity::default() };
+        let record = Record { domain, name: own.name, geometry, identity };
+        Ok(Self { fabric: OnceCell::new(), others: OnceCell::new(), own, record, host })
+    }
+
+    /// The peer's record, if the two can share memory. Both sides decide from the same records.
+    fn record_of(&self, peer: PeerId) -> Result<Record, &'static str> {
+        if self.host.name(peer) == self.host.me() {
+            return Ok(self.record);
+        }
+        if self.host.name(peer).job != self.host.me().job {
+            return Err("it belongs to another job");
+        }
+        if !self.host.is_local(peer) {
+            return Err("it is on another host");
+        }
+        let record = self.host.lookup(peer, KEY).unwrap_or_default();
+        let record = Record::read_from_bytes(&record).map_err(|_| "it has no shared memory")?;
+        if record.domain != self.record.domain {
+            return Err("it has another /dev/shm, or another user");
+        }
+        Ok(record)
+    }
+
+    #[inline(always)]
+    fn find(&self, peer: PeerId) -> Option<(&Fabric, usize)> {
+        let fabric = self.fabric.get()?;
+        Some((fabric, fabric.place(peer)?))
+    }
+
+    /// Whether this link carries the frames for `peer`.
+    #[inline(always)]
+    pub fn serves(&self, peer: PeerId) -> bool {
+        self.find(peer).is_some()
+    }
+
+    #[inline(always)]
+    fn try_frame(&self, peer: PeerId, frame: Frame) -> bool {
+        self.find(peer).is_some_and(|(fabric, place)| fabric.try_send(place, frame))
+    }
+}
+
+impl Open for Shm {
+    fn stats() -> &'static Stats {
+        &STATS
+    }
+
+    /// A rank that cannot have shared memory has no such link, and is reached by another.
+    fn open(host: &'static dyn Host) -> Result<Vec<Self>, String> {
+        let config = Config::load(host, Owner::MX)?;
+        let link = config.shared_mem.then(|| Self::create(host, &config)).and_then(|created| {
+            created
+                .inspect_err(|error| host.trace(&format!("no shared memory in /dev/shm: {error}")))
+                .ok()
+        });
+        host.publish(KEY, link.as_ref().map_or(&[], |link| link.record.as_bytes()));
+        Ok(Vec::from_iter(link))
+    }
+
+    fn start(&self, local: &[PeerId]) -> Result<(), String> {
+        let records = local.iter().filter_map(|&peer| Some((peer, self.record_of(peer).ok()?)));
+        let records: Vec<(PeerId, Record)> = records.collect();
+        let (mut others, mut neighbours, mut me) = (Vec::new(), Vec::new(), 0);
+        for (place, &(peer, record)) in records.iter().enumerate() {
+            let view = if record.name == self.own.name {
+                me = place;
+                self.own.view
+            } else {
+                let segment = Segment::open(record.name, record.geometry).map_err(|error| {
+                    format!(
+                        "cannot map the shared memory of {}: {error}; check `ulimit -v`, and that \
+                         nothing empties /dev/shm, or set btl_mx_shared_mem to 0",
+                        self.host.describe(peer),
+                    )
+                })?;
+                others.push_mut(segment).view
+            };
+            if view.visit() == records.len() {
+                segment::unlink(record.name);
+            }
+            let wanted = self.record.identity.is_offered();
+            let direct = Direct::new(if wanted { record.identity } else { Identity::default() });
+            neighbours.push(Neighbour { peer, view, direct });
+        }
+        self.others.get_or_init(|| others);
+        self.fabric.get_or_init(|| Fabric::new(neighbours.into(), me));
+        Ok(())
+    }
+}
+
+impl Link for Shm {
+    #[inline(always)]
+    fn max_message(&self) -> usize {
+        MAX_MESSAGE
+    }
+
+    fn reach(&self, peer: PeerId) -> Result<String, String> {
+        if self.serves(peer) {
+            return Ok("it shares this host's /dev/shm".into());
+        }
+        Err(self.record_of(peer).err().unwrap_or("it was not there at the start").into())
+    }
+
+    #[inline(always)]
+    fn try_send(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool {
+        self.try_frame(peer, Frame { shape: Shape::Message, label: label.to_wire(), head, body })
+    }
+
+    #[inline]
+    fn try_send_bulk(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool {
+        self.try_frame(peer, Frame { shape: Shape::Bulk, label: label.to_wire(), head, body })
+    }
+
+    fn send(&self, peer: PeerId, frame: Outgoing) {
+        let (fabric, place) = self.find(peer).expect("frames go only to peers that are reached");
+        fabric.send(place, frame);
+    }
+
+    #[inline(always)]
+    fn poll<S: Sink>(&self, sink: &S) -> usize {
+        self.fabric.get().map_or(0, |fabric| fabric.poll(sink))
+    }
+
+    fn transfer(&self, peer: PeerId, transfer: Transfer) -> Result<(), Transfer> {
+        let Some((fabric, place)) = self.find(peer) else { return Err(transfer) };
+        fabric.transfer(place, transfer)
+    }
+
+    fn is_drained(&self) -> bool {
+        self.fabric.get().is_none_or(Fabric::is_drained)
+    }
+
+    fn dump(&self, peer: Option<PeerId>) -> String {
+        self.fabric.get().map(|fabric| fabric.dump(self.host, peer)).unwrap_or_default()
+    }
+}
+
+impl Drop for Shm {
+    /// The name is left only if some rank never mapped the segment.
+    fn drop(&mut self) {
+        segment::unlink(self.own.name);
+    }
+}

@@ -1,0 +1,218 @@
+//! The way to one peer: its inbox at first, and a ring once there is traffic enough.
+//!
+//! Order survives both changes. The move to a ring is announced through the inbox, and the
+//! receiver reads the ring only from then on. A ring is returned only when it is empty.
+
+#![forbid(unsafe_code)]
+
+use std::collections::VecDeque;
+
+use super::inbox::{self, Inbox};
+use super::layout::View;
+use super::piece::{Kind, LINE, Piece};
+use super::ring::Producer;
+use super::{STATS, segment};
+use crate::link::{MAX_HEAD, Outgoing, Shape, Token};
+
+/// The traffic that earns a ring where there are too few for all, in short messages.
+const RING_PRICE: usize = 64;
+/// The bytes that count as one short message.
+const BYTES_PER_MESSAGE: usize = 1024;
+/// The most that a prefix takes up.
+const PREFIX_ROOM: usize = 2 * LINE;
+
+pub struct Outlet {
+    /// Frames that wait for room. Nothing passes them.
+    pub queue: VecDeque<Outgoing>,
+    pub ring: Option<Producer>,
+    /// How much of the first queued frame's body has left, once it has started.
+    started: Option<usize>,
+    view: View,
+    inbox: Inbox,
+    /// This rank's place among the ranks of the host.
+    me: u32,
+    /// The traffic still needed before a ring is asked for.
+    price: usize,
+    /// The ring's count and the peer's wants at the last review.
+    reviewed: (u32, u64),
+}
+
+/// Long bodies are cut so that the receiver copies one part out while the next is copied in.
+#[inline(always)]
+fn chunk_size(body: usize, longest_piece: usize) -> usize {
+    let chunk = (body / crate::link::shm::tune(0, 4))
+        .next_multiple_of(LINE)
+        .clamp(crate::link::shm::tune(1, 2 << 10), crate::link::shm::tune(2, 16 << 10));
+    chunk.min(longest_piece - PREFIX_ROOM)
+}
+
+/// A frame as its pieces see it.
+#[derive(Clone, Copy)]
+pub struct Frame<'a> {
+    pub shape: Shape,
+    pub label: u16,
+    pub head: &'a [u8],
+    pub body: &'a [u8],
+}
+
+impl Outlet {
+    pub fn new(view: View, me: u32, ranks: usize) -> Self {
+        let enough_for_all = ranks <= view.geometry.rings as usize;
+        Self {
+            queue: VecDeque::new(),
+            ring: None,
+            started: None,
+            view,
+            inbox: view.inbox(),
+            me,
+            price: if enough_for_all { 0 } else { RING_PRICE },
+            reviewed: (0, 0),
+        }
+    }
+
+    pub fn view(&self) -> View {
+        self.view
+    }
+
+    #[inline]
+    pub fn push(&mut self, piece: Piece) -> bool {
+        match &mut self.ring {
+            Some(ring) => ring.push(piece),
+            None => self.inbox.push(self.me, piece),
+        }
+    }
+
+    fn longest_piece(&self) -> usize {
+        self.ring.as_ref().map_or(inbox::LONGEST_PIECE, Producer::longest_piece)
+    }
+
+    /// Counts `bytes` of traffic, and takes a ring if that earns one.
+    #[inline]
+    pub fn earn(&mut self, bytes: usize) {
+        if self.ring.is_none() {
+            self.price = self.price.saturating_sub(1 + bytes / BYTES_PER_MESSAGE);
+            if self.price == 0 {
+                self.take_ring();
+            }
+        }
+    }
+
+    #[cold]
+    fn take_ring(&mut self) {
+        self.price = RING_PRICE;
+        let Some(index) = self.view.take_ring() else { return };
+        let memory = self.view.ring(index);
+        if segment::populate(memory)
+            && self.push(Piece::new(Kind::RingTaken, index as u16, &[], &[]))
+        {
+            self.ring = Some(Producer::new(memory, self.view.geometry.ring()));
+            self.reviewed = (u32::MAX, self.view.wants());
+            STATS.connections.add(1);
+        } else {
+            self.view.free_ring(index);
+        }
+    }
+
+    /// Returns the ring if it has been idle since the last review, and another sender wants one.
+    pub fn review(&mut self) {
+        let Some(ring) = &mut self.ring else { return };
+        let now = (ring.count(), self.view.wants());
+        let (count, wants) = std::mem::replace(&mut self.reviewed, now);
+        if now.0 == count && now.1 != wants && ring.unread() == 0 {
+            assert!(
+                ring.push(Piece::new(Kind::RingReturned, 0, &[], &[])),
+                "an empty ring has room"
+            );
+            self.ring = None;
+        }
+    }
+
+    /// Whether the peer has read all that was sent, which shows that it has been inside MPI.
+    pub fn is_read(&mut self) -> bool {
+        self.ring.as_mut().map_or_else(|| self.inbox.is_empty(), |ring| ring.unread() == 0)
+    }
+
+    /// Sends all of `frame` now, or none of it.
+    #[inline]
+    pub fn try_send(&mut self, frame: Frame) -> bool {
+        if !self.queue.is_empty() {
+            return false;
+        }
+        self.earn(frame.body.len());
+        let chunk = chunk_size(frame.body.len(), self.longest_piece());
+        if let Some(piece) = self.whole(frame, chunk) {
+            return self.push(piece);
+        }
+        let (pieces, bytes) = (frame.body.len().div_ceil(chunk), PREFIX_ROOM + frame.body.len());
+        let fits = |ring: &mut Producer| ring.has_room(pieces, PREFIX_ROOM + chunk, bytes);
+        self.ring.as_mut().is_some_and(fits) && {
+            assert!(self.advance(frame, &mut { usize::MAX }), "the ring had room");
+            true
+        }
+    }
+
+    /// The frame as one piece, if that is how it goes. A message is cut only if it must be, since
+    /// the receiver then has to put it together again.
+    #[inline(always)]
+    fn whole<'a>(&self, frame: Frame<'a>, chunk: usize) -> Option<Piece<'a>> {
+        let Frame { shape, label, head, body } = frame;
+        match shape {
+            Shape::Message => (head.len() + body.len() <= self.longest_piece())
+                .then(|| Piece::new(Kind::Message, label, head, body)),
+            Shape::Bulk => (body.len() <= chunk).then(|| Piece::new(Kind::Bulk, label, head, body)),
+        }
+    }
+
+    /// Sends up to `budget` more pieces of `frame`, and returns whether that was all of it.
+    fn advance(&mut self, frame: Frame, budget: &mut usize) -> bool {
+        let Frame { shape, label, head, body } = frame;
+        let chunk = chunk_size(body.len(), self.longest_piece());
+        let mut sent = match (self.started, self.whole(frame, chunk)) {
+            (Some(sent), _) => sent,
+            (None, Some(piece)) => {
+                let pushed = self.push(piece);
+                *budget -= usize::from(pushed);
+                return pushed;
+            }
+            (None, None) => {
+                let mut prefix = [0; 8 + MAX_HEAD];
+                prefix[..8].copy_from_slice(&(body.len() as u64).to_ne_bytes());
+                prefix[8..][..head.len()].copy_from_slice(head);
+                let kind = if shape == Shape::Bulk { Kind::BulkStart } else { Kind::MessageStart };
+                let first = &body[..chunk.min(body.len())];
+                if !self.push(Piece::new(kind, label, &prefix[..8 + head.len()], first)) {
+                    return false;
+                }
+                *budget -= 1;
+                first.len()
+            }
+        };
+        for part in body[sent..].chunks(chunk) {
+            if *budget == 0 || !self.push(Piece::new(Kind::More, 0, &[], part)) {
+                break;
+            }
+            *budget -= 1;
+            sent += part.len();
+        }
+        self.started = (sent < body.len()).then_some(sent);
+        self.started.is_none()
+    }
+
+    /// Sends what there is room for, and returns the number of pieces.
+    pub fn flush(&mut self, mut finished: impl FnMut(Token)) -> usize {
+        const MOST_PIECES: usize = 64;
+        let mut budget = MOST_PIECES;
+        while budget > 0
+            && let Some(front) = self.queue.front()
+        {
+            let &Outgoing { shape, label, head, body, done, .. } = front;
+            let frame = Frame { shape, label: label.to_wire(), head: &head, body: body.bytes() };
+            if !self.advance(frame, &mut budget) {
+                break;
+            }
+            self.queue.pop_front();
+            done.map(&mut finished);
+        }
+        MOST_PIECES - budget
+    }
+}

@@ -1,0 +1,102 @@
+//! Pieces: what rings and inboxes carry. A frame is one piece, or a first one and some more.
+
+#![forbid(unsafe_code)]
+
+use super::memory::Shared;
+
+pub const LINE: usize = 64;
+/// A piece of this size shares one cache line with its ready flag.
+pub const INLINE: usize = LINE - 8;
+/// What the length field holds.
+pub const LONGEST: usize = (1 << 20) - LINE;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Kind {
+    /// A whole message, all of it body.
+    Message = 1,
+    /// A whole bulk frame.
+    Bulk,
+    /// The start of a message. The prefix is the body's length and the head.
+    MessageStart,
+    /// The start of a bulk frame, likewise.
+    BulkStart,
+    /// More of the frame that this sender started last.
+    More,
+    /// The sender goes on in the ring whose number is the label.
+    RingTaken,
+    /// The last piece in a ring.
+    RingReturned,
+    /// Asks for help with a get.
+    Pull,
+    /// Part of a get.
+    Pulled,
+}
+
+/// A piece's kind, label and lengths. The low 16 bits are left to the ring.
+#[derive(Clone, Copy, Debug)]
+pub struct Header(pub u64);
+
+impl Header {
+    #[inline(always)]
+    pub fn is(self, kind: Kind) -> bool {
+        (self.0 >> 32) as u8 & 0xf == kind as u8
+    }
+
+    #[inline(always)]
+    pub fn label(self) -> u16 {
+        (self.0 >> 16) as u16
+    }
+
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        (self.0 >> 44) as usize
+    }
+
+    /// The prefix and the body within the piece's `bytes`.
+    #[inline(always)]
+    pub fn split(self, bytes: &[u8]) -> Option<(&[u8], &[u8])> {
+        let prefix = usize::from((self.0 >> 36) as u8);
+        Some((bytes.get(..prefix)?, bytes.get(body_offset(prefix, bytes.len())..)?))
+    }
+}
+
+/// A body that leaves the first line starts on a line of its own.
+#[inline(always)]
+fn body_offset(prefix: usize, len: usize) -> usize {
+    if len <= INLINE { prefix } else { prefix.next_multiple_of(LINE) }
+}
+
+/// A piece about to be written.
+#[derive(Clone, Copy)]
+pub struct Piece<'a> {
+    pub header: Header,
+    prefix: &'a [u8],
+    body_at: usize,
+    body: &'a [u8],
+}
+
+impl<'a> Piece<'a> {
+    #[inline(always)]
+    pub fn new(kind: Kind, label: u16, prefix: &'a [u8], body: &'a [u8]) -> Self {
+        let (split, body_at) = match kind {
+            Kind::Message => (0, prefix.len()),
+            _ => (prefix.len(), body_offset(prefix.len(), prefix.len() + body.len())),
+        };
+        let len = body_at + body.len();
+        let fields = u64::from(label) << 16 | (kind as u64) << 32 | (split as u64) << 36;
+        Self { header: Header(fields | (len as u64) << 44), prefix, body_at, body }
+    }
+
+    /// The length, which a header can hold only up to [`LONGEST`].
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.body_at + self.body.len()
+    }
+
+    #[inline(always)]
+    pub fn write(&self, memory: Shared, at: usize) {
+        memory.write(at, self.prefix);
+        memory.write(at + self.body_at, self.body);
+    }
+}

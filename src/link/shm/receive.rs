@@ -1,0 +1,260 @@
+//! Reads the rings and the inbox, and turns pieces into frames.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::inbox::{Inbox, Letter};
+use super::layout::View;
+use super::memory::Shared;
+use super::piece::{Header, Kind};
+use super::ring::Consumer;
+use super::{Fabric, MAX_MESSAGE, STATS, segment};
+use crate::link::{Label, Landing, PeerId, Sink};
+
+/// The most pieces from one source in one poll, so that no sender starves the rest.
+const BATCH: usize = 64;
+
+/// The state of the thread that polls. Cells let it go on while a piece is being handled.
+pub struct Receiver {
+    /// A bit for each ring that has a sender.
+    open: Cell<u64>,
+    rings: Box<[Ring]>,
+    inbox: Inbox,
+    /// Whether `letters` has any.
+    has_letters: Cell<bool>,
+    letters: RefCell<VecDeque<Letter>>,
+    /// For each rank of the host, the frame that it has started and not finished.
+    partial: Box<[Cell<Option<Partial>>]>,
+    polls: Cell<u32>,
+    view: View,
+}
+
+// SAFETY: only `Link::poll` uses the receiver, and that runs on one thread at a time.
+unsafe impl Sync for Receiver {}
+
+struct Ring {
+    consumer: Consumer,
+    sender: Cell<Sender>,
+    /// Pieces being handled. Nothing is released while an outer poll still uses its piece.
+    depth: Cell<u32>,
+}
+
+#[derive(Clone, Copy)]
+struct Sender {
+    peer: PeerId,
+    /// Its place among the ranks of the host.
+    place: u32,
+}
+
+struct Partial {
+    target: Target,
+    arrived: usize,
+    len: usize,
+}
+
+enum Target {
+    /// A message's label, and its bytes in words, for their alignment.
+    Message(Label, Vec<u64>),
+    Bulk(Landing),
+}
+
+#[cold]
+fn damaged() -> ! {
+    panic!("a stray write has damaged the shared memory")
+}
+
+#[inline(always)]
+fn label(header: Header) -> Label {
+    Label::from_wire(header.label()).unwrap_or_else(|| damaged())
+}
+
+impl Receiver {
+    pub fn new(view: View, ranks: usize) -> Self {
+        let ring = |index| Ring {
+            consumer: Consumer::new(view.ring(index), view.geometry.ring()),
+            sender: Cell::new(Sender { peer: PeerId(0), place: 0 }),
+            depth: Cell::new(0),
+        };
+        Self {
+            open: Cell::new(0),
+            rings: (0..view.geometry.rings).map(ring).collect(),
+            inbox: view.inbox(),
+            has_letters: Cell::new(false),
+            letters: RefCell::default(),
+            partial: (0..ranks).map(|_| Cell::new(None)).collect(),
+            polls: Cell::new(0),
+            view,
+        }
+    }
+
+    /// Counts a poll, and says whether it is one of the few that do housekeeping.
+    #[inline(always)]
+    pub fn tick(&self) -> bool {
+        self.polls.set(self.polls.get().wrapping_add(1));
+        self.polls.get().is_multiple_of(4096)
+    }
+
+    #[inline(always)]
+    pub fn poll(&self, fabric: &Fabric, sink: &impl Sink) -> usize {
+        let (mut open, mut events) = (self.open.get(), 0);
+        while open != 0 {
+            let index = open.trailing_zeros();
+            open &= open - 1;
+            if self.rings[index as usize].consumer.is_ready() {
+                events += self.drain(index, fabric, sink);
+            }
+        }
+        if !self.inbox.is_empty() || self.has_letters.get() {
+            events += self.read_letters(fabric, sink);
+        }
+        events
+    }
+
+    #[inline(never)]
+    fn drain(&self, index: u32, fabric: &Fabric, sink: &impl Sink) -> usize {
+        let Ring { consumer, sender, depth } = &self.rings[index as usize];
+        let (outer, mut count) = (depth.get(), 0);
+        // A nested poll may have closed the ring, and its next sender is not known yet.
+        while count < BATCH
+            && self.open.get() >> index & 1 != 0
+            && let Some((header, bytes)) = consumer.next()
+        {
+            count += 1;
+            if header.is(Kind::RingReturned) {
+                self.close(index);
+                return count;
+            }
+            depth.set(outer + 1);
+            self.handle(sender.get(), header, bytes, fabric, sink);
+            depth.set(outer);
+            if outer == 0 && consumer.release_is_due() {
+                consumer.release();
+            }
+        }
+        if outer == 0 && count > 0 {
+            consumer.release();
+        }
+        count
+    }
+
+    #[cold]
+    fn close(&self, index: u32) {
+        self.open.set(self.open.get() & !(1 << index));
+        self.rings[index as usize].consumer.reset();
+        self.view.free_ring(index);
+    }
+
+    #[inline(never)]
+    fn read_letters(&self, fabric: &Fabric, sink: &impl Sink) -> usize {
+        if !self.has_letters.get() {
+            self.inbox.collect(&mut self.letters.borrow_mut());
+        }
+        for count in 0..BATCH {
+            let mut letters = self.letters.borrow_mut();
+            let Some(letter) = letters.pop_front() else { return count };
+            self.has_letters.set(!letters.is_empty());
+            drop(letters);
+            let Some(neighbour) = fabric.neighbours.get(letter.sender as usize) else { damaged() };
+            let sender = Sender { peer: neighbour.peer, place: letter.sender };
+            if letter.header.is(Kind::RingTaken) {
+                let index = letter.header.label().into();
+                // The pages exist; this only saves a fault on each.
+                segment::populate(self.view.ring(index));
+                self.rings[index as usize].sender.set(sender);
+                self.open.set(self.open.get() | 1 << index);
+            } else {
+                self.handle(sender, letter.header, letter.bytes, fabric, sink);
+            }
+            let opened = letter.header.is(Kind::RingTaken).then(|| letter.header.label());
+            self.inbox.discard(letter);
+            if let Some(index) = opened {
+                self.drain(index.into(), fabric, sink);
+            }
+        }
+        BATCH
+    }
+
+    #[inline(always)]
+    fn handle(
+        &self,
+        from: Sender,
+        header: Header,
+        bytes: Shared,
+        fabric: &Fabric,
+        sink: &impl Sink,
+    ) {
+        if header.is(Kind::Message) {
+            STATS.count_received(header.len());
+            bytes.lend(|bytes| sink.message(from.peer, label(header), bytes));
+        } else {
+            self.handle_other(from, header, bytes.span().bytes(), fabric, sink);
+        }
+    }
+
+    #[inline(never)]
+    fn handle_other(
+        &self,
+        from: Sender,
+        header: Header,
+        bytes: &[u8],
+        fabric: &Fabric,
+        sink: &impl Sink,
+    ) {
+        let (prefix, body) = header.split(bytes).unwrap_or_else(|| damaged());
+        let place = from.place as usize;
+        let mut partial = if header.is(Kind::Bulk) {
+            STATS.count_received(prefix.len() + body.len());
+            let landing = sink.place(from.peer, label(header), prefix, body.len());
+            Partial { target: Target::Bulk(landing), arrived: 0, len: body.len() }
+        } else if header.is(Kind::More) {
+            self.partial[place].take().unwrap_or_else(|| damaged())
+        } else if header.is(Kind::BulkStart) || header.is(Kind::MessageStart) {
+            Partial::start(from.peer, header, prefix, sink)
+        } else if header.is(Kind::Pull) {
+            let request = FromBytes::read_from_bytes(prefix).unwrap_or_else(|_| damaged());
+            return fabric.help(place, request);
+        } else if header.is(Kind::Pulled) {
+            let part = FromBytes::read_from_bytes(prefix).unwrap_or_else(|_| damaged());
+            return fabric.pulled(place, part, body, sink);
+        } else {
+            damaged()
+        };
+        match &mut partial.target {
+            Target::Bulk(landing) => landing.store(partial.arrived, body),
+            Target::Message(_, words) => {
+                words.as_mut_bytes()[partial.arrived..][..body.len()].copy_from_slice(body);
+            }
+        }
+        partial.arrived += body.len();
+        if partial.arrived < partial.len {
+            return self.partial[place].set(Some(partial));
+        }
+        match partial.target {
+            Target::Bulk(landing) => landing.done.into_iter().for_each(|it| sink.done(it, Ok(()))),
+            Target::Message(label, mut words) => {
+                sink.message(from.peer, label, &mut words.as_mut_bytes()[..partial.len]);
+            }
+        }
+    }
+}
+
+impl Partial {
+    fn start(from: PeerId, header: Header, prefix: &[u8], sink: &impl Sink) -> Self {
+        let (len, head) = u64::read_from_prefix(prefix).unwrap_or_else(|_| damaged());
+        let len = len as usize;
+        STATS.count_received(head.len() + len);
+        if header.is(Kind::BulkStart) {
+            let landing = sink.place(from, label(header), head, len);
+            return Self { target: Target::Bulk(landing), arrived: 0, len };
+        }
+        if len > MAX_MESSAGE {
+            damaged();
+        }
+        let mut words = vec![0u64; (head.len() + len).div_ceil(8)];
+        words.as_mut_bytes()[..head.len()].copy_from_slice(head);
+        let target = Target::Message(label(header), words);
+        Self { target, arrived: head.len(), len: head.len() + len }
+    }
+}

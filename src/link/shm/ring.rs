@@ -1,0 +1,215 @@
+//! A ring from one sender to one receiver: a line for each piece, and a data area behind them.
+//!
+//! A slot's first word is the piece's header with a sequence number, so a short piece and its
+//! ready flag cross between the cores as one cache line. Longer pieces lie in the data area, one
+//! after the other and never across its end. The receiver reports what it has finished with on a
+//! line of its own, which the sender reads only when it runs out of room.
+
+#![forbid(unsafe_code)]
+
+use std::cell::Cell;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::memory::Shared;
+use super::piece::{Header, INLINE, LINE, LONGEST, Piece};
+
+/// The report has two lines to itself, as processors fetch lines in pairs.
+const SLOTS_AT: usize = 2 * LINE;
+
+/// A ring's sizes. Both are powers of two, and `slots` is below 65536.
+#[derive(Clone, Copy, Debug)]
+pub struct Dimensions {
+    pub slots: u32,
+    pub data: u32,
+}
+
+impl Dimensions {
+    pub fn size(self) -> usize {
+        self.data_at() + self.data as usize
+    }
+
+    /// Short enough that the sender can write one piece while the receiver reads another.
+    #[inline(always)]
+    pub fn longest_piece(self) -> usize {
+        (self.data as usize / 4).min(LONGEST)
+    }
+
+    #[inline(always)]
+    fn slot_at(self, count: u32) -> usize {
+        SLOTS_AT + (count & (self.slots - 1)) as usize * LINE
+    }
+
+    #[inline(always)]
+    fn data_at(self) -> usize {
+        SLOTS_AT + self.slots as usize * LINE
+    }
+
+    /// Where `len` bytes go when `cursor` bytes have been used, and the cursor after them.
+    #[inline(always)]
+    fn place(self, cursor: u32, len: usize) -> (usize, u32) {
+        let (offset, len) = (cursor & (self.data - 1), len.next_multiple_of(LINE) as u32);
+        let (offset, skipped) =
+            if offset + len > self.data { (0, self.data - offset) } else { (offset, 0) };
+        (self.data_at() + offset as usize, cursor.wrapping_add(skipped + len))
+    }
+}
+
+/// How many slots and data bytes have been used, both wrapping.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct Position {
+    slots: u32,
+    data: u32,
+}
+
+pub struct Producer {
+    memory: Shared,
+    dimensions: Dimensions,
+    written: Position,
+    /// The receiver's report, as last read.
+    freed: Position,
+}
+
+impl Producer {
+    /// `memory` is as [`Consumer::reset`] leaves it, or new.
+    pub fn new(memory: Shared, dimensions: Dimensions) -> Self {
+        Self { memory, dimensions, written: Position::default(), freed: Position::default() }
+    }
+
+    #[inline(always)]
+    pub fn longest_piece(&self) -> usize {
+        self.dimensions.longest_piece()
+    }
+
+    /// Pieces written so far, wrapping.
+    pub fn count(&self) -> u32 {
+        self.written.slots
+    }
+
+    /// Writes a piece, unless it is too long or there is no room.
+    #[inline(always)]
+    pub fn push(&mut self, piece: Piece) -> bool {
+        let slot = self.dimensions.slot_at(self.written.slots);
+        let mut next = Position { slots: self.written.slots.wrapping_add(1), ..self.written };
+        let mut at = slot + 8;
+        if piece.len() > INLINE {
+            if piece.len() > self.longest_piece() {
+                return false;
+            }
+            (at, next.data) = self.dimensions.place(next.data, piece.len());
+        }
+        if !self.reaches(next) {
+            return false;
+        }
+        piece.write(self.memory, at);
+        // Pairs with the Acquire in `Consumer::next`.
+        self.memory.store(slot, piece.header.0 | u64::from(next.slots as u16), Release);
+        self.written = next;
+        true
+    }
+
+    /// Whether `pieces` pieces of up to `longest` bytes, `bytes` in all, are sure to fit.
+    #[inline]
+    pub fn has_room(&mut self, pieces: usize, longest: usize, bytes: usize) -> bool {
+        // Each is rounded up to a line, and one may skip the end of the data area.
+        let bytes = bytes + pieces * LINE + longest;
+        pieces <= self.dimensions.slots as usize
+            && bytes <= self.dimensions.data as usize
+            && self.reaches(Position {
+                slots: self.written.slots.wrapping_add(pieces as u32),
+                data: self.written.data.wrapping_add(bytes as u32),
+            })
+    }
+
+    /// How many pieces the receiver has not finished with.
+    pub fn unread(&mut self) -> u32 {
+        self.read_report();
+        self.written.slots.wrapping_sub(self.freed.slots)
+    }
+
+    #[inline(always)]
+    fn reaches(&mut self, end: Position) -> bool {
+        let Dimensions { slots, data } = self.dimensions;
+        let fits = |freed: Position| {
+            end.slots.wrapping_sub(freed.slots) <= slots
+                && end.data.wrapping_sub(freed.data) <= data
+        };
+        fits(self.freed) || {
+            self.read_report();
+            fits(self.freed)
+        }
+    }
+
+    #[inline]
+    fn read_report(&mut self) {
+        // Pairs with the Release in `Consumer::release`.
+        let report = self.memory.load(0, Acquire);
+        self.freed = Position { slots: report as u32, data: (report >> 32) as u32 };
+    }
+}
+
+/// The receiving end. It works through `&self`, because handling a piece may poll again.
+pub struct Consumer {
+    memory: Shared,
+    dimensions: Dimensions,
+    read: Cell<Position>,
+    reported: Cell<Position>,
+}
+
+impl Consumer {
+    pub fn new(memory: Shared, dimensions: Dimensions) -> Self {
+        Self { memory, dimensions, read: Cell::default(), reported: Cell::default() }
+    }
+
+    /// Whether [`next`](Self::next) has a piece.
+    #[inline(always)]
+    pub fn is_ready(&self) -> bool {
+        let count = self.read.get().slots;
+        self.memory.load(self.dimensions.slot_at(count), Relaxed) as u16
+            == count.wrapping_add(1) as u16
+    }
+
+    /// The next piece and its bytes, which stay as they are until [`release`](Self::release).
+    #[inline(always)]
+    pub fn next(&self) -> Option<(Header, Shared)> {
+        let mut read = self.read.get();
+        let slot = self.dimensions.slot_at(read.slots);
+        // Pairs with the Release in `Producer::push`.
+        let header = Header(self.memory.load(slot, Acquire));
+        read.slots = read.slots.wrapping_add(1);
+        if header.0 as u16 != read.slots as u16 {
+            return None;
+        }
+        let mut at = slot + 8;
+        if header.len() > INLINE {
+            (at, read.data) = self.dimensions.place(read.data, header.len());
+        }
+        self.read.set(read);
+        Some((header, self.memory.part(at, header.len())))
+    }
+
+    /// Whether enough has been read that a sender out of room should hear of it.
+    #[inline(always)]
+    pub fn release_is_due(&self) -> bool {
+        let (read, reported) = (self.read.get(), self.reported.get());
+        read.slots.wrapping_sub(reported.slots) >= self.dimensions.slots / 4
+            || read.data.wrapping_sub(reported.data) >= self.dimensions.data / 16
+    }
+
+    /// Gives every piece read so far back to the sender.
+    #[inline(always)]
+    pub fn release(&self) {
+        let read = self.read.get();
+        self.reported.set(read);
+        // Pairs with the Acquire in `Producer::read_report`.
+        self.memory.store(0, u64::from(read.slots) | u64::from(read.data) << 32, Release);
+    }
+
+    /// Readies the ring for another sender, once its sender has left it.
+    pub fn reset(&self) {
+        for slot in 0..self.dimensions.slots {
+            self.memory.store(self.dimensions.slot_at(slot), 0, Relaxed);
+        }
+        self.read.take();
+        self.release();
+    }
+}
