@@ -64,6 +64,7 @@ impl Job {
         let script = format!(
             "cd {}\n\
              export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1\n\
+             unset LD_LIBRARY_PATH # cargo's leads to another build of libferrule.so\n\
              export PATH=$PATH:/usr/sbin:/sbin\n\
              exec {place} bash -e driver.sh \\\n  {mpirun}\n",
             quote(&text(&dir)),
