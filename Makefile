@@ -69,7 +69,24 @@ lint:
 	grep -rlE '^#!.*\b(ba)?sh\b' .ci bench scripts tests | xargs shellcheck
 
 unit:
-	$(CARGO) test --lib
+	$(CARGO) test --lib --test loom
+
+# For daily work: about a minute.
+quick:
+	$(MAKE) build PROFILE=quick
+	$(MAKE) lint unit
+	$(CARGO) test --test jobs -- mx::ompi4::suite
+
+test: deps
+	$(MAKE) lint unit build
+	scripts/build-debian13
+	$(CARGO) test --test jobs
+
+soak:
+	scripts/deps soak
+	$(MAKE) build
+	scripts/build-debian13
+	$(CARGO) test --test jobs -- --ignored
 
 clean:
 	rm -rf target

@@ -4,6 +4,8 @@
 mod origin;
 mod table;
 mod target;
+#[cfg(test)]
+mod tests;
 
 pub use origin::{lost, start};
 use table::Table;

@@ -17,6 +17,8 @@ mod pull;
 mod receive;
 mod ring;
 mod segment;
+#[cfg(test)]
+mod tests;
 
 pub use config::Config;
 use direct::{Direct, Identity};

@@ -1,0 +1,184 @@
+//! Whole links in one process, polled by turns, so that every schedule replays from its seed.
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::{Shm, segment};
+use crate::link::testing::{Recorder, TestHost, leak_span};
+use crate::link::{
+    Action, Channel, Fault, Head, Label, Link, Open, Outgoing, PeerId, Remote, Shape, Span, Token,
+    Transfer,
+};
+
+type Settings = &'static [(&'static str, &'static str)];
+const TINY: Settings =
+    &[("max_posted_recv", "2"), ("ring_size", "4k"), ("inbox_size", "8k"), ("max_rings", "1")];
+const LABEL: Label = Label::new(Channel::Mtl, 7);
+const TOKEN: Token = Token { channel: Channel::Mtl, value: 1 };
+
+struct Rank {
+    link: Shm,
+    sink: Recorder,
+}
+
+impl Rank {
+    fn poll(&self) -> usize {
+        self.link.poll(&self.sink)
+    }
+
+    fn say(&self, to: u32, bytes: &[u8]) -> bool {
+        self.link.try_send(PeerId(to), LABEL, &[], bytes)
+    }
+
+    fn has_ring_to(&self, to: u32) -> bool {
+        self.link.dump(Some(PeerId(to))).contains("a ring")
+    }
+
+    fn get(&self, from: u32, source: Span) -> Span {
+        let local = leak_span(vec![0; source.len()]);
+        let remote = Remote { address: source.address(), key: 0, pinned: None };
+        let get = Transfer { action: Action::Get, local, local_pin: None, remote, done: TOKEN };
+        self.link.transfer(PeerId(from), get).expect("a process may read itself");
+        local
+    }
+}
+
+fn job(size: u32, settings: Settings) -> Vec<Rank> {
+    let open = |host| Shm::open(host).unwrap().pop().expect("/dev/shm is usable");
+    let links: Vec<Shm> =
+        TestHost::job(size as usize, settings).into_iter().map(|it| open(it)).collect();
+    let peers: Vec<PeerId> = (0..size).map(PeerId).collect();
+    links.iter().for_each(|link| link.start(&peers).unwrap());
+    links.into_iter().map(|link| Rank { link, sink: Recorder::default() }).collect()
+}
+
+fn pattern(seed: usize, len: usize) -> Vec<u8> {
+    (0..len).map(|at| (seed + at * 7 + at / 251) as u8).collect()
+}
+
+#[derive(Clone, Debug)]
+enum Step {
+    Send { from: usize, to: usize, bulk: bool, head: usize, body: usize },
+    Poll { rank: usize, times: usize },
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    let body = prop_oneof![0..70usize, 900..1100usize, 0..70_000usize];
+    prop_oneof![
+        3 => (0..3usize, 0..3usize, any::<bool>(), 0..=96usize, body)
+            .prop_map(|(from, to, bulk, head, body)| Step::Send { from, to, bulk, head, body }),
+        // Long idle spells make senders return their rings.
+        1 => (0..3usize, prop_oneof![9 => Just(1), 1 => Just(9000)])
+            .prop_map(|(rank, times)| Step::Poll { rank, times }),
+    ]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 24, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn frames_arrive_once_and_in_order(tiny: bool, steps in prop::collection::vec(step(), 1..120)) {
+        let ranks = job(3, if tiny { TINY } else { &[] });
+        let mut sent = vec![vec![Vec::new(); 3]; 3];
+        let mut queued = 0;
+        for (serial, step) in steps.into_iter().enumerate() {
+            match step {
+                Step::Poll { rank, times } => (0..times).for_each(|_| _ = ranks[rank].poll()),
+                Step::Send { from, to, bulk, head, body } => {
+                    let bytes = pattern(serial, head + body);
+                    let (head, body) = bytes.split_at(head);
+                    let (link, peer) = (&ranks[from].link, PeerId(to as u32));
+                    let (shape, left) = match bulk {
+                        true => (Shape::Bulk, link.try_send_bulk(peer, LABEL, head, body)),
+                        false => (Shape::Message, link.try_send(peer, LABEL, head, body)),
+                    };
+                    if !left {
+                        let (head, body) = (Head::new(head), leak_span(body.into()));
+                        let done = Some(TOKEN);
+                        link.send(peer, Outgoing { label: LABEL, shape, background: false, head, body, done });
+                        queued += 1;
+                    }
+                    sent[to][from].push(bytes);
+                }
+            }
+        }
+        while ranks.iter().map(Rank::poll).sum::<usize>() > 0 {}
+        for (rank, expected) in ranks.iter().zip(&sent) {
+            prop_assert!(rank.sink.has(expected.iter().map(Vec::len).sum()));
+            for (from, expected) in (0..).zip(expected) {
+                let frames = rank.sink.frames.borrow();
+                let got = frames.iter().filter(|frame| frame.0 == PeerId(from)).map(|frame| &frame.2);
+                prop_assert!(got.eq(expected));
+            }
+        }
+        prop_assert_eq!(ranks.iter().map(|rank| rank.sink.done.borrow().len()).sum::<usize>(), queued);
+    }
+}
+
+#[test]
+fn no_name_is_left_once_all_ranks_have_started() {
+    for rank in job(3, &[]) {
+        let (name, geometry) = (rank.link.record.name, rank.link.record.geometry);
+        let error = segment::Segment::open(name, geometry).err().expect("the file is gone");
+        assert_eq!(error.kind(), std::io::ErrorKind::NotFound);
+    }
+}
+
+#[test]
+fn an_idle_ring_goes_to_the_sender_that_needs_one() {
+    let ranks = job(3, TINY);
+    let chatter = |from: usize| {
+        for _ in 0..200 {
+            assert!(ranks[from].say(0, b"hello"));
+            ranks[0].poll();
+        }
+    };
+    chatter(1);
+    for _ in 0..3 {
+        chatter(2);
+        (0..4096).for_each(|_| _ = ranks[1].poll());
+    }
+    assert!(!ranks[1].has_ring_to(0) && ranks[2].has_ring_to(0));
+    assert!(ranks[0].sink.has(800));
+}
+
+#[test]
+fn a_sleeping_receiver_holds_up_only_its_own_mail() {
+    let ranks = job(3, TINY);
+    while ranks[0].say(1, b"unread") {}
+    assert!(ranks[0].say(2, b"read"));
+    ranks[2].poll();
+    assert!(ranks[2].sink.has(1));
+}
+
+#[test]
+fn a_get_finishes_whether_or_not_the_owner_helps() {
+    for owner_polls in [0, 1, usize::MAX] {
+        let ranks = job(2, &[]);
+        let source = leak_span(pattern(1, (3 << 20) + 5));
+        let copy = ranks[0].get(1, source);
+        let mut turns = 0..owner_polls;
+        while ranks[0].sink.done.borrow().is_empty() {
+            turns.next().map(|_| ranks[1].poll());
+            ranks[0].poll();
+        }
+        assert!(copy.bytes() == source.bytes());
+        // A request that outlives its get finds nothing left to do.
+        source.write(&vec![0; source.len()]);
+        while ranks.iter().map(Rank::poll).sum::<usize>() > 0 {}
+        assert!(copy.bytes() == pattern(1, source.len()));
+        assert_eq!(*ranks[0].sink.done.borrow(), [(TOKEN, Ok(()))]);
+    }
+}
+
+#[test]
+fn an_unmapped_buffer_is_a_bad_buffer_and_not_a_lost_peer() {
+    let ranks = job(2, &[]);
+    // SAFETY: only the kernel looks at this address, because its owner never polls.
+    ranks[0].get(1, unsafe { Span::new(std::ptr::without_provenance_mut(8), 64) });
+    while ranks[0].sink.done.borrow().is_empty() {
+        ranks[0].poll();
+    }
+    assert_eq!(*ranks[0].sink.done.borrow(), [(TOKEN, Err(Fault::BadBuffer))]);
+    assert!(ranks[0].sink.lost.borrow().is_empty());
+}

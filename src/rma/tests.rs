@@ -1,0 +1,128 @@
+//! Emulated operations between two ranks, over shared memory with its single copies off.
+
+use std::cell::RefCell;
+
+use super::*;
+use crate::link::shm::Shm;
+use crate::link::testing::{TestHost, leak_span};
+use crate::link::{Access, Action, Atomic, AtomicOp, Open, Remote, Transfer};
+
+struct Rank {
+    link: Shm,
+    outcomes: RefCell<Vec<Result<(), Fault>>>,
+}
+
+impl Sink for Rank {
+    fn message(&self, from: PeerId, label: Label, bytes: &mut [u8]) {
+        message(&self.link, self, from, label.tag, bytes);
+    }
+
+    fn place(&self, from: PeerId, label: Label, head: &[u8], len: usize) -> Landing {
+        place(from, label.tag, head, len)
+    }
+
+    fn done(&self, token: Token, outcome: Result<(), Fault>) {
+        match token.channel {
+            Channel::Rma => done(&self.link, self, token.value, outcome),
+            _ => self.outcomes.borrow_mut().push(outcome),
+        }
+    }
+
+    fn lost(&self, _: PeerId, cause: &str) {
+        panic!("{cause}");
+    }
+}
+
+struct Pair([Rank; 2]);
+
+impl Pair {
+    fn new() -> Self {
+        let hosts = TestHost::job(2, &[("single_copy", "0")]);
+        let links = [0, 1].map(|rank| Shm::open(hosts[rank]).unwrap().remove(0));
+        links.iter().for_each(|link| link.start(&[PeerId(0), PeerId(1)]).unwrap());
+        Self(links.map(|link| Rank { link, outcomes: RefCell::default() }))
+    }
+
+    fn expose(&self, memory: Span, access: Access) -> Registration {
+        register(&self.0[1].link, memory, access).unwrap()
+    }
+
+    fn run(&self, action: Action, local: Span, remote: Remote) -> Result<(), Fault> {
+        let done = Token { channel: Channel::Btl, value: 0 };
+        start(
+            &self.0[0].link,
+            PeerId(1),
+            Transfer { action, local, local_pin: None, remote, done },
+        );
+        while self.0.iter().map(|rank| rank.link.poll(rank)).sum::<usize>() > 0 {}
+        let [outcome] = self.0[0].outcomes.take()[..] else { panic!("not exactly one outcome") };
+        outcome
+    }
+}
+
+#[test]
+fn what_is_put_can_be_got() {
+    let pair = Pair::new();
+    for len in [0, 1, 4097, 1 << 20] {
+        let window = leak_span(vec![0; len + 2]);
+        let remote = pair.expose(window, Access::all()).handle.at(window.address() + 1);
+        let (data, copy) = (leak_span(vec![7; len]), leak_span(vec![0; len]));
+        assert_eq!(pair.run(Action::Put, data, remote), Ok(()));
+        assert_eq!(pair.run(Action::Get, copy, remote), Ok(()));
+        assert!(copy.bytes() == data.bytes());
+        assert_eq!((window.bytes()[0], window.bytes()[len + 1]), (0, 0));
+    }
+}
+
+#[test]
+fn a_wrong_key_range_or_right_is_refused_and_touches_nothing() {
+    let pair = Pair::new();
+    let window = leak_span(vec![0; 64]);
+    let at = |registration: &Registration, offset: u64| {
+        registration.handle.at(window.address().wrapping_add(offset))
+    };
+    let (open, gone) = (pair.expose(window, Access::all()), pair.expose(window, Access::all()));
+    let wrong = [
+        at(&open, 57),
+        at(&open, u64::MAX),
+        at(&gone, 0),
+        at(&pair.expose(window, Access::LOCAL_WRITE), 0),
+        Remote { key: at(&open, 0).key ^ 1 << 40, ..at(&open, 0) },
+    ];
+    deregister(&pair.0[1].link, gone);
+    let add = Action::Atomic(Atomic { op: AtomicOp::Add, operand: 1, compare: 0 });
+    for (remote, action) in
+        wrong.iter().flat_map(|&it| [(it, Action::Put), (it, Action::Get), (it, add)])
+    {
+        let local = leak_span(vec![9; 8]);
+        assert_eq!(pair.run(action, local, remote), Err(Fault::Refused));
+        assert_eq!((local.bytes(), window.bytes()), (&[9; 8][..], &[0; 64][..]));
+    }
+}
+
+#[test]
+fn atomics_return_the_old_value_at_both_widths_and_any_alignment() {
+    use AtomicOp::{Add, And, CompareSwap, Or, Swap, Xor};
+    let pair = Pair::new();
+    for (width, offset) in [(4, 4), (8, 8), (4, 1), (8, 3)] {
+        let window = leak_span(vec![0; 24]);
+        let remote = pair.expose(window, Access::all()).handle.at(window.address() + offset);
+        let steps = [
+            (Add, 12, 0, 0),
+            (And, 6, 0, 12),
+            (Or, 3, 0, 4),
+            (Xor, 9, 0, 7),
+            (CompareSwap, 1, 99, 14),
+            (CompareSwap, u64::MAX, 14, 14),
+            (Add, 3, 0, u64::MAX),
+            (Swap, 0, 0, 2),
+        ];
+        for (op, operand, compare, old) in steps {
+            let local = leak_span(vec![0; width]);
+            let atomic = Action::Atomic(Atomic { op, operand, compare });
+            assert_eq!(pair.run(atomic, local, remote), Ok(()));
+            assert_eq!(local.bytes(), &old.to_le_bytes()[..width]);
+        }
+        assert_eq!(window.bytes(), [0; 24]);
+    }
+}

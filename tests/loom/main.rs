@@ -1,0 +1,125 @@
+//! The real code of the shared-memory ring, inbox and claim word, in every interleaving and with
+//! the weakest memory that its orderings allow. Each Acquire and Release is shown to be needed.
+
+#![allow(dead_code)]
+
+#[path = "../../src/link/shm/claim.rs"]
+mod claim;
+#[path = "../../src/link/shm/inbox.rs"]
+mod inbox;
+mod memory;
+#[path = "../../src/link/shm/piece.rs"]
+mod piece;
+#[path = "../../src/link/shm/ring.rs"]
+mod ring;
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use inbox::Inbox;
+use loom::thread;
+use memory::{Model, Shared, Weaken};
+use piece::{Kind, LINE, Piece};
+use ring::{Consumer, Dimensions, Producer};
+
+const RING: Dimensions = Dimensions { slots: 2, data: 512 };
+/// Short and long pieces, enough to use a slot a second time.
+const LENGTHS: [usize; 3] = [8, 100, 56];
+
+fn retry<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
+    loop {
+        match attempt() {
+            Some(result) => return result,
+            None => thread::yield_now(),
+        }
+    }
+}
+
+fn ring_traffic(memory: Shared) {
+    let sender = thread::spawn(move || {
+        let mut producer = Producer::new(memory, RING);
+        for len in LENGTHS {
+            let body = vec![len as u8; len];
+            retry(|| producer.push(Piece::new(Kind::Message, 0, &[], &body)).then_some(()));
+        }
+    });
+    let consumer = Consumer::new(memory, RING);
+    for len in LENGTHS {
+        assert_eq!(retry(|| consumer.next()).1.read(), vec![len as u8; len]);
+        consumer.release();
+    }
+    sender.join().unwrap();
+}
+
+/// Two senders, one of which sends twice, so that cells can be used again.
+fn inbox_traffic(memory: Shared) {
+    let inbox = Inbox::new(memory, 1);
+    let send = move |sender: u32, count: u8| {
+        thread::spawn(move || {
+            for serial in 0..count {
+                assert!(inbox.push(sender, Piece::new(Kind::Message, 0, &[], &[serial])));
+            }
+        })
+    };
+    let senders = [send(0, 2), send(1, 1)];
+    let mut seen = [Vec::new(), Vec::new()];
+    let mut read = || {
+        let mut letters = VecDeque::new();
+        inbox.collect(&mut letters);
+        for letter in letters {
+            seen[letter.sender as usize].extend(letter.bytes.read());
+            inbox.discard(letter);
+        }
+    };
+    read();
+    senders.into_iter().for_each(|sender| sender.join().unwrap());
+    read();
+    assert_eq!(seen, [vec![0, 1], vec![0]]);
+}
+
+#[test]
+fn a_ring_delivers_whole_pieces_in_order() {
+    Model::check(RING.size(), Weaken::Nothing, ring_traffic);
+}
+
+#[test]
+fn an_inbox_delivers_each_piece_once_and_in_its_senders_order() {
+    Model::check(Inbox::size(1), Weaken::Nothing, inbox_traffic);
+}
+
+#[test]
+fn each_unit_of_a_get_is_taken_once_and_none_by_a_stale_request() {
+    Model::check(LINE, Weaken::Nothing, |memory| {
+        let (stale, claim) = (claim::Claim::new(memory, 1), claim::Claim::new(memory, 2));
+        claim.offer(4);
+        let owner = thread::spawn(move || {
+            assert_eq!(stale.take_first(), None);
+            std::iter::from_fn(|| claim.take_first()).collect::<Vec<_>>()
+        });
+        let mut units: Vec<_> = std::iter::from_fn(|| claim.take_last(2)).flatten().collect();
+        units.extend(owner.join().unwrap());
+        units.sort_unstable();
+        assert_eq!(units, [0, 1, 2, 3]);
+    });
+}
+
+macro_rules! needed {
+    ($($name:ident: $size:expr, $traffic:ident, $at:expr, $order:ident;)*) => {$(
+        #[test]
+        #[should_panic]
+        fn $name() {
+            Model::check($size, Weaken::At($at, $order), $traffic);
+        }
+    )*};
+}
+
+needed! {
+    a_slot_needs_its_release: RING.size(), ring_traffic, 2 * LINE, Release;
+    a_slot_needs_its_acquire: RING.size(), ring_traffic, 2 * LINE, Acquire;
+    the_report_needs_its_release: RING.size(), ring_traffic, 0, Release;
+    the_report_needs_its_acquire: RING.size(), ring_traffic, 0, Acquire;
+    the_list_needs_its_release: Inbox::size(1), inbox_traffic, 0, Release;
+    the_list_needs_its_acquire: Inbox::size(1), inbox_traffic, 0, Acquire;
+    the_bitmap_needs_its_release: Inbox::size(1), inbox_traffic, 2 * LINE, Release;
+    the_bitmap_needs_its_acquire: Inbox::size(1), inbox_traffic, 2 * LINE, Acquire;
+}

@@ -1,0 +1,126 @@
+//! A model of shared memory, with the interface of the real one. Loom watches every access.
+
+use std::sync::atomic::Ordering;
+
+use loom::cell::UnsafeCell;
+use loom::sync::atomic::AtomicU64;
+
+use super::piece::LINE;
+
+/// Which orderings the model drops, to show that the code needs them.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Weaken {
+    Nothing,
+    /// That of accesses to the word at this offset.
+    At(usize, Ordering),
+}
+
+struct Line {
+    /// Only the first two words of a line are ever used as atomics.
+    words: [AtomicU64; 2],
+    bytes: UnsafeCell<[u8; LINE]>,
+}
+
+// SAFETY: loom fails the test at any access to `bytes` that is not ordered with the others.
+unsafe impl Sync for Line {}
+
+pub struct Model {
+    lines: Vec<Line>,
+    weaken: Weaken,
+}
+
+impl Model {
+    /// Runs `test` on new memory in every interleaving. It joins its threads before it returns.
+    pub fn check(size: usize, weaken: Weaken, test: fn(Shared)) {
+        let mut explorer = loom::model::Builder::new();
+        explorer.preemption_bound = Some(3);
+        explorer.check(move || {
+            let line = |_| Line { words: Default::default(), bytes: UnsafeCell::new([0; LINE]) };
+            let model = Self { lines: (0..size.div_ceil(LINE)).map(line).collect(), weaken };
+            let model = Box::into_raw(Box::new(model));
+            // SAFETY: the model is freed only after the test and its threads are over.
+            unsafe {
+                test(Shared { model: &*model, start: 0, len: size });
+                drop(Box::from_raw(model));
+            }
+        });
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Shared {
+    model: &'static Model,
+    start: usize,
+    len: usize,
+}
+
+impl Shared {
+    pub fn part(self, at: usize, len: usize) -> Self {
+        assert!(at + len <= self.len);
+        Self { start: self.start + at, len, ..self }
+    }
+
+    fn word(self, at: usize, order: Ordering) -> (&'static AtomicU64, Ordering) {
+        let at = self.part(at, 8).start;
+        let order =
+            if self.model.weaken == Weaken::At(at, order) { Ordering::Relaxed } else { order };
+        (&self.model.lines[at / LINE].words[at % LINE / 8], order)
+    }
+
+    pub fn load(self, at: usize, order: Ordering) -> u64 {
+        let (word, order) = self.word(at, order);
+        word.load(order)
+    }
+
+    pub fn store(self, at: usize, value: u64, order: Ordering) {
+        let (word, order) = self.word(at, order);
+        word.store(value, order);
+    }
+
+    pub fn swap(self, at: usize, value: u64, order: Ordering) -> u64 {
+        let (word, order) = self.word(at, order);
+        word.swap(value, order)
+    }
+
+    pub fn fetch_and(self, at: usize, value: u64, order: Ordering) -> u64 {
+        let (word, order) = self.word(at, order);
+        word.fetch_and(value, order)
+    }
+
+    pub fn compare_exchange(
+        self,
+        at: usize,
+        old: u64,
+        new: u64,
+        order: Ordering,
+    ) -> Result<u64, u64> {
+        let (word, order) = self.word(at, order);
+        word.compare_exchange(old, new, order, Ordering::Relaxed)
+    }
+
+    /// The cell and the range within it of each line that this memory touches.
+    fn lines(
+        self,
+    ) -> impl Iterator<Item = (&'static UnsafeCell<[u8; LINE]>, std::ops::Range<usize>)> {
+        let end = self.start + self.len;
+        (self.start / LINE..end.div_ceil(LINE)).filter(move |_| self.len > 0).map(move |line| {
+            let within = self.start.saturating_sub(line * LINE)..LINE.min(end - line * LINE);
+            (&self.model.lines[line].bytes, within)
+        })
+    }
+
+    pub fn write(self, at: usize, mut bytes: &[u8]) {
+        for (cell, within) in self.part(at, bytes.len()).lines() {
+            let source = bytes.split_off(..within.len()).expect("the lines cover the bytes");
+            // SAFETY: loom checks that nobody else can be using the line.
+            cell.with_mut(|line| unsafe { &mut *line }[within].copy_from_slice(source));
+        }
+    }
+
+    pub fn read(self) -> Vec<u8> {
+        // SAFETY: loom checks that nobody can be writing the line.
+        self.lines()
+            .flat_map(|(cell, within)| cell.with(|line| unsafe { *line }[within].to_vec()))
+            .collect()
+    }
+}
