@@ -6,6 +6,9 @@ CARGO ?= cargo
 PROFILE ?= release
 # 0 builds without the RDMA libraries.
 VERBS ?= 1
+# The prefix of a Portals 4 library, to build the MTL's system provider against.
+PORTALS4 ?=
+export override PORTALS4 := $(abspath $(PORTALS4))
 
 OMPI_VERSION := $(shell $(MPICC) --showme:version 2>/dev/null | sed -n 's/.*Open MPI \([0-9.]*\).*/\1/p')
 # Open MPI 5's headers include those of PMIx, which its compiler wrapper may not list.
@@ -15,16 +18,20 @@ OMPI_INCLUDES ?= $(shell $(MPICC) --showme:incdirs) \
 OUT ?= target/ompi-$(OMPI_VERSION)
 
 CARGO_TARGET_DIR ?= target
-FEATURES := $(if $(filter 0,$(VERBS)),--no-default-features)
+FEATURES := $(if $(filter 0,$(VERBS)),--no-default-features) \
+	$(if $(PORTALS4),--features system-portals)
 BTLS := mx mvapi ofud
-SHIMS := $(BTLS:%=$(OUT)/mca_btl_%.so)
-RUST_SOURCES := Cargo.toml Cargo.lock build.rs ompi-shim/layout.h $(shell find src -name '*.rs')
+MTLS := portals4 ferrule
+SHIMS := $(BTLS:%=$(OUT)/mca_btl_%.so) $(MTLS:%=$(OUT)/mca_mtl_%.so)
+RUST_SOURCES := Cargo.toml Cargo.lock build.rs ompi-shim/layout.h $(shell find src -name '*.rs' -o -name '*.c')
 SHIM_SOURCES := ompi-shim/fit.c ompi-shim/host.c
 SHIM_HEADERS := $(wildcard ompi-shim/*.h) include/ferrule.h
 
 CFLAGS ?= -O2 -g
+# Open MPI's inline free lists use a 16-byte compare-and-swap.
+WIDE_ATOMICS = $(if $(findstring x86_64,$(shell $(MPICC) -dumpmachine)),-mcx16)
 SHIM_CFLAGS = -std=gnu11 -Wall -Wextra -Werror -fPIC -fvisibility=hidden -Iinclude \
-	$(OMPI_INCLUDES:%=-isystem %) $(CFLAGS)
+	$(OMPI_INCLUDES:%=-isystem %) $(WIDE_ATOMICS) $(CFLAGS)
 # The library keeps pointers into a shim, so neither is ever unloaded. Lazy binding lets a shim
 # load into the wrong Open MPI far enough to refuse it.
 SHIM_LDFLAGS = -shared -L$(OUT) -lferrule -Wl,-rpath,'$$ORIGIN',-z,nodelete,-z,lazy $(LDFLAGS)
@@ -39,7 +46,7 @@ shims: $(SHIMS)
 # Changes only when the settings do, so that they rebuild the library.
 $(OUT)/settings: FORCE
 	@mkdir -p $(OUT)
-	@settings='$(PROFILE) $(VERBS) $(OMPI_INCLUDES)'; \
+	@settings='$(PROFILE) $(VERBS) $(PORTALS4) $(OMPI_INCLUDES)'; \
 	[ "$$settings" = "$$(cat $@ 2>/dev/null)" ] || echo "$$settings" >$@
 
 $(OUT)/libferrule.so: $(RUST_SOURCES) $(OUT)/settings
@@ -50,8 +57,14 @@ $(OUT)/libferrule.so: $(RUST_SOURCES) $(OUT)/settings
 # `make shims` alone leaves the library as it is, so that it can run where there is no Rust.
 SHIM_NEEDS = $(SHIM_SOURCES) $(SHIM_HEADERS) | $(if $(filter shims,$(MAKECMDGOALS)),,lib)
 
+BUILD_SHIM = $(MPICC) $(SHIM_CFLAGS) -DCOMPONENT=$* $< $(SHIM_SOURCES) -o $@.new $(SHIM_LDFLAGS) \
+	&& mv $@.new $@
+
 $(OUT)/mca_btl_%.so: ompi-shim/btl.c $(SHIM_NEEDS)
-	$(MPICC) $(SHIM_CFLAGS) -DCOMPONENT=$* $< $(SHIM_SOURCES) -o $@.new $(SHIM_LDFLAGS) && mv $@.new $@
+	$(BUILD_SHIM)
+
+$(OUT)/mca_mtl_%.so: ompi-shim/mtl.c $(SHIM_NEEDS)
+	$(BUILD_SHIM)
 
 includes:
 	@echo $(OMPI_INCLUDES)
@@ -65,7 +78,7 @@ deps:
 lint:
 	$(CARGO) fmt --check
 	$(CARGO) clippy --all-targets -- -D warnings
-	$(CARGO) clippy --no-default-features -- -D warnings
+	$(CARGO) clippy --no-default-features --features system-portals -- -D warnings
 	grep -rlE '^#!.*\b(ba)?sh\b' .ci bench scripts tests | xargs shellcheck
 
 unit:

@@ -8,12 +8,34 @@ use std::process::Command;
 use std::{env, fs};
 
 /// The files whose items C sees.
-const C_INTERFACE: [&str; 3] = ["src/exports.rs", "src/ompi/shim.rs", "src/link/host.rs"];
+const C_INTERFACE: [&str; 4] =
+    ["src/exports.rs", "src/ompi/mtl.rs", "src/ompi/shim.rs", "src/link/host.rs"];
 
 fn main() {
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     write_layout(&out);
     write_header(&out);
+    if env::var_os("CARGO_FEATURE_SYSTEM_PORTALS").is_some() {
+        compile_portals_glue();
+    }
+}
+
+/// Without `$PORTALS4` it uses declarations with no library behind them, which is enough to lint.
+fn compile_portals_glue() {
+    const GLUE: &str = "src/portals/system/glue.c";
+    let prefix = PathBuf::from(setting("PORTALS4").unwrap_or_else(|| "tests/portals4".into()));
+    let header = prefix.join("include/portals4.h");
+    assert!(header.exists(), "{} is missing; set PORTALS4 to its prefix", header.display());
+    println!("cargo::rerun-if-changed={GLUE}");
+    println!("cargo::rerun-if-changed={}", header.display());
+    let mut glue = cc::Build::new();
+    glue.file(GLUE).flag("-isystem").flag(prefix.join("include")).warnings_into_errors(true);
+    glue.compile("portals_glue");
+    for dir in ["lib", "lib64"].map(|dir| prefix.join(dir)).iter().filter(|dir| dir.exists()) {
+        println!("cargo::rustc-link-search={}", dir.display());
+        println!("cargo::rustc-link-arg=-Wl,-rpath,{}", dir.display());
+    }
+    println!("cargo::rustc-link-lib=portals");
 }
 
 fn setting(name: &str) -> Option<String> {

@@ -102,6 +102,55 @@ typedef struct FerruleShim {
 } FerruleShim;
 
 /*
+ What never changes in a communicator.
+ */
+typedef struct FerruleCommFacts {
+  /*
+   This process's number for it.
+   */
+  uint32_t index;
+  /*
+   Whether its other ranks have the same number. If not, they share `extended_id`.
+   */
+  bool shared_index;
+  uint64_t extended_id[2];
+  uint32_t rank;
+  /*
+   The size of the group that sources and destinations are ranks of.
+   */
+  uint32_t peers;
+} FerruleCommFacts;
+
+/*
+ Open MPI's services for an MTL.
+ */
+typedef struct FerruleMtlShim {
+  struct FerruleCommFacts (*facts)(void *comm);
+  struct FerruleProcName (*peer)(void *comm, int rank);
+  /*
+   Whether an `ompi_request_t` has been started and is not complete.
+   */
+  bool (*is_pending)(void *request);
+  /*
+   Whether a buffered send is persistent and not empty. If so, its convertor is turned from
+   the copy in the attached buffer back to the user's data.
+   */
+  bool (*rewind_buffered)(void *comm, void *convertor, void *request);
+  /*
+   `MPI_MESSAGE_NULL`.
+   */
+  void *no_message;
+  /*
+   Makes an `ompi_message_t` that holds `content`, or returns NULL.
+   */
+  void *(*wrap_message)(void *comm, int source, size_t length, void *content);
+  /*
+   Frees an `ompi_message_t`, and returns its content.
+   */
+  void *(*unwrap_message)(void *message);
+} FerruleMtlShim;
+
+/*
  Gives the library Open MPI's services. Returns false if the two come from different builds.
 
  # Safety
@@ -136,5 +185,34 @@ void **ferrule_btl_init(const void *handle,
  `ferrule_attach` succeeded, and the arguments are C strings.
  */
 void ferrule_btl_started(const char *name, const char *pml, const char *mtl);
+
+/*
+ The priority with which the MTL `name`, which the user named, competes.
+
+ # Safety
+ `ferrule_attach` succeeded, and `name` is a C string.
+ */
+int ferrule_mtl_priority(const char *name);
+
+/*
+ Starts the MTL `name` and fills in `module`, or ends the job with a message.
+
+ # Safety
+ As for `ferrule_mtl_priority`. `module` is an `mca_mtl_base_module_t`, and `services` stays
+ valid for the life of the process. No other thread is starting MPI.
+ */
+void ferrule_mtl_init(void *module,
+                      const struct FerruleMtlShim *services,
+                      const char *name,
+                      bool threads,
+                      bool verbose);
+
+/*
+ Says that `MPI_Init` is ending with the MTL `name` named, and which PML won.
+
+ # Safety
+ `ferrule_attach` succeeded, and the arguments are C strings.
+ */
+void ferrule_mtl_started(const char *name, const char *pml);
 
 #endif  /* FERRULE_H */

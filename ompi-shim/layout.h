@@ -5,18 +5,23 @@
 
 #include "ompi_config.h"
 
+#include "ompi/communicator/communicator.h"
+#include "ompi/mca/mtl/mtl.h"
+#include "ompi/request/request.h"
 #include "opal/datatype/opal_convertor.h"
 #include "opal/mca/btl/btl.h"
 
 #if OMPI_MAJOR_VERSION == 4 && OMPI_MINOR_VERSION == 1
 #define SERIES_ROWS(ROW)                                                                           \
     ROW(CONVERTOR_ON_DEVICE, CONVERTOR_CUDA | CONVERTOR_CUDA_UNIFIED)                              \
+    ROW(MTL_EXTENDED_IDS, 0)                                                                       \
     ROW(BTL_FLAG_REMOTE_COMPLETION, 0)                                                             \
     ROW(BTL_DEVICE_FIELDS, 2 * OPAL_CUDA_GDR_SUPPORT + OPAL_CUDA_SUPPORT)                          \
     MODULE(ROW, ft_event)
 #elif OMPI_MAJOR_VERSION == 5 && OMPI_MINOR_VERSION == 0
 #define SERIES_ROWS(ROW)                                                                           \
     ROW(CONVERTOR_ON_DEVICE, CONVERTOR_ACCELERATOR | CONVERTOR_ACCELERATOR_UNIFIED)                \
+    ROW(MTL_EXTENDED_IDS, MCA_MTL_BASE_FLAG_SUPPORTS_EXT_CID)                                      \
     ROW(BTL_FLAG_REMOTE_COMPLETION, MCA_BTL_FLAGS_RDMA_REMOTE_COMPLETION)                          \
     ROW(BTL_DEVICE_FIELDS, 2 * OPAL_CUDA_GDR_SUPPORT + 1)                                          \
     ROW(RECEIVED_SIZE, sizeof(mca_btl_base_receive_descriptor_t))                                  \
@@ -39,6 +44,7 @@
     CONVERTOR(ROW, pBaseBuf) CONVERTOR(ROW, bConverted) CONVERTOR(ROW, count)                      \
     ROW(datatype_true_lb, offsetof(opal_datatype_t, true_lb))                                      \
     ROW(CONVERTOR_IS_HOMOGENEOUS, CONVERTOR_HOMOGENEOUS)                                           \
+    ROW(CONVERTOR_IS_SEND, CONVERTOR_SEND)                                                         \
     ROW(DATATYPE_NO_GAPS, OPAL_DATATYPE_FLAG_NO_GAPS)                                              \
     ROW(DATATYPE_CONTIGUOUS, OPAL_DATATYPE_FLAG_CONTIGUOUS)
 
@@ -82,11 +88,32 @@
     ATOMIC(ROW, SUPPORTS_CSWAP) ATOMIC(ROW, SUPPORTS_GLOB) ATOMIC(ROW, FLAG_32BIT)                 \
     ATOMIC(ROW, FLAG_FLOAT)
 
+#define MTL(ROW, field) ROW(mtl_##field, offsetof(mca_mtl_base_module_t, mtl_##field))
+#define MTL_REQUEST(ROW, field) ROW(mtl_request_##field, offsetof(mca_mtl_request_t, field))
+#define STATUS(ROW, field) ROW(status_##field, offsetof(ompi_status_public_t, field))
+#define MTL_ROWS(ROW)                                                                              \
+    ROW(MTL_SIZE, sizeof(mca_mtl_base_module_t))                                                   \
+    MTL(ROW, max_contextid) MTL(ROW, max_tag) MTL(ROW, request_size) MTL(ROW, flags)               \
+    MTL(ROW, add_procs) MTL(ROW, del_procs) MTL(ROW, finalize) MTL(ROW, send) MTL(ROW, isend)      \
+    MTL(ROW, irecv) MTL(ROW, iprobe) MTL(ROW, imrecv) MTL(ROW, improbe) MTL(ROW, cancel)           \
+    MTL(ROW, add_comm) MTL(ROW, del_comm) ROW(MTL_REQUIRE_WORLD, MCA_MTL_BASE_FLAG_REQUIRE_WORLD)  \
+    ROW(MTL_REQUEST_SIZE, sizeof(mca_mtl_request_t))                                               \
+    MTL_REQUEST(ROW, ompi_req) MTL_REQUEST(ROW, completion_callback)                               \
+    ROW(STATUS_SIZE, sizeof(ompi_status_public_t)) STATUS(ROW, MPI_SOURCE) STATUS(ROW, MPI_TAG)    \
+    STATUS(ROW, MPI_ERROR) STATUS(ROW, _cancelled) STATUS(ROW, _ucount)                            \
+    ROW(request_req_status, offsetof(ompi_request_t, req_status))                                  \
+    ROW(communicator_c_pml_comm, offsetof(ompi_communicator_t, c_pml_comm))                        \
+    ROW(SEND_SYNCHRONOUS, MCA_PML_BASE_SEND_SYNCHRONOUS)                                           \
+    ROW(SEND_BUFFERED, MCA_PML_BASE_SEND_BUFFERED) ROW(SEND_STANDARD, MCA_PML_BASE_SEND_STANDARD)  \
+    ROW(ANY_SOURCE, MPI_ANY_SOURCE) ROW(ANY_TAG, MPI_ANY_TAG) ROW(ERR_TRUNCATE, MPI_ERR_TRUNCATE)  \
+    ROW(ERR_BUFFER, MPI_ERR_BUFFER) ROW(ERR_NO_MEM, MPI_ERR_NO_MEM) ROW(ERR_OTHER, MPI_ERR_OTHER)  \
+    ROW(ERR_ACCESS, MPI_ERR_ACCESS)
+
 #define LAYOUT_ROWS(ROW)                                                                           \
     ROW(MAJOR, OMPI_MAJOR_VERSION) ROW(MINOR, OMPI_MINOR_VERSION)                                  \
     ROW(RELEASE, OMPI_RELEASE_VERSION)                                                             \
     ROW(ERR_OUT_OF_RESOURCE, OPAL_ERR_OUT_OF_RESOURCE) ROW(ERR_UNREACH, OPAL_ERR_UNREACH)          \
     ROW(ERR_NOT_SUPPORTED, OPAL_ERR_NOT_SUPPORTED)                                                 \
-    SERIES_ROWS(ROW) CONVERTOR_ROWS(ROW) BTL_ROWS(ROW) ATOMIC_ROWS(ROW)
+    SERIES_ROWS(ROW) CONVERTOR_ROWS(ROW) BTL_ROWS(ROW) ATOMIC_ROWS(ROW) MTL_ROWS(ROW)
 
 #endif

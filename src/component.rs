@@ -2,9 +2,9 @@
 
 #![forbid(unsafe_code)]
 
-use crate::btl;
 use crate::params::{Owner, Param};
 use crate::stats::Stats;
+use crate::{btl, mtl};
 
 pub struct Component {
     pub owner: Owner,
@@ -20,7 +20,13 @@ impl Component {
     }
 }
 
-pub const ALL: &[Component] = &[btl::mx::COMPONENT, btl::mvapi::COMPONENT, btl::ofud::COMPONENT];
+pub const ALL: &[Component] = &[
+    btl::mx::COMPONENT,
+    btl::mvapi::COMPONENT,
+    btl::ofud::COMPONENT,
+    mtl::component::PORTALS4,
+    mtl::component::FERRULE,
+];
 
 /// The component that a shim was built as.
 pub fn named(name: &str) -> &'static Component {

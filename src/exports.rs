@@ -3,9 +3,10 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr;
 
+use crate::ompi::mtl::{MtlShim, MtlTable};
 use crate::ompi::shim::Shim;
 use crate::ompi::{self, entry};
-use crate::{btl, component};
+use crate::{btl, component, mtl};
 
 /// # Safety
 /// `text` is a C string that outlives the result.
@@ -75,6 +76,46 @@ pub unsafe extern "C" fn ferrule_btl_started(
 ) {
     // SAFETY: the caller's promise.
     entry(|| unsafe { btl::started(text(name), text(pml), text(mtl)) })
+}
+
+/// The priority with which the MTL `name`, which the user named, competes.
+///
+/// # Safety
+/// `ferrule_attach` succeeded, and `name` is a C string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferrule_mtl_priority(name: *const c_char) -> c_int {
+    // SAFETY: the caller's promise.
+    entry(|| mtl::component::priority(component::named(unsafe { text(name) }).owner))
+}
+
+/// Starts the MTL `name` and fills in `module`, or ends the job with a message.
+///
+/// # Safety
+/// As for `ferrule_mtl_priority`. `module` is an `mca_mtl_base_module_t`, and `services` stays
+/// valid for the life of the process. No other thread is starting MPI.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferrule_mtl_init(
+    module: *mut c_void,
+    services: *const MtlShim,
+    name: *const c_char,
+    threads: bool,
+    verbose: bool,
+) {
+    // SAFETY: the caller's promise.
+    entry(|| unsafe {
+        let owner = component::named(text(name)).owner;
+        module.cast::<MtlTable>().write(mtl::component::start(owner, &*services, threads, verbose));
+    })
+}
+
+/// Says that `MPI_Init` is ending with the MTL `name` named, and which PML won.
+///
+/// # Safety
+/// `ferrule_attach` succeeded, and the arguments are C strings.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferrule_mtl_started(name: *const c_char, pml: *const c_char) {
+    // SAFETY: the caller's promise.
+    entry(|| unsafe { mtl::component::started(component::named(text(name)).owner, text(pml)) })
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use super::progress::{self, Polled};
 use crate::btl::{self, Front};
 use crate::link::{Channel, Fault, Host, Label, Landing, Open, PeerId, Sink, Token};
 use crate::ompi::{self, HOST};
-use crate::rma;
+use crate::{mtl, rma};
 
 /// A link, and the BTL module that receives from it.
 pub struct Port<L> {
@@ -37,7 +37,7 @@ impl<L: Open> Sink for Port<L> {
                 }
             }
             Channel::Rma => rma::message(&self.link, self, from, label.tag, bytes),
-            Channel::Mtl => L::stats().dropped.add(1),
+            Channel::Mtl => mtl::frames::message(from, label.tag, bytes),
         }
     }
 
@@ -45,7 +45,8 @@ impl<L: Open> Sink for Port<L> {
     fn place(&self, from: PeerId, label: Label, head: &[u8], len: usize) -> Landing {
         match label.channel {
             Channel::Rma => rma::place(from, label.tag, head, len),
-            Channel::Btl | Channel::Mtl => Landing::DISCARD,
+            Channel::Mtl => mtl::frames::place(from, label.tag, head, len),
+            Channel::Btl => Landing::DISCARD,
         }
     }
 
@@ -57,7 +58,7 @@ impl<L: Open> Sink for Port<L> {
         match token.channel {
             Channel::Btl => btl::done(token.value, outcome.inspect_err(|&fault| survive(fault))),
             Channel::Rma => rma::done(&self.link, self, token.value, outcome),
-            Channel::Mtl => {}
+            Channel::Mtl => mtl::frames::done(token.value, outcome),
         }
     }
 

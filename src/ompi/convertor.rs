@@ -30,9 +30,37 @@ impl Convertor {
         unsafe { self.0.byte_add(offset).cast::<T>().read() }
     }
 
+    /// The length of all the data, packed.
+    #[inline(always)]
+    pub fn size(self) -> usize {
+        // SAFETY: the offset comes from the headers.
+        unsafe { self.field(layout::convertor_local_size) }
+    }
+
+    /// Like [`whole`](Self::whole), for the convertor of a send from pml/cm. Up to 4.1.5 that is
+    /// left unprepared if the data is contiguous, with only the data's address and size set.
+    #[inline(always)]
+    pub fn outgoing(self) -> Option<Span> {
+        // SAFETY: the offsets come from the headers, and such a convertor has these fields.
+        unsafe {
+            let flags = self.field::<u32>(layout::convertor_flags) as usize;
+            if layout::MAJOR == 4 && flags & layout::CONVERTOR_IS_SEND == 0 {
+                return Some(Span::new(self.field(layout::convertor_pBaseBuf), self.size()));
+            }
+        }
+        self.whole()
+    }
+
     /// The bytes not yet packed or unpacked, if they lie in one piece in host memory.
     #[inline(always)]
     pub fn contiguous(self) -> Option<Span> {
+        // SAFETY: the offset comes from the headers.
+        Some(self.whole()?.skip(unsafe { self.field(layout::convertor_bConverted) }))
+    }
+
+    /// All the data, if it lies in one piece in host memory.
+    #[inline(always)]
+    pub fn whole(self) -> Option<Span> {
         const PLAIN: usize = layout::CONVERTOR_IS_HOMOGENEOUS;
         // SAFETY: the offsets come from the headers, and the sum is the one that Open MPI's
         // `opal_convertor_get_current_pointer` makes.
@@ -47,9 +75,7 @@ impl Convertor {
             let datatype = self.field::<*const u8>(layout::convertor_pDesc);
             let lower_bound = datatype.add(layout::datatype_true_lb).cast::<isize>().read();
             let start = self.field::<*mut u8>(layout::convertor_pBaseBuf);
-            let size = self.field::<usize>(layout::convertor_local_size);
-            let whole = Span::new(start.wrapping_offset(lower_bound), size);
-            Some(whole.skip(self.field(layout::convertor_bConverted)))
+            Some(Span::new(start.wrapping_offset(lower_bound), self.size()))
         }
     }
 

@@ -4,6 +4,7 @@ pub mod btl;
 mod convertor;
 mod host;
 pub mod layout;
+pub mod mtl;
 mod report;
 mod settings;
 pub mod shim;

@@ -1,0 +1,175 @@
+/* The component struct of the MTL, named by -DCOMPONENT, and the parts of Open MPI that only its
+ * headers can reach. The module's functions are Rust's. */
+#include "shim.h"
+
+#include <string.h>
+
+#include "ompi/communicator/communicator.h"
+#include "ompi/datatype/ompi_datatype.h"
+#include "ompi/mca/hook/base/base.h"
+#include "ompi/mca/mtl/base/base.h"
+#include "ompi/mca/pml/base/base.h"
+#include "ompi/message/message.h"
+#include "ompi/request/request.h"
+
+#define NAME STRING(COMPONENT)
+#define SYMBOL_(name) mca_mtl_##name##_component
+#define SYMBOL(name) SYMBOL_(name)
+
+__attribute__((visibility("default"))) extern mca_mtl_base_component_2_0_0_t SYMBOL(COMPONENT);
+
+static bool fits, named;
+/* Open MPI takes its address in the query, before the library fills it in. */
+static mca_mtl_base_module_t module;
+
+static FerruleCommFacts facts(void *handle)
+{
+    ompi_communicator_t *comm = handle;
+    return (FerruleCommFacts){
+#if OMPI_MAJOR_VERSION >= 5
+        .index = comm->c_index,
+        .shared_index = OMPI_COMM_IS_GLOBAL_INDEX(comm) != 0,
+        .extended_id = {comm->c_contextid.cid_base, comm->c_contextid.cid_sub.u64},
+#else
+        .index = comm->c_contextid,
+        .shared_index = true,
+#endif
+        .rank = comm->c_my_rank,
+        .peers = comm->c_remote_group->grp_proc_count,
+    };
+}
+
+static FerruleProcName peer(void *comm, int rank)
+{
+    opal_process_name_t name = ompi_comm_peer_lookup(comm, rank)->super.proc_name;
+    return (FerruleProcName){.job = name.jobid, .rank = name.vpid};
+}
+
+static bool is_pending(void *handle)
+{
+    ompi_request_t *request = handle;
+    return request->req_state == OMPI_REQUEST_ACTIVE && !REQUEST_COMPLETE(request);
+}
+
+/* Each start of a buffered send points the request's convertor at a copy in the attached buffer,
+ * and pml/cm never points it back, so a persistent one would send its first data again. cm's
+ * headers are not installed: these are the fields that precede the two pointers that it passes. */
+struct before_convertor {
+    ompi_communicator_t *comm;
+    ompi_datatype_t *datatype;
+};
+
+struct before_request {
+    const void *address;
+    size_t bytes;
+    int32_t peer, tag;
+    void *copy;
+    bool blocking;
+};
+
+static bool rewind_buffered(void *comm, void *handle, void *mtl_request)
+{
+    opal_convertor_t *convertor = handle;
+    const struct before_convertor *base = (struct before_convertor *)handle - 1;
+    const struct before_request *send = (struct before_request *)mtl_request - 1;
+    if (!((mca_mtl_request_t *)mtl_request)->ompi_req->req_persistent || send->bytes == 0
+        || base->comm != comm || send->copy != convertor->pBaseBuf)
+        return false;
+    const opal_datatype_t *type = &base->datatype->super;
+    opal_convertor_prepare_for_send(convertor, type, send->bytes / type->size, send->address);
+    return true;
+}
+
+static void *wrap_message(void *comm, int source, size_t length, void *content)
+{
+    ompi_message_t *message = ompi_message_alloc();
+    if (message != NULL) {
+        message->comm = comm;
+        message->peer = source;
+        message->count = length;
+        message->req_ptr = content;
+    }
+    return message;
+}
+
+static void *unwrap_message(void *handle)
+{
+    ompi_message_t *message = handle;
+    void *content = message->req_ptr;
+    ompi_message_return(message);
+    return content;
+}
+
+static const FerruleMtlShim services = {
+    .facts = facts,
+    .peer = peer,
+    .is_pending = is_pending,
+    .rewind_buffered = rewind_buffered,
+    .no_message = MPI_MESSAGE_NULL,
+    .wrap_message = wrap_message,
+    .unwrap_message = unwrap_message,
+};
+
+static int register_component(void)
+{
+    fits = shim_attach();
+    if (fits)
+        ferrule_register(&SYMBOL(COMPONENT), NAME);
+    return OMPI_SUCCESS;
+}
+
+/* It runs once, also if the component has lost and been closed by then. */
+static void started(int argc, char **argv, int requested, int *provided)
+{
+    (void)argc, (void)argv, (void)requested, (void)provided;
+    ferrule_mtl_started(NAME, mca_pml_base_selected_component.pmlm_version.mca_component_name);
+}
+
+static ompi_hook_base_component_t hook = {.hookm_mpi_init_bottom = started};
+
+static int open_component(void)
+{
+    named = shim_is_named(&ompi_mtl_base_framework, NAME);
+    if (named && fits)
+        ompi_hook_base_register_callbacks(&hook);
+    else if (named)
+        shim_explain_misfit(NAME);
+    return OMPI_SUCCESS;
+}
+
+static int query(mca_base_module_t **found, int *priority)
+{
+    *found = NULL;
+    if (!named || !fits)
+        return OMPI_ERR_NOT_AVAILABLE;
+    *found = (mca_base_module_t *)&module;
+    *priority = ferrule_mtl_priority(NAME);
+    return OMPI_SUCCESS;
+}
+
+#if OMPI_MAJOR_VERSION >= 5
+static mca_mtl_base_module_t *init(bool progress_threads, bool mpi_threads, bool *accelerators)
+{
+    *accelerators = false;
+#else
+static mca_mtl_base_module_t *init(bool progress_threads, bool mpi_threads)
+{
+#endif
+    (void)progress_threads;
+    bool verbose = ompi_mtl_base_framework.framework_verbose > 0;
+    ferrule_mtl_init(&module, &services, NAME, mpi_threads, verbose);
+    return &module;
+}
+
+mca_mtl_base_component_2_0_0_t SYMBOL(COMPONENT) = {
+    .mtl_version = {
+        MCA_MTL_BASE_VERSION_2_0_0,
+        .mca_component_name = NAME,
+        MCA_BASE_MAKE_VERSION(component, OMPI_MAJOR_VERSION, OMPI_MINOR_VERSION,
+                              OMPI_RELEASE_VERSION),
+        .mca_register_component_params = register_component,
+        .mca_open_component = open_component,
+        .mca_query_component = query,
+    },
+    .mtl_init = init,
+};

@@ -1,0 +1,41 @@
+//! Takes the frames and tokens of [`Channel::Mtl`](crate::link::Channel::Mtl) to the built-in
+//! provider, with the MTL as the taker of its events. They are dropped if no such MTL runs.
+
+use std::ptr;
+use std::sync::atomic::{AtomicPtr, Ordering};
+
+use super::Mtl;
+use crate::link::{Fault, Landing, PeerId};
+use crate::portals::builtin::Builtin;
+use crate::portals::builtin::links::Links;
+
+type Running = Mtl<Builtin<Links>>;
+
+static RUNNING: AtomicPtr<Running> = AtomicPtr::new(ptr::null_mut());
+
+pub(super) fn deliver_to(mtl: Option<&'static Running>) {
+    RUNNING.store(mtl.map_or(ptr::null(), ptr::from_ref).cast_mut(), Ordering::Release);
+}
+
+#[inline(always)]
+fn running() -> Option<&'static Running> {
+    // SAFETY: `deliver_to` stored null or a static reference, with Release.
+    unsafe { RUNNING.load(Ordering::Acquire).as_ref() }
+}
+
+#[inline(always)]
+pub fn message(from: PeerId, tag: u8, bytes: &[u8]) {
+    if let Some(mtl) = running() {
+        mtl.provider.message(from, tag, bytes, mtl);
+    }
+}
+
+pub fn place(from: PeerId, tag: u8, head: &[u8], len: usize) -> Landing {
+    running().map_or(Landing::DISCARD, |mtl| mtl.provider.place(from, tag, head, len, mtl))
+}
+
+pub fn done(token: usize, outcome: Result<(), Fault>) {
+    if let Some(mtl) = running() {
+        mtl.provider.done(token, outcome, mtl);
+    }
+}

@@ -1,0 +1,353 @@
+//! The functions that pml/cm calls.
+//!
+//! Safety, for all of them: Open MPI calls them only between the MTL's start and `finalize`, with
+//! live objects, with communicators that it has added, and with valid ranks. It keeps a request,
+//! its convertor and its buffer until the request is finished.
+
+use std::ffi::{c_int, c_void};
+use std::ptr;
+use std::sync::atomic::{AtomicPtr, Ordering};
+
+use super::request::{self, Blocked, Request, Status};
+use super::send::Waiter;
+use super::{Comm, Mtl, Peer, component, wire};
+use crate::link::Host;
+use crate::ompi::mtl::{MtlTable, RawComm, RawConvertor, RawMessage, RawRequest, RawStatus};
+use crate::ompi::shim::shim;
+use crate::ompi::{Convertor, HOST, SUCCESS, entry, layout};
+use crate::portals::{Events, Provider, Selector};
+
+type Module = *mut MtlTable;
+type Procs = *const *const c_void;
+
+/// The `Mtl<P>` of the table that is in use.
+static RUNNING: AtomicPtr<()> = AtomicPtr::new(ptr::null_mut());
+
+/// The table through which Open MPI uses `mtl`. A process uses one at a time.
+pub fn table<P: Provider>(mtl: &'static Mtl<P>, whole_job: bool) -> MtlTable {
+    RUNNING.store(ptr::from_ref(mtl).cast_mut().cast(), Ordering::Relaxed);
+    let whole_job = if whole_job { layout::MTL_REQUIRE_WORLD } else { 0 };
+    MtlTable {
+        max_contextid: wire::MAX_CONTEXT as c_int,
+        max_tag: c_int::MAX,
+        request_size: request::EXTRA_BYTES,
+        flags: (layout::MTL_EXTENDED_IDS | whole_job) as u32,
+        add_procs: add_procs::<P>,
+        del_procs,
+        finalize,
+        send: send::<P>,
+        isend: isend::<P>,
+        irecv: irecv::<P>,
+        iprobe: iprobe::<P>,
+        imrecv: imrecv::<P>,
+        improbe: improbe::<P>,
+        cancel: cancel::<P>,
+        add_comm: add_comm::<P>,
+        del_comm: del_comm::<P>,
+    }
+}
+
+#[inline(always)]
+fn running<P: Provider>() -> &'static Mtl<P> {
+    // SAFETY: only the functions of the table for `P` ask, and `table` stored an MTL of that type.
+    unsafe { &*RUNNING.load(Ordering::Relaxed).cast() }
+}
+
+/// Where a communicator holds the MTL's state: `c_pml_comm`, which cm leaves to its MTL.
+#[inline(always)]
+fn slot(raw: RawComm) -> *mut *mut Comm {
+    raw.wrapping_byte_add(layout::communicator_c_pml_comm).cast()
+}
+
+/// # Safety
+/// `raw` has been added, and outlives the result.
+#[inline(always)]
+unsafe fn comm<'a>(raw: RawComm) -> &'a Comm {
+    // SAFETY: `add_comm` filled the slot.
+    unsafe { &**slot(raw) }
+}
+
+/// # Safety
+/// As for [`comm`], and `rank` is one of its peers.
+#[inline(always)]
+unsafe fn peer<'a, P: Provider>(raw: RawComm, rank: c_int) -> &'a Peer {
+    #[cold]
+    unsafe fn meet<'a, P: Provider>(raw: RawComm, rank: c_int) -> &'a Peer {
+        let mtl = running::<P>();
+        // SAFETY: the promise of `peer`'s caller.
+        let (comm, name) = unsafe { (comm(raw), (component::services().peer)(raw, rank)) };
+        let peer = mtl.resolve(HOST.peer(name)).unwrap_or_else(|cause| mtl.broken(&cause));
+        comm.remember(rank, peer);
+        peer
+    }
+    // SAFETY: the caller's promise.
+    unsafe { comm(raw).peer(rank).unwrap_or_else(|| meet::<P>(raw, rank)) }
+}
+
+/// # Safety
+/// As for [`peer`], but `source` may be `MPI_ANY_SOURCE`.
+#[inline(always)]
+unsafe fn select<'a, P: Provider>(
+    raw: RawComm,
+    source: c_int,
+    tag: c_int,
+) -> (Selector, Option<&'a Peer>) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let peer = (source != layout::ANY_SOURCE).then(|| peer::<P>(raw, source));
+        (comm(raw).selector(peer, (tag != layout::ANY_TAG).then_some(tag)), peer)
+    }
+}
+
+unsafe extern "C" fn add_procs<P: Provider>(_: Module, count: usize, procs: Procs) -> c_int {
+    entry(|| {
+        let mtl = running::<P>();
+        // SAFETY: Open MPI passes `count` live procs.
+        let peers = (0..count).map(|index| unsafe { HOST.peer_of(*procs.add(index)) });
+        crate::node::start();
+        mtl.provider().introduce(&peers.collect::<Vec<_>>()).unwrap_or_else(|why| mtl.broken(&why));
+        SUCCESS
+    })
+}
+
+/// A peer that has left keeps its few bytes, as messages from it may still wait.
+extern "C" fn del_procs(_: Module, _: usize, _: Procs) -> c_int {
+    SUCCESS
+}
+
+extern "C" fn finalize(_: Module) -> c_int {
+    entry(component::stop);
+    SUCCESS
+}
+
+unsafe extern "C" fn add_comm<P: Provider>(_: Module, raw: RawComm) -> c_int {
+    entry(|| {
+        // SAFETY: the communicator is live.
+        let facts = unsafe { (component::services().facts)(raw) };
+        let comm = Box::new(running::<P>().open_comm(&facts));
+        // SAFETY: the offset comes from the headers.
+        unsafe { *slot(raw) = Box::into_raw(comm) };
+        SUCCESS
+    })
+}
+
+unsafe extern "C" fn del_comm<P: Provider>(_: Module, raw: RawComm) -> c_int {
+    entry(|| {
+        // SAFETY: the slot holds NULL or the box of `add_comm`, which nothing else uses any more.
+        let comm = unsafe {
+            let comm = slot(raw).replace(ptr::null_mut());
+            (!comm.is_null()).then(|| Box::from_raw(comm))
+        };
+        if let Some(comm) = comm.filter(|_| component::is_running()) {
+            running::<P>().close_comm(&comm);
+        }
+        SUCCESS
+    })
+}
+
+/// The straight line of a short send: it sends at once, or does nothing and returns false.
+///
+/// # Safety
+/// As for the module's functions.
+#[inline(always)]
+unsafe fn sent_at_once<P: Provider>(
+    raw: RawComm,
+    to: c_int,
+    tag: c_int,
+    convertor: RawConvertor,
+    mode: c_int,
+) -> bool {
+    // SAFETY: the caller's promise.
+    let (comm, convertor) = unsafe { (comm(raw), Convertor::new(convertor)) };
+    if mode as usize == layout::SEND_STANDARD
+        && let Some(peer) = comm.peer(to)
+        && let Some(data) = convertor.outgoing()
+    {
+        return running::<P>().send_now(peer, comm.envelope(peer, tag, data.len()), data);
+    }
+    false
+}
+
+/// # Safety
+/// As for the module's functions.
+#[inline(never)]
+unsafe fn start_send<P: Provider>(
+    raw: RawComm,
+    to: c_int,
+    tag: c_int,
+    convertor: RawConvertor,
+    mode: c_int,
+    waiter: Waiter,
+) {
+    let mtl = running::<P>();
+    // SAFETY: the caller's promise.
+    let (comm, peer, data) = unsafe { (comm(raw), peer::<P>(raw, to), Convertor::new(convertor)) };
+    if data.size() > wire::MAX_LENGTH {
+        mtl.broken(&format!(
+            "a message has {} bytes; split it into parts below 1 TiB",
+            data.size()
+        ));
+    }
+    // A caller that only ever sends would not notice the credit that came back.
+    if matches!(waiter, Waiter::Caller(_)) && mtl.lacks_credit(peer, data.size()) {
+        (shim().progress)();
+    }
+    let envelope = comm.envelope(peer, tag, data.size());
+    if let (layout::SEND_BUFFERED, &Waiter::Request(request)) = (mode as usize, &waiter)
+        && let Some(packed) = data.outgoing()
+        // SAFETY: the caller's promise.
+        && unsafe { (component::services().rewind_buffered)(raw, convertor, request.raw().cast()) }
+    {
+        // If this start were still pending at the next, cm would take its bytes for its count.
+        mtl.send_copy(peer, envelope, packed);
+        return request.finish_send(Ok(()));
+    }
+    mtl.send(peer, envelope, data, mode as usize == layout::SEND_SYNCHRONOUS, waiter);
+}
+
+unsafe extern "C" fn send<P: Provider>(
+    _: Module,
+    raw: RawComm,
+    to: c_int,
+    tag: c_int,
+    convertor: RawConvertor,
+    mode: c_int,
+) -> c_int {
+    // SAFETY: see the module's documentation.
+    entry(|| unsafe {
+        if sent_at_once::<P>(raw, to, tag, convertor, mode) {
+            return SUCCESS;
+        }
+        Blocked::wait(|caller| {
+            start_send::<P>(raw, to, tag, convertor, mode, Waiter::Caller(caller));
+        })
+    })
+}
+
+unsafe extern "C" fn isend<P: Provider>(
+    _: Module,
+    raw: RawComm,
+    to: c_int,
+    tag: c_int,
+    convertor: RawConvertor,
+    mode: c_int,
+    _blocking: bool,
+    request: RawRequest,
+) -> c_int {
+    // SAFETY: see the module's documentation.
+    entry(|| unsafe {
+        let request = Request::new(request);
+        if sent_at_once::<P>(raw, to, tag, convertor, mode) {
+            request.finish_send(Ok(()));
+        } else {
+            request.set_selector(Selector::NOTHING);
+            start_send::<P>(raw, to, tag, convertor, mode, Waiter::Request(request));
+        }
+        SUCCESS
+    })
+}
+
+unsafe extern "C" fn irecv<P: Provider>(
+    _: Module,
+    raw: RawComm,
+    source: c_int,
+    tag: c_int,
+    convertor: RawConvertor,
+    request: RawRequest,
+) -> c_int {
+    // SAFETY: see the module's documentation.
+    entry(|| unsafe {
+        let (selector, peer) = select::<P>(raw, source, tag);
+        running::<P>().receive(selector, peer, Convertor::new(convertor), Request::new(request));
+        SUCCESS
+    })
+}
+
+/// Looks, and after a miss makes progress and looks again: nobody else does that for a probe.
+fn look<T>(search: impl Fn() -> Option<T>) -> Option<T> {
+    search().or_else(|| {
+        (shim().progress)();
+        search()
+    })
+}
+
+/// # Safety
+/// `flag` is writable, and so is `status` unless it is `MPI_STATUS_IGNORE`.
+unsafe fn report(found: Option<Status>, flag: *mut c_int, status: *mut RawStatus) {
+    // SAFETY: the caller's promise. A probe leaves `MPI_ERROR` as it is.
+    unsafe {
+        *flag = found.is_some().into();
+        if let Some(found) = found.filter(|_| !status.is_null()) {
+            ((*status).source, (*status).tag) = (found.rank, found.tag);
+            ((*status).cancelled, (*status).count) = (0, found.length);
+        }
+    }
+}
+
+unsafe extern "C" fn iprobe<P: Provider>(
+    _: Module,
+    raw: RawComm,
+    source: c_int,
+    tag: c_int,
+    flag: *mut c_int,
+    status: *mut RawStatus,
+) -> c_int {
+    // SAFETY: see the module's documentation.
+    entry(|| unsafe {
+        let (selector, _) = select::<P>(raw, source, tag);
+        report(look(|| running::<P>().probe(selector)), flag, status);
+        SUCCESS
+    })
+}
+
+unsafe extern "C" fn improbe<P: Provider>(
+    _: Module,
+    raw: RawComm,
+    source: c_int,
+    tag: c_int,
+    flag: *mut c_int,
+    message: *mut RawMessage,
+    status: *mut RawStatus,
+) -> c_int {
+    // SAFETY: see the module's documentation.
+    entry(|| unsafe {
+        let (selector, _) = select::<P>(raw, source, tag);
+        let found = look(|| running::<P>().claim(selector));
+        report(found.as_ref().map(|found| found.0), flag, status);
+        let services = component::services();
+        *message = found.map_or(services.no_message, |(found, claimed)| {
+            let content = Box::into_raw(Box::new(claimed)).cast();
+            (services.wrap_message)(raw, found.rank, found.length, content)
+        });
+        assert!(!(*message).is_null(), "out of memory");
+        SUCCESS
+    })
+}
+
+unsafe extern "C" fn imrecv<P: Provider>(
+    _: Module,
+    convertor: RawConvertor,
+    message: *mut RawMessage,
+    request: RawRequest,
+) -> c_int {
+    // SAFETY: see the module's documentation. The message holds the box that `improbe` made.
+    entry(|| unsafe {
+        let services = component::services();
+        let content = (services.unwrap_message)(message.replace(services.no_message));
+        let claimed = *Box::from_raw(content.cast::<P::Claimed>());
+        running::<P>().receive_claimed(claimed, Convertor::new(convertor), Request::new(request));
+        SUCCESS
+    })
+}
+
+unsafe extern "C" fn cancel<P: Provider>(_: Module, request: RawRequest, _: c_int) -> c_int {
+    // SAFETY: see the module's documentation. The caller holds the request, so that it stays in
+    // place even if another thread finishes it now.
+    entry(|| unsafe {
+        let request = Request::new(request);
+        if (component::services().is_pending)(request.ompi_request()) {
+            running::<P>().cancel(request);
+        }
+        SUCCESS
+    })
+}

@@ -1,0 +1,214 @@
+//! The built-in provider: Portals 4 matching over any [`Link`]. This file is the initiator's side
+//! and the lists' interface; [`target`] takes what arrives.
+//!
+//! A process is its [`PeerId`]. Only processes that know this one's secret reach a link, so there
+//! is no user id to check. Overflow memory is allocated by the message, and is never refused.
+
+mod faults;
+pub mod links;
+mod matcher;
+mod queues;
+mod target;
+mod wire;
+
+use rustc_hash::FxHashMap;
+use zerocopy::little_endian::U64;
+use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
+
+use self::faults::Faults;
+use self::target::{Held, Lists};
+use self::wire::{DROPPED_GET, FULL, Full, PLAIN, Pair, SIGNAL, Step, label};
+use super::{
+    Entry, Envelope, Events, Failure, Limits, Locator, Process, Provider, Put, Selector, Signal,
+    Ticket,
+};
+use crate::link::{Access, Action, Head, Host, Link, Outgoing, PeerId, Pin, Shape, Span, Transfer};
+use crate::rma::{self, Handle, Registration};
+use crate::sync::Lock;
+
+/// Above this, a payload goes as a bulk frame, which the target copies while it is being written.
+const LONGEST_WHOLE: usize = 2048;
+
+pub struct Settings {
+    /// Only the ranks of this job are peers, and all are resolved at the start.
+    pub logical: bool,
+    /// The period of the test mode's faults, or 0.
+    pub fault_period: usize,
+}
+
+pub struct Builtin<L> {
+    link: L,
+    /// The longest payload that is sent as a message frame.
+    longest_whole: usize,
+    lists: Lock<Lists>,
+    host: &'static dyn Host,
+    logical: bool,
+    faults: Option<Lock<Faults>>,
+    /// What was pinned for gets in flight, by user pointer.
+    pins: Lock<FxHashMap<usize, Pin>>,
+}
+
+/// A [`Locator`]'s contents.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Region {
+    handle: Handle,
+    address: U64,
+}
+
+#[inline(always)]
+fn peer(process: Process) -> PeerId {
+    PeerId(process.0 as u32)
+}
+
+impl<L: Link> Builtin<L> {
+    pub fn new(link: L, host: &'static dyn Host, settings: Settings) -> Self {
+        let Settings { logical, fault_period } = settings;
+        Self {
+            longest_whole: LONGEST_WHOLE.min(link.max_message() - size_of::<Full>()),
+            link,
+            lists: Lock::new(Lists::new()),
+            host,
+            logical,
+            faults: (fault_period > 0).then(|| Lock::new(Faults::new(fault_period))),
+            pins: Lock::default(),
+        }
+    }
+
+    fn control(&self, to: Process, tag: u8, words: [u64; 2]) {
+        let head: Pair = words.map(U64::new);
+        if !self.link.try_send(peer(to), label(tag), head.as_bytes(), &[]) {
+            self.link.send(peer(to), Outgoing::control(label(tag), head.as_bytes()));
+        }
+    }
+
+    #[inline(never)]
+    fn put_bulk_now(&self, envelope: Envelope, data: &[u8]) -> bool {
+        let head: Pair = [envelope.bits.into(), envelope.header.into()];
+        let (to, head) = (peer(envelope.process), head.as_bytes());
+        self.link.try_send_bulk(to, label(PLAIN), head, data)
+            || head.len() + data.len() <= self.link.max_message()
+                && self.link.try_send(to, label(PLAIN), head, data)
+    }
+}
+
+impl<L: Link> Provider for Builtin<L> {
+    type Exposure = Registration;
+    type Claimed = Held;
+
+    fn limits(&self) -> Limits {
+        Limits {
+            max_msg_size: isize::MAX as usize,
+            max_entries: u32::MAX as usize - 1,
+            max_unexpected_headers: u32::MAX as usize - 1,
+            may_refuse: self.faults.is_some(),
+        }
+    }
+
+    fn introduce(&self, peers: &[PeerId]) -> Result<(), String> {
+        peers.iter().filter(|_| self.logical).try_for_each(|&peer| self.resolve(peer).map(drop))
+    }
+
+    fn resolve(&self, peer: PeerId) -> Result<(Process, String), String> {
+        if self.logical {
+            super::logical_rank(self.host, peer)?;
+        }
+        let name = || self.host.describe(peer);
+        let route = self.link.reach(peer).map_err(|why| format!("cannot reach {}: {why}", name()));
+        Ok((Process(peer.0.into()), route?))
+    }
+
+    #[inline(always)]
+    fn put_now(&self, envelope: Envelope, data: &[u8]) -> bool {
+        if data.len() > self.longest_whole {
+            return self.put_bulk_now(envelope, data);
+        }
+        let head: Pair = [envelope.bits.into(), envelope.header.into()];
+        self.link.try_send(peer(envelope.process), label(PLAIN), head.as_bytes(), data)
+    }
+
+    fn put(&self, &Put { envelope, ticket, data }: &Put, user: usize) {
+        let receipt = if self.faults.is_some() { user as u64 + 1 } else { 0 };
+        let full = Full::new(envelope, ticket, receipt);
+        let (tag, head) = match (receipt, ticket.key) {
+            (0, 0) => (PLAIN, &full.as_bytes()[..size_of::<Pair>()]),
+            _ => (FULL, full.as_bytes()),
+        };
+        let frame = Outgoing {
+            label: label(tag),
+            shape: if data.len() > self.longest_whole { Shape::Bulk } else { Shape::Message },
+            background: false,
+            head: Head::new(head),
+            body: data,
+            done: Some(Step::Put(user).token()),
+        };
+        self.link.send(peer(envelope.process), frame);
+    }
+
+    fn expose(&self, _: Process, _: u32, memory: Span) -> Result<(Registration, Locator), Failure> {
+        let registration = rma::register(&self.link, memory, Access::REMOTE_READ);
+        let registration = registration.ok_or(Failure::NoSpace)?;
+        let region = Region { handle: registration.handle, address: memory.address().into() };
+        Ok((registration, transmute!(region)))
+    }
+
+    fn conceal(&self, exposure: Registration) {
+        rma::deregister(&self.link, exposure);
+    }
+
+    fn get(&self, from: Process, ticket: &Ticket, offset: usize, into: Span, user: usize) {
+        let Region { handle, address } = transmute!(ticket.locator);
+        let remote = handle.at(address.get().wrapping_add(offset as u64));
+        if self.faults.as_ref().is_some_and(|faults| faults.lock().drops_get()) {
+            let done = Some(Step::DroppedGet(user).token());
+            return self
+                .link
+                .send(peer(from), Outgoing { done, ..Outgoing::control(label(DROPPED_GET), &[]) });
+        }
+        let local_pin = remote.pinned.and_then(|_| self.link.pin(into, Access::LOCAL_WRITE));
+        if let Some(pin) = local_pin {
+            self.pins.lock().insert(user, pin);
+        }
+        let (action, done) = (Action::Get, Step::Get(user).token());
+        rma::start(
+            &self.link,
+            peer(from),
+            Transfer { action, local: into, local_pin, remote, done },
+        );
+    }
+
+    fn signal(&self, to: Process, signal: Signal) {
+        self.control(to, SIGNAL, signal.to_wire());
+    }
+
+    #[inline(always)]
+    fn append(&self, selector: Selector, entry: Entry, events: &impl Events) {
+        let mut lists = self.lists.lock();
+        if lists.matcher.may_hold(selector) {
+            return self.append_or_match(lists, selector, entry, events);
+        }
+        lists.matcher.append(selector, entry);
+    }
+
+    fn unlink(&self, selector: Selector, user: usize) -> bool {
+        self.lists.lock().matcher.unlink(selector, |entry| entry.user == user)
+    }
+
+    fn search(&self, selector: Selector) -> Option<Envelope> {
+        Some(self.lists.lock().matcher.search(selector)?.envelope)
+    }
+
+    fn claim(&self, selector: Selector) -> Option<(Envelope, Held)> {
+        self.lists.lock().matcher.claim(selector).map(|held| (held.envelope, held))
+    }
+
+    fn deliver(&self, held: Held, entry: Entry, events: &impl Events) {
+        self.match_held(held, entry, events);
+    }
+
+    fn enable(&self) {
+        if let Some(faults) = &self.faults {
+            faults.lock().enable();
+        }
+    }
+}

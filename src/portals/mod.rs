@@ -1,0 +1,300 @@
+//! The Portals 4 operations that the MTL is written on, and the providers that perform them.
+//!
+//! A provider is one matching interface with three portals:
+//! - The receive portal takes puts. Its priority list holds use-once entries. Its overflow list
+//!   keeps the payload of an unexpected put, or only the header if the put has [`HEADER_ONLY`].
+//!   Puts from one process match in the order in which they were issued.
+//! - The read portal serves gets from exposed memory.
+//! - The control portal takes [`Signal`]s, which are never lost but may overtake each other.
+//!
+//! Events are direct calls of [`Events`], made with no lock held.
+
+pub mod builtin;
+pub mod recovery;
+#[cfg(feature = "system-portals")]
+pub mod system;
+
+use crate::link::{Fault, Host, PeerId, Span};
+
+/// The top match bits, which say how a message travels. Every receive ignores them.
+pub const PROTOCOL_BITS: u64 = 0xf << 60;
+/// The protocol bit that selects the overflow entry with no room for payload.
+pub const HEADER_ONLY: u64 = 1 << 63;
+/// The match bits that [`Selector::any_tag`] ignores. Negative tags have the next one set.
+pub const TAG_BITS: u64 = (1 << 31) - 1;
+
+/// The most payload that the overflow list keeps of one put.
+pub const LONGEST_KEPT: usize = 1 << 20;
+
+/// A provider's name for a process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Process(pub u64);
+
+impl Process {
+    pub const ANY: Self = Self(u64::MAX);
+}
+
+/// Which puts a match entry or a search accepts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Selector {
+    pub source: Process,
+    /// The match bits, with the protocol bits all set if the tag is ignored and else all clear.
+    bits: u64,
+}
+
+impl Selector {
+    /// What no entry has.
+    pub const NOTHING: Self = Self { source: Process::ANY, bits: u64::MAX };
+
+    #[inline(always)]
+    pub const fn new(source: Process, bits: u64) -> Self {
+        Self { source, bits: bits & !PROTOCOL_BITS }
+    }
+
+    #[inline(always)]
+    pub const fn any_tag(self) -> Self {
+        Self { source: self.source, bits: self.bits & !TAG_BITS | PROTOCOL_BITS }
+    }
+
+    #[inline(always)]
+    pub const fn any_source(self) -> Self {
+        Self { source: Process::ANY, bits: self.bits }
+    }
+
+    #[inline(always)]
+    pub fn is_exact(self) -> bool {
+        self.source != Process::ANY && self.bits & PROTOCOL_BITS == 0
+    }
+
+    pub fn match_bits(self) -> u64 {
+        self.bits & !PROTOCOL_BITS
+    }
+
+    pub fn ignore_bits(self) -> u64 {
+        if self.bits & PROTOCOL_BITS == 0 { PROTOCOL_BITS } else { PROTOCOL_BITS | TAG_BITS }
+    }
+
+    /// The matching rule of the specification.
+    pub fn accepts(self, source: Process, bits: u64) -> bool {
+        (self.source == Process::ANY || self.source == source)
+            && (self.bits ^ bits) & !self.ignore_bits() == 0
+    }
+}
+
+/// What every put carries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Envelope {
+    /// The target at the initiator, and the initiator at the target.
+    pub process: Process,
+    pub bits: u64,
+    /// The header data.
+    pub header: u64,
+}
+
+/// What a put carries besides, so that its target can answer it or get the rest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ticket {
+    /// Travels as the remote offset, and is the match bits of the exposed memory.
+    pub key: u32,
+    /// Whatever else the provider needs to find that memory.
+    pub locator: Locator,
+}
+
+pub type Locator = [u8; 24];
+
+impl Ticket {
+    pub const NONE: Self = Self { key: 0, locator: [0; _] };
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Put {
+    pub envelope: Envelope,
+    pub ticket: Ticket,
+    pub data: Span,
+}
+
+/// A use-once entry of the priority list. A longer put is truncated.
+#[derive(Clone, Copy, Debug)]
+pub struct Entry {
+    pub buffer: Span,
+    pub user: usize,
+}
+
+impl Entry {
+    /// Copies in as much as fits, and returns how much that was.
+    #[inline(always)]
+    fn store(self, payload: &[u8]) -> usize {
+        let room = self.buffer.take(payload.len());
+        room.write(&payload[..room.len()]);
+        room.len()
+    }
+}
+
+/// An empty put to the control portal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Signal {
+    /// The message with this key is matched, and its memory is no longer needed.
+    Finished(u32),
+    /// So many more bytes may be sent without being expected.
+    Credit(u64),
+    /// The sender is running out of credit.
+    Hungry,
+    /// The sender's receive portal is disabled.
+    Pause,
+    /// The answer to a pause: none of the sender's puts is on its way.
+    Drained,
+}
+
+impl Signal {
+    /// The match bits and the header data.
+    pub fn to_wire(self) -> [u64; 2] {
+        match self {
+            Self::Finished(key) => [0, key.into()],
+            Self::Credit(bytes) => [1, bytes],
+            Self::Hungry => [2, 0],
+            Self::Pause => [3, 0],
+            Self::Drained => [4, 0],
+        }
+    }
+
+    pub fn from_wire([kind, value]: [u64; 2]) -> Option<Self> {
+        Some(match kind {
+            0 => Self::Finished(value.try_into().ok()?),
+            1 => Self::Credit(value),
+            2 => Self::Hungry,
+            3 => Self::Pause,
+            4 => Self::Drained,
+            _ => return None,
+        })
+    }
+}
+
+/// Why an operation failed: the failure types of the specification.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Failure {
+    #[error("the peer cannot be reached")]
+    Undeliverable,
+    #[error("the peer had no entry for it")]
+    Dropped,
+    #[error("the peer's portal is disabled")]
+    Disabled,
+    #[error("the peer refused it; all ranks must run as one user")]
+    Forbidden,
+    #[error("a buffer is not mapped; check its address and size")]
+    BadBuffer,
+    #[error("the interface is out of resources")]
+    NoSpace,
+}
+
+impl From<Fault> for Failure {
+    fn from(fault: Fault) -> Self {
+        match fault {
+            Fault::BadBuffer => Self::BadBuffer,
+            Fault::Refused => Self::Dropped,
+            Fault::PeerLost => Self::Undeliverable,
+        }
+    }
+}
+
+/// What an interface can do.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub max_msg_size: usize,
+    pub max_entries: usize,
+    pub max_unexpected_headers: usize,
+    /// Whether the receive portal can be disabled. Then every put is acknowledged.
+    pub may_refuse: bool,
+}
+
+/// Takes a provider's events.
+pub trait Events {
+    /// An entry is used up, and its buffer holds the first `delivered` bytes of a put.
+    fn matched(&self, user: usize, envelope: Envelope, ticket: &Ticket, delivered: usize);
+
+    /// The data of a put may be reused. If the provider may refuse, the target has answered.
+    fn sent(&self, user: usize, outcome: Result<(), Failure>);
+
+    /// A get is over.
+    fn replied(&self, user: usize, outcome: Result<(), Failure>);
+
+    fn signalled(&self, from: Process, signal: Signal);
+
+    /// A signal could not be delivered, because its target has left.
+    fn departed(&self, process: Process);
+
+    /// The receive portal refuses puts until [`Provider::enable`]. It has accepted puts from
+    /// `senders` since it was last enabled.
+    fn disabled(&self, senders: Vec<Process>);
+
+    /// Something happened that cannot be recovered from. `report` is for the user.
+    fn broken(&self, report: &str) -> !;
+}
+
+/// Performs Portals 4 operations. Only methods that take `events` report any.
+pub trait Provider: Send + Sync + 'static {
+    /// An entry of the read portal.
+    type Exposure: Send;
+    /// An unexpected message that a search took off the list.
+    type Claimed: Send;
+
+    fn limits(&self) -> Limits;
+
+    /// Called with the peers that Open MPI announces, the first time before any is resolved.
+    fn introduce(&self, peers: &[PeerId]) -> Result<(), String>;
+
+    /// Finds a peer's address, and says how it is reached. The error is a message for the user.
+    fn resolve(&self, peer: PeerId) -> Result<(Process, String), String>;
+
+    /// Puts at once, with no event and `data` free for reuse, or does nothing and returns false.
+    ///
+    /// It is not used where the provider may refuse.
+    fn put_now(&self, envelope: Envelope, data: &[u8]) -> bool;
+
+    /// Starts a put, which ends in [`Events::sent`].
+    fn put(&self, put: &Put, user: usize);
+
+    /// Lets `reader` get from `memory`, given a ticket with `key` and the returned locator.
+    fn expose(
+        &self,
+        reader: Process,
+        key: u32,
+        memory: Span,
+    ) -> Result<(Self::Exposure, Locator), Failure>;
+
+    fn conceal(&self, exposure: Self::Exposure);
+
+    /// Starts a get from exposed memory, which ends in [`Events::replied`].
+    fn get(&self, from: Process, ticket: &Ticket, offset: usize, into: Span, user: usize);
+
+    fn signal(&self, to: Process, signal: Signal);
+
+    /// Matches the oldest unexpected put that fits, or else appends to the priority list.
+    fn append(&self, selector: Selector, entry: Entry, events: &impl Events);
+
+    /// Removes an entry from the priority list, unless it has matched.
+    fn unlink(&self, selector: Selector, user: usize) -> bool;
+
+    /// Finds the oldest unexpected put that fits.
+    fn search(&self, selector: Selector) -> Option<Envelope>;
+
+    /// Like [`search`](Self::search), but takes the put off the list.
+    fn claim(&self, selector: Selector) -> Option<(Envelope, Self::Claimed)>;
+
+    /// Matches a claimed put with `entry`.
+    fn deliver(&self, claimed: Self::Claimed, entry: Entry, events: &impl Events);
+
+    /// Enables the receive portal again.
+    fn enable(&self);
+}
+
+/// A peer's rank, which is its address on a logical interface.
+fn logical_rank(host: &dyn Host, peer: PeerId) -> Result<u32, String> {
+    let name = host.name(peer);
+    if name.job == host.me().job {
+        return Ok(name.rank);
+    }
+    Err(format!(
+        "use_logical is 1, which admits no process of another job, such as {}; set it to 0",
+        host.describe(peer)
+    ))
+}
