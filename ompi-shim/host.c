@@ -28,6 +28,7 @@
 #define JOB_SIZE ompi_process_info.num_procs
 #pragma weak opal_pmix
 #pragma weak opal_pmix_verbose_output
+#pragma weak opal_value_t_class
 #pragma weak orte_process_info
 #endif
 
