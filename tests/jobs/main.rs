@@ -4,12 +4,14 @@
 pub mod harness;
 
 mod lab;
+mod mx;
 mod ofud;
 
 fn main() {
     let areas = [
         lab::trials, // one line for each file
         ofud::trials,
+        mx::trials,
     ];
     harness::run(areas.iter().flat_map(|trials| trials()).collect())
 }
