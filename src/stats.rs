@@ -14,6 +14,11 @@ impl Counter {
         self.0.store(self.get().wrapping_add(amount as u64), Ordering::Relaxed);
     }
 
+    /// For a counter that no one lock guards.
+    pub fn add_shared(&self, amount: usize) {
+        self.0.fetch_add(amount as u64, Ordering::Relaxed);
+    }
+
     pub fn sub(&self, amount: usize) {
         self.0.store(self.get().wrapping_sub(amount as u64), Ordering::Relaxed);
     }

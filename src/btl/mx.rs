@@ -5,7 +5,9 @@
 use super::{Setup, Standard, Tuning};
 use crate::component::Component;
 use crate::link::Open;
+use crate::link::route::Route;
 use crate::link::shm::{self, Shm};
+use crate::link::tcp::{self, Tcp};
 use crate::node::Options;
 use crate::ompi::HOST;
 use crate::params::Owner;
@@ -21,8 +23,14 @@ crate::params! {
 
 pub const COMPONENT: Component = Component {
     owner: Owner::MX,
-    tables: &[Config::TABLE, shm::Config::TABLE, Standard::TABLE, Options::TABLE],
-    stats: &[Shm::stats],
+    tables: &[
+        Config::TABLE,
+        shm::Config::TABLE,
+        tcp::Config::TABLE,
+        Standard::TABLE,
+        Options::TABLE,
+    ],
+    stats: &[Shm::stats, Tcp::stats],
 };
 
 /// That of btl/self.
@@ -38,8 +46,25 @@ const SHARED_MEMORY: Tuning = Tuning {
     pins: false,
 };
 
+/// Just above btl/tcp, and below every adapter.
+const TCP: Tuning = Tuning {
+    eager_limit: (64 << 10) + 128,
+    max_send_size: (64 << 10) + 128,
+    exclusivity: 101,
+    latency: 100,
+    bandwidth: 10_000,
+    in_place: true,
+    pins: false,
+};
+
 pub(super) fn add_modules(setup: &mut Setup) -> Result<(), String> {
     let config = Config::load(&HOST, Owner::MX)?;
     let exclusivity = if config.own { SELF_EXCLUSIVITY + 1 } else { SELF_EXCLUSIVITY - 1 };
-    setup.add_ports::<Shm>(|_| Tuning { exclusivity, ..SHARED_MEMORY })
+    setup.add_ports::<Shm>(|_| Tuning { exclusivity, ..SHARED_MEMORY })?;
+    // This module reaches every rank, as a window that spans hosts needs.
+    let near = setup.lease.open::<Shm>()?.first().map(|port| &port.link);
+    let far = &setup.lease.open::<Tcp>()?[0];
+    let route = setup.lease.keep(Route::new(near, &far.link));
+    let exclusivity = if config.own && near.is_none() { exclusivity } else { TCP.exclusivity };
+    setup.add(route, far, Tuning { exclusivity, ..TCP })
 }

@@ -18,6 +18,7 @@ mod memory;
 pub mod net;
 pub mod route;
 pub mod shm;
+pub mod tcp;
 #[cfg(test)]
 pub mod testing;
 #[cfg(feature = "verbs")]

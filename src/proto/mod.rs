@@ -4,3 +4,4 @@
 
 pub mod reliable;
 pub mod rma;
+pub mod tcp;

@@ -6,12 +6,14 @@ pub mod harness;
 mod lab;
 mod mx;
 mod ofud;
+mod tcp;
 
 fn main() {
     let areas = [
         lab::trials, // one line for each file
         ofud::trials,
         mx::trials,
+        tcp::trials,
     ];
     harness::run(areas.iter().flat_map(|trials| trials()).collect())
 }
