@@ -1,13 +1,48 @@
-//! The component `mvapi`.
+//! The component `mvapi`: reliable connected verbs, with a module for each port.
+
+#![forbid(unsafe_code)]
 
 use super::{Setup, Standard};
 use crate::component::Component;
+#[cfg(feature = "verbs")]
+use crate::link::{
+    Open,
+    rc::{Config, Rc},
+};
 use crate::node::Options;
 use crate::params::Owner;
 
-pub const COMPONENT: Component =
-    Component { owner: Owner::MVAPI, tables: &[Standard::TABLE, Options::TABLE], stats: &[] };
+pub const COMPONENT: Component = Component {
+    owner: Owner::MVAPI,
+    tables: &[
+        #[cfg(feature = "verbs")]
+        Config::TABLE,
+        Standard::TABLE,
+        Options::TABLE,
+    ],
+    stats: &[
+        #[cfg(feature = "verbs")]
+        Rc::stats,
+    ],
+};
 
+#[cfg(feature = "verbs")]
+pub(super) fn add_modules(setup: &mut Setup) -> Result<(), String> {
+    setup.add_ports(|link: &Rc| {
+        let [eager_limit, max_send_size] = link.packet_limits();
+        super::Tuning {
+            eager_limit,
+            max_send_size,
+            exclusivity: 1024,
+            latency: 4,
+            bandwidth: link.bandwidth(),
+            in_place: false,
+            pins: true,
+        }
+    })
+}
+
+#[cfg(not(feature = "verbs"))]
 pub(super) fn add_modules(_: &mut Setup) -> Result<(), String> {
-    Err("this build has no verbs link".into())
+    Err("this Ferrule was built with VERBS=0; build it again without, or leave mvapi out".into())
 }

@@ -16,11 +16,14 @@ mod frame;
 mod host;
 mod memory;
 pub mod net;
+#[cfg(feature = "verbs")]
+pub mod rc;
 pub mod route;
 pub mod shm;
 pub mod tcp;
 #[cfg(test)]
 pub mod testing;
+pub mod thread;
 #[cfg(feature = "verbs")]
 pub mod ud;
 

@@ -2,6 +2,8 @@
 
 #![forbid(unsafe_code)]
 
+pub mod credit;
 pub mod reliable;
 pub mod rma;
+pub mod switchboard;
 pub mod tcp;

@@ -1,5 +1,6 @@
 //! Completion queues, and what their entries say.
 
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::{fmt, ptr};
 
@@ -97,16 +98,63 @@ impl std::ops::Index<usize> for Completions {
 /// A completion queue. It must have room for every request that its queue pairs can hold.
 pub struct Cq {
     pub(super) handle: Handle<ibv_cq>,
+    channel: Option<Channel>,
     _port: Arc<Port>,
+}
+
+struct Channel(Handle<ibv_comp_channel>);
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        // SAFETY: the one queue that used the channel is gone.
+        unsafe { ibv_destroy_comp_channel(self.0.raw()) };
+    }
 }
 
 impl Cq {
     pub fn new(port: &Arc<Port>, entries: u32) -> Result<Arc<Self>> {
-        let context = port.context.handle.raw();
+        Self::make(port, entries, None)
+    }
+
+    /// A queue that a thread can sleep on, by [`arm`](Self::arm) and [`fd`](Self::fd).
+    pub fn waitable(port: &Arc<Port>, entries: u32) -> Result<Arc<Self>> {
         // SAFETY: the context is open.
-        let raw =
-            unsafe { ibv_create_cq(context, entries as _, ptr::null_mut(), ptr::null_mut(), 0) };
-        Ok(Arc::new(Self { handle: Handle::new("ibv_create_cq", raw)?, _port: port.clone() }))
+        let raw = unsafe { ibv_create_comp_channel(port.context.handle.raw()) };
+        let channel = Channel(Handle::new("ibv_create_comp_channel", raw)?);
+        // SAFETY: the channel is open, and owns its descriptor.
+        check("fcntl", unsafe { libc::fcntl((*raw).fd, libc::F_SETFL, libc::O_NONBLOCK) })?;
+        Self::make(port, entries, Some(channel))
+    }
+
+    fn make(port: &Arc<Port>, entries: u32, channel: Option<Channel>) -> Result<Arc<Self>> {
+        let context = port.context.handle.raw();
+        let events = channel.as_ref().map_or(ptr::null_mut(), |channel| channel.0.raw());
+        // SAFETY: the context and any channel are open.
+        let raw = unsafe { ibv_create_cq(context, entries as _, ptr::null_mut(), events, 0) };
+        let handle = Handle::new("ibv_create_cq", raw)?;
+        Ok(Arc::new(Self { handle, channel, _port: port.clone() }))
+    }
+
+    /// The descriptor of a waitable queue.
+    pub fn fd(&self) -> Option<BorrowedFd<'_>> {
+        // SAFETY: the channel keeps its descriptor until it is dropped.
+        self.channel
+            .as_ref()
+            .map(|channel| unsafe { BorrowedFd::borrow_raw((*channel.0.raw()).fd) })
+    }
+
+    /// Has the next entry, and no earlier one, make the descriptor readable. Poll after this.
+    pub fn arm(&self) -> Result<()> {
+        let (mut cq, mut context) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the queue and its channel, which does not block, are live.
+        unsafe {
+            while let Some(channel) = &self.channel
+                && ibv_get_cq_event(channel.0.raw(), &mut cq, &mut context) == 0
+            {
+                ibv_ack_cq_events(cq, 1);
+            }
+            check("ibv_req_notify_cq", ibv_req_notify_cq(self.handle.raw(), 0))
+        }
     }
 
     /// Takes the entries that are ready, as many as fit, without a system call.

@@ -149,6 +149,8 @@ pub struct Caps {
     pub max_message: u32,
     pub max_region: u64,
     pub atomics: bool,
+    /// The port's nominal rate, in Mbit/s.
+    pub bandwidth: u32,
 }
 
 /// An active port with a protection domain of its own.
@@ -187,6 +189,7 @@ impl Port {
             max_message: if port.max_msg_sz == 0 { 1 << 30 } else { port.max_msg_sz },
             max_region: limits.max_mr_size,
             atomics: limits.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE,
+            bandwidth: bandwidth(&port),
         };
         // SAFETY: the context is open.
         let domain = Handle::new("ibv_alloc_pd", unsafe { ibv_alloc_pd(context.handle.raw()) })
@@ -210,6 +213,15 @@ impl Drop for Port {
         // SAFETY: everything made in the domain holds this port.
         unsafe { ibv_dealloc_pd(self.domain.raw()) };
     }
+}
+
+fn bandwidth(port: &ibv_port_attr) -> u32 {
+    // Width and speed each have one bit set.
+    const LANES: [u32; 5] = [1, 4, 8, 12, 2];
+    const MBITS: [u32; 8] = [2000, 4000, 8000, 10_000, 14_000, 25_000, 50_000, 100_000];
+    let pick =
+        |table: &[u32], bit: u8| *table.get(bit.trailing_zeros() as usize).unwrap_or(&table[0]);
+    pick(&LANES, port.active_width) * pick(&MBITS, port.active_speed)
 }
 
 /// The index of the GID to send from, and the port's record.

@@ -1,5 +1,6 @@
 //! Registered memory, and the locked-memory limit that it counts against.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::{fmt, io, ptr};
 
@@ -73,7 +74,7 @@ pub struct Region {
 
 impl Region {
     /// With no right to write in `access`, the memory may be read-only.
-    pub fn new(port: &Arc<Port>, memory: Span, access: Access) -> Result<Self, PinError> {
+    pub fn new(port: &Arc<Port>, memory: Range<usize>, access: Access) -> Result<Self, PinError> {
         use ibv_access_flags as Flag;
         let written = Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC;
         // On iWARP the answer to a read arrives as a remote write.
@@ -89,7 +90,7 @@ impl Region {
             flags.iter().filter(|it| access.intersects(it.0)).fold(0, |all, it| all | it.1.0);
         // SAFETY: the kernel checks the range, and holds its pages while it is registered.
         let raw = unsafe {
-            ibv_reg_mr(port.domain.raw(), memory.start().cast(), memory.len(), flags as _)
+            ibv_reg_mr(port.domain.raw(), memory.start as *mut _, memory.len(), flags as _)
         };
         let handle = Handle::new("ibv_reg_mr", raw)
             .map_err(|cause| PinError { need: memory.len(), cause })?;
@@ -152,7 +153,8 @@ impl Buffers {
             libc::madvise(start, need, libc::MADV_DONTFORK);
             Span::new(start.cast(), need)
         });
-        let region = Region::new(port, mapping.0, remote | Access::LOCAL_WRITE)?;
+        let region =
+            Region::new(port, start.addr()..start.addr() + need, remote | Access::LOCAL_WRITE)?;
         Ok(Self { region, mapping, size, count })
     }
 

@@ -4,6 +4,7 @@
 //! named by [`Span`](crate::link::Span), whose maker vouches for it until the work completes.
 //! libibverbs is thread-safe, so every object may be shared with a private thread.
 
+mod cm;
 mod completion;
 mod device;
 mod event;
@@ -16,6 +17,7 @@ mod work;
 use std::io;
 use std::ptr::NonNull;
 
+pub use cm::{CM_DATA_BYTES, CmChannel, CmEvent, CmId};
 pub use completion::{Completion, Completions, Cq, Status};
 pub use device::{Caps, Port};
 pub use event::Event;

@@ -10,7 +10,7 @@ use rdma_sys::*;
 use super::{Blank, Cq, Fabric, Handle, Port, PortRecord, Receive, Result, Work, check};
 
 /// How packets travel to a peer.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Path {
     pub pkey_index: u16,
     pub service_level: u8,
@@ -130,7 +130,8 @@ pub struct Qp {
     number: u32,
     sizes: QpSizes,
     port: Arc<Port>,
-    _queues: (Arc<Cq>, Arc<Cq>, Option<Arc<Srq>>),
+    srq: Option<Arc<Srq>>,
+    _cqs: [Arc<Cq>; 2],
 }
 
 impl Qp {
@@ -199,8 +200,8 @@ impl Qp {
         };
         // SAFETY: the call succeeded.
         let number = unsafe { (*handle.raw()).qp_num };
-        let _queues = (send_cq.clone(), receive_cq.clone(), srq.cloned());
-        Ok(Self { handle, number, sizes, port: port.clone(), _queues })
+        let _cqs = [send_cq.clone(), receive_cq.clone()];
+        Ok(Self { handle, number, sizes, port: port.clone(), srq: srq.cloned(), _cqs })
     }
 
     #[inline(always)]
@@ -295,9 +296,16 @@ impl Qp {
         unsafe { ibv_query_qp_data_in_order(self.handle.raw(), write, 0) == 1 }
     }
 
-    pub(super) fn enter(&self, state: u32, attr: &mut ibv_qp_attr, mask: Mask) -> Result<()> {
+    pub(super) fn shares_receives(&self) -> bool {
+        self.srq.is_some()
+    }
+
+    fn enter(&self, state: u32, attr: &mut ibv_qp_attr, mask: Mask) -> Result<()> {
         attr.qp_state = state;
-        let mask = (mask | Mask::IBV_QP_STATE).0 as _;
+        self.modify(attr, (mask | Mask::IBV_QP_STATE).0 as _)
+    }
+
+    pub(super) fn modify(&self, attr: &mut ibv_qp_attr, mask: i32) -> Result<()> {
         // SAFETY: the queue pair is live.
         check("ibv_modify_qp", unsafe { ibv_modify_qp(self.handle.raw(), attr, mask) })
     }

@@ -4,6 +4,7 @@
 pub mod harness;
 
 mod lab;
+mod mvapi;
 mod mx;
 mod ofud;
 mod tcp;
@@ -11,6 +12,7 @@ mod tcp;
 fn main() {
     let areas = [
         lab::trials, // one line for each file
+        mvapi::trials,
         ofud::trials,
         mx::trials,
         tcp::trials,

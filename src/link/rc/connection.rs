@@ -1,0 +1,213 @@
+//! One queue pair to one peer, and the port's resources that such queue pairs are made from.
+
+#![forbid(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use super::plan::Plan;
+use super::receive::Incoming;
+use super::ring::{RemoteRing, Ring};
+use super::send::SendQueue;
+use super::wire::{Hello, Place};
+use crate::link::{Access, PeerId};
+use crate::proto::credit::Flow;
+use crate::proto::switchboard::Serial;
+use crate::verbs::{self, Buffers, Cq, Port, Qp, QpSizes, Receive, Srq};
+
+/// A work request's id: its connection's serial, what it is, and a number.
+#[derive(Clone, Copy)]
+pub struct WorkId(pub u64);
+
+impl WorkId {
+    pub const NUMBER: u32 = (1 << 30) - 1;
+    pub const SEND: u32 = 0;
+    pub const OWN_RECEIVE: u32 = 1;
+    /// Plus the lane. Such a receive has no serial.
+    pub const SHARED_RECEIVE: u32 = 2;
+
+    #[inline(always)]
+    pub fn pack(serial: Serial, what: u32, number: u32) -> u64 {
+        u64::from(serial) << 32 | u64::from(what << 30 | number & Self::NUMBER)
+    }
+
+    #[inline(always)]
+    pub fn unpack(self) -> (Serial, u32, u32) {
+        ((self.0 >> 32) as u32, self.0 as u32 >> 30, self.0 as u32 & Self::NUMBER)
+    }
+}
+
+/// What a port's MPI threads and its dialer both use.
+pub struct Common {
+    pub port: Arc<Port>,
+    pub plan: Plan,
+    pub srqs: Option<[Arc<Srq>; 2]>,
+    /// Zero bytes, which fences read and a caller's first packet is made of.
+    pub zeros: Buffers,
+}
+
+/// A completion queue and its entries that no queue pair has claimed.
+pub struct SharedCq {
+    pub cq: Arc<Cq>,
+    size: u32,
+    free: AtomicU32,
+}
+
+/// Entries claimed in a completion queue, so that it cannot overrun.
+pub struct Claim {
+    pub queue: Arc<SharedCq>,
+    entries: u32,
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.queue.free.fetch_add(self.entries, Ordering::Relaxed);
+    }
+}
+
+/// A port's completion queues. Not every device can resize one, so they are added instead.
+#[derive(Default)]
+pub struct Cqs(Vec<Arc<SharedCq>>);
+
+impl Cqs {
+    fn claim(&mut self, common: &Common, entries: u32) -> verbs::Result<Claim> {
+        let roomy = self.0.iter().position(|it| it.free.load(Ordering::Relaxed) >= entries);
+        if roomy.is_none() {
+            let shared: u32 = common.plan.lanes.iter().map(|lane| lane.shared[2]).sum();
+            let size =
+                self.0.last().map_or(common.plan.first_cq, |last| last.size.saturating_mul(2));
+            let size = size.min(common.port.caps.max_cqe).max(shared + entries);
+            let cq = Cq::new(&common.port, size)?;
+            self.0.push(Arc::new(SharedCq { cq, size, free: AtomicU32::new(size - shared) }));
+        }
+        let queue = self.0[roomy.unwrap_or(self.0.len() - 1)].clone();
+        queue.free.fetch_sub(entries, Ordering::Relaxed);
+        Ok(Claim { queue, entries })
+    }
+}
+
+/// A queue pair with its receive buffers, as the dialer makes it.
+pub struct Endpoint {
+    pub qp: Qp,
+    pub buffers: Option<Buffers>,
+    pub claim: Claim,
+    pub serial: Serial,
+    pub lane: usize,
+}
+
+impl Endpoint {
+    pub fn new(
+        common: &Common,
+        cqs: &mut Cqs,
+        serial: Serial,
+        lane: usize,
+    ) -> Result<Self, String> {
+        let Common { port, plan, srqs, .. } = common;
+        let (receives, size) = (plan.lanes[lane].receives, plan.lanes[lane].buffer_size);
+        let own = || Buffers::new(port, receives as usize, size, Access::empty());
+        let buffers = srqs.is_none().then(own).transpose().map_err(|error| error.to_string())?;
+        let sizes = QpSizes { sends: plan.sends, receives, send_parts: 1, inline: plan.inline };
+        let made = cqs.claim(common, plan.sends + receives).and_then(|claim| {
+            let srq = srqs.as_ref().map(|srqs| &srqs[lane]);
+            Ok((Qp::reliable(port, &claim.queue.cq, srq, sizes)?, claim))
+        });
+        let (qp, claim) = made.map_err(|error| {
+            format!("{error}; the device or `ulimit -l` allows no more queue pairs, so try ofud")
+        })?;
+        Ok(Self { qp, buffers, claim, serial, lane })
+    }
+
+    #[inline(always)]
+    pub fn receive(&self, buffers: &Buffers, index: u32) -> Receive {
+        let id = WorkId::pack(self.serial, WorkId::OWN_RECEIVE, index);
+        Receive::new(id, buffers.sge(index as usize, buffers.size()))
+    }
+
+    pub fn post_all_receives(&self) -> verbs::Result<()> {
+        let Some(buffers) = &self.buffers else { return Ok(()) };
+        let all = (0..buffers.count() as u32).map(|index| self.receive(buffers, index));
+        self.qp.post_receives(&mut all.collect::<Vec<_>>())
+    }
+}
+
+/// Why a connection is over.
+pub enum Ending {
+    /// The adapter or the connection manager only said that it is.
+    Vague(String),
+    Explained(String),
+}
+
+pub struct Connection {
+    pub end: Endpoint,
+    pub peer: PeerId,
+    pub flow: Flow,
+    pub sends: SendQueue,
+    /// The most bytes in a packet that this side sends.
+    pub packet_size: usize,
+    pub fence: Place,
+    /// The callee sends nothing before the caller's first packet, as iWARP demands. That packet
+    /// also shows that the caller is ready to receive.
+    pub opened: bool,
+    pub ending: Option<Ending>,
+    /// Whether it is on the list of connections that may have something to send.
+    pub touched: bool,
+    /// Whether something waits for a credit or a token.
+    pub waiting: bool,
+    pub said_farewell: bool,
+    /// Packets that wait for the sink, or that it holds.
+    pub lent: u32,
+    pub unposted: Vec<Receive>,
+    pub incoming: Incoming,
+    pub short_messages: u32,
+    pub ring: Option<Ring>,
+    pub ring_unannounced: bool,
+    pub remote_ring: RemoteRing,
+}
+
+impl Connection {
+    pub fn new(plan: &Plan, end: Endpoint, peer: PeerId, hello: &Hello, called: bool) -> Self {
+        let lane = &plan.lanes[end.lane];
+        let depth =
+            plan.sends.min(if hello.receives == 0 { plan.sends_to_shared } else { u32::MAX });
+        Self {
+            peer,
+            flow: Flow::new(lane.window, hello.receives.into()),
+            sends: SendQueue {
+                depth,
+                inline: end.qp.sizes().inline as usize,
+                // The caller's first packet is request 0.
+                posted: called.into(),
+                completed: 0,
+                unsignalled: called.into(),
+                reads_left: plan.tuning.reads_out.min(hello.reads_in).into(),
+                pending: VecDeque::with_capacity(depth as usize),
+            },
+            packet_size: lane.buffer_size.min(hello.buffer_size.get() as usize),
+            fence: hello.fence,
+            opened: called,
+            ending: None,
+            touched: false,
+            waiting: false,
+            said_farewell: false,
+            lent: 0,
+            unposted: Vec::with_capacity(lane.receives as usize),
+            incoming: Incoming::Nothing,
+            short_messages: 0,
+            ring: None,
+            ring_unannounced: false,
+            remote_ring: RemoteRing::default(),
+            end,
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_usable(&self) -> bool {
+        self.opened && self.ending.is_none()
+    }
+
+    pub fn pinned(&self) -> usize {
+        self.end.buffers.as_ref().map_or(0, Buffers::pinned)
+            + self.ring.as_ref().map_or(0, Ring::pinned)
+    }
+}

@@ -1,0 +1,157 @@
+/* What only an RDMA transport can get wrong, between two ranks. Prints "done" if all was right.
+ *
+ *   remapped       buffers whose pages change between messages, or cannot be written
+ *   reused COUNT   COUNT buffers of 256 KiB, each sent four times
+ *   long MIB       one message of that length
+ *   unattended     rank 0's first send must complete while rank 1 stays out of MPI
+ *   stopped SECS   rank 1 is stopped for that long while rank 0 first sends to it
+ *   cut COMMAND    the shell command runs between messages, which then go on for ever */
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <mpi.h>
+#include <signal.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { SIZE = 256 << 10 };
+static int rank;
+static uint64_t serial;
+
+static void require(int condition, const char *what)
+{
+    if (!condition) {
+        fprintf(stderr, "rdma: rank %d: %s\n", rank, what);
+        MPI_Abort(MPI_COMM_WORLD, 1);
+    }
+}
+
+/* Gives rank 0's buffer contents that no earlier message had. */
+static void fill(uint64_t *words, size_t size)
+{
+    serial++;
+    for (size_t i = 0; rank == 0 && i < size / 8; i++)
+        words[i] = serial << 40 | i;
+}
+
+static void deliver(uint64_t *words, size_t size, const char *what)
+{
+    if (rank == 0)
+        MPI_Send(words, size, MPI_BYTE, 1, 0, MPI_COMM_WORLD);
+    else
+        MPI_Recv(words, size, MPI_BYTE, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    for (size_t i = 0; rank == 1 && i < size / 8; i++)
+        require(words[i] == (serial << 40 | i), what);
+}
+
+static void pass(void *buffer, size_t size, const char *what)
+{
+    fill(buffer, size);
+    deliver(buffer, size, what);
+}
+
+static char *map(void *at, size_t size)
+{
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | (at ? MAP_FIXED : 0);
+    char *start = mmap(at, size, PROT_READ | PROT_WRITE, flags, -1, 0);
+    require(start != MAP_FAILED, "mmap failed");
+    return start;
+}
+
+static void remapped(void)
+{
+    char *buffer = map(NULL, SIZE), *other = map(NULL, SIZE);
+    pass(buffer, SIZE, "wrong data at first");
+    pass(other, SIZE, "wrong data at first");
+    require(!munmap(buffer + SIZE / 2, SIZE / 4), "munmap failed");
+    map(buffer + SIZE / 2, SIZE / 4);
+    pass(buffer, SIZE, "wrong data after munmap");
+    require(!madvise(buffer, SIZE, MADV_DONTNEED), "madvise failed");
+    pass(buffer, SIZE, "wrong data after madvise");
+    require(mremap(other, SIZE, SIZE, MREMAP_MAYMOVE | MREMAP_FIXED, buffer) == buffer, "mremap failed");
+    pass(buffer, SIZE, "wrong data after mremap onto a buffer");
+    pass(map(other, SIZE), SIZE, "wrong data after mremap away from a buffer");
+    pass(map(buffer, SIZE), SIZE, "wrong data after mmap over a buffer");
+
+    char *block = NULL;
+    for (int i = 0; i < 12; i++) {
+        size_t size = SIZE << i % 3;
+        pass(block = realloc(block, size), size, "wrong data after realloc");
+        if (i % 4 == 3)
+            free(block), block = NULL;
+    }
+
+    pid_t child = fork();
+    require(child >= 0, "fork failed");
+    if (child == 0)
+        for (;;)
+            pause();
+    pass(buffer, SIZE, "wrong data after fork");
+    require(!kill(child, SIGKILL) && waitpid(child, NULL, 0) == child, "the child is gone");
+
+    uint64_t *constant = (uint64_t *)map(NULL, SIZE);
+    fill(constant, SIZE);
+    require(rank == 1 || !mprotect(constant, SIZE, PROT_READ), "mprotect failed");
+    deliver(constant, SIZE, "wrong data from a read-only buffer");
+    require(!mprotect(constant, SIZE, PROT_READ | PROT_WRITE), "mprotect failed");
+    pass(constant, SIZE, "wrong data from a buffer that was read-only");
+}
+
+static void await_file(const char *name)
+{
+    while (access(name, F_OK))
+        usleep(20000);
+}
+
+static void make_file(const char *name)
+{
+    require(!close(creat(name, 0600)), "cannot make a file");
+}
+
+static void stop_for(int seconds)
+{
+    char command[128];
+    int pid = getpid();
+    snprintf(command, sizeof command, "kill -STOP %d; : >stopped; sleep %d; kill -CONT %d", pid, seconds, pid);
+    require(!system(command), "cannot stop");
+}
+
+int main(int argc, char **argv)
+{
+    uint64_t word;
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    require(argc > 1, "no arguments");
+    size_t number = argc > 2 ? atoi(argv[2]) : 0;
+    if (!strcmp(argv[1], "remapped")) {
+        remapped();
+    } else if (!strcmp(argv[1], "reused")) {
+        char *buffers = map(NULL, number * SIZE);
+        for (size_t i = 0; i < 4 * number; i++)
+            pass(buffers + i % number * SIZE, SIZE, "wrong data in a reused buffer");
+    } else if (!strcmp(argv[1], "long")) {
+        pass(map(NULL, number << 20), number << 20, "wrong data in a long message");
+    } else if (!strcmp(argv[1], "unattended")) {
+        if (rank == 1)
+            await_file("sent");
+        pass(&word, 8, "wrong data");
+        make_file("sent");
+    } else if (!strcmp(argv[1], "stopped")) {
+        rank == 1 ? stop_for(number) : await_file("stopped");
+        pass(&word, 8, "wrong data");
+    } else {
+        require(argc == 3 && !strcmp(argv[1], "cut"), "bad arguments");
+        MPI_Barrier(MPI_COMM_WORLD);
+        require(rank == 1 || !system(argv[2]), "cannot cut the link");
+        for (;;)
+            pass(&word, 8, "wrong data");
+    }
+    MPI_Finalize();
+    if (rank == 1)
+        puts("done");
+    return 0;
+}
