@@ -3,11 +3,15 @@
 
 #include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "layout.h"
 #include "ompi/proc/proc.h"
 #include "opal/mca/base/mca_base_pvar.h"
 #include "opal/mca/memory/base/base.h"
+#include "opal/mca/patcher/patcher.h"
 #include "opal/memoryhooks/memory.h"
 #include "opal/runtime/opal_params.h"
 #include "opal/runtime/opal_progress.h"
@@ -147,6 +151,20 @@ static void released(void *start, size_t size, void *watcher, bool from_allocato
     ((void (*)(size_t, size_t))watcher)((size_t)start, size);
 }
 
+/* Takes the place of Open MPI's hook, which misses the pages that MREMAP_FIXED lands on. */
+static void *remap(void *start, size_t size, size_t new_size, int flags, void *target)
+{
+    OPAL_PATCHER_BEGIN;
+    opal_mem_hooks_release_hook(start, size, true);
+    if (flags & MREMAP_FIXED)
+        opal_mem_hooks_release_hook(target, new_size, true);
+    else
+        target = NULL;
+    void *moved = (void *)syscall(SYS_mremap, start, size, new_size, flags, target);
+    OPAL_PATCHER_END;
+    return moved;
+}
+
 static bool watch_memory(void (*watcher)(size_t, size_t))
 {
     const int needed = OPAL_MEMORY_FREE_SUPPORT | OPAL_MEMORY_MUNMAP_SUPPORT;
@@ -154,6 +172,9 @@ static bool watch_memory(void (*watcher)(size_t, size_t))
         || (opal_mem_hooks_support_level() & needed) != needed)
         return false;
     int status = opal_mem_hooks_register_release(released, (void *)watcher);
+    uintptr_t replaced;
+    if (status == OPAL_SUCCESS && opal_patcher->patch_symbol)
+        status = opal_patcher->patch_symbol("mremap", (uintptr_t)remap, &replaced);
     return status == OPAL_SUCCESS || status == OPAL_EXISTS;
 }
 
