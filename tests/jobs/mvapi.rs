@@ -37,7 +37,7 @@ fn with(job: Job, settings: Settings) -> Job {
 
 /// Every rank uses both devices, each of which talks to itself. A guest may stall for seconds.
 fn two_ports() -> Job {
-    with(Job::new(Mvapi).limit(300), &[("ib_retry_count", "7")])
+    with(Job::new(Mvapi).mca("pml", "ob1").limit(300), &[("ib_retry_count", "7")])
 }
 
 fn one_port() -> Job {
