@@ -76,13 +76,15 @@ deps:
 	scripts/deps test
 
 lint:
-	$(CARGO) fmt --check
+	$(CARGO) fmt --check -p ferrule -p ferrule-bench
+	$(CARGO) clippy -p ferrule-bench --all-targets -- -D warnings
 	$(CARGO) clippy --all-targets -- -D warnings
 	$(CARGO) clippy --no-default-features --features system-portals -- -D warnings
 	grep -rlE '^#!.*\b(ba)?sh\b' .ci bench scripts tests | xargs shellcheck
 
 unit:
 	$(CARGO) test --lib --test loom
+	$(CARGO) test -p ferrule-bench
 
 # For daily work: about a minute.
 quick:
@@ -103,3 +105,5 @@ soak:
 
 clean:
 	rm -rf target
+
+include mk/bench.mk

@@ -1,0 +1,80 @@
+//! Where a job's ranks are: on this host, or on hosts made of namespaces.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+
+use anyhow::{Context, Result, bail};
+use serde::{Deserialize, Serialize};
+
+use crate::in_checkout;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Place {
+    Shm,
+    Tcp,
+}
+
+impl Place {
+    /// Also the name of the Ferrule link that has to carry the traffic.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Shm => "shm",
+            Self::Tcp => "tcp",
+        }
+    }
+
+    pub fn title(self) -> &'static str {
+        match self {
+            Self::Shm => "shared memory",
+            Self::Tcp => "TCP between hosts",
+        }
+    }
+}
+
+/// The hosts of `bench/hosts`, kept up for many jobs by a process that waits on the first one.
+pub struct Network {
+    holder: Child,
+    /// What tells `mpirun` how to reach the other hosts.
+    environment: Vec<String>,
+    hosts: usize,
+}
+
+impl Network {
+    pub fn new(hosts: usize) -> Result<Self> {
+        let mut holder = Command::new(in_checkout("bench/hosts"))
+            .arg(hosts.to_string())
+            .args(["sh", "-c", "env | grep '_MCA_plm_'; echo up; exec cat"])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .context("cannot run bench/hosts")?;
+        let lines = BufReader::new(holder.stdout.take().context("no pipe")?).lines();
+        let mut network = Self { holder, environment: Vec::new(), hosts };
+        for line in lines {
+            match line? {
+                line if line == "up" => return Ok(network),
+                setting => network.environment.push(setting),
+            }
+        }
+        bail!("cannot make {hosts} hosts out of namespaces here; use --places shm")
+    }
+
+    /// What goes before a command to run it on the first host.
+    pub fn prefix(&self) -> Vec<String> {
+        let enter = format!("nsenter -t {} --net --mount --uts --ipc env", self.holder.id());
+        enter.split(' ').map(String::from).chain(self.environment.iter().cloned()).collect()
+    }
+
+    /// The argument of `--host`, for one rank on each.
+    pub fn host_list(&self) -> String {
+        (3..=self.hosts).fold("a,b".into(), |list, n| format!("{list},h{n}"))
+    }
+}
+
+impl Drop for Network {
+    fn drop(&mut self) {
+        // This closes its standard input, at which it ends.
+        let _ = self.holder.wait();
+    }
+}
