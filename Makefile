@@ -9,11 +9,17 @@ VERBS ?= 1
 # The prefix of a Portals 4 library, to build the MTL's system provider against.
 PORTALS4 ?=
 export override PORTALS4 := $(abspath $(PORTALS4))
+# Open MPI's source tree or archive, for an installation that lacks its internal headers.
+OMPI_SOURCE ?=
 
 OMPI_VERSION := $(shell $(MPICC) --showme:version 2>/dev/null | sed -n 's/.*Open MPI \([0-9.]*\).*/\1/p')
-# Open MPI 5's headers include those of PMIx, which its compiler wrapper may not list.
-OMPI_INCLUDES ?= $(shell $(MPICC) --showme:incdirs) \
-	$(if $(filter 5.%,$(OMPI_VERSION)),$(shell pkg-config --variable=includedir pmix 2>/dev/null))
+# Worked out once, and only if a target needs it: the script may have to fetch headers.
+OMPI_INCLUDES ?= $(eval OMPI_INCLUDES := $(shell MPICC='$(MPICC)' OMPI_SOURCE='$(OMPI_SOURCE)' \
+	scripts/ompi-headers))$(or $(OMPI_INCLUDES),$(error cannot build for $(MPICC)))
+# conda's wrapper names a compiler that is a package of its own.
+ifeq ($(shell command -v $(firstword $(shell $(MPICC) --showme:command 2>/dev/null) true)),)
+export OMPI_CC := $(CC)
+endif
 # Where the library and the shims for this Open MPI go.
 OUT ?= target/ompi-$(OMPI_VERSION)
 
@@ -43,10 +49,14 @@ build: lib shims
 lib: $(OUT)/libferrule.so
 shims: $(SHIMS)
 
-# Changes only when the settings do, so that they rebuild the library.
-$(OUT)/settings: FORCE
+# `make shims` alone leaves the library as it is, so that it can run where there is no Rust.
+SHIMS_ALONE := $(filter shims,$(MAKECMDGOALS))
+
+# Changes only when the settings or Open MPI's configuration do, so that they cause a rebuild.
+$(OUT)/settings: $(if $(SHIMS_ALONE),,FORCE)
 	@mkdir -p $(OUT)
-	@settings='$(PROFILE) $(VERBS) $(PORTALS4) $(OMPI_INCLUDES)'; \
+	@settings='$(PROFILE) $(VERBS) $(PORTALS4) $(OMPI_INCLUDES) '$$(cat /dev/null \
+		$(wildcard $(OMPI_INCLUDES:%=%/opal_config.h)) | cksum); \
 	[ "$$settings" = "$$(cat $@ 2>/dev/null)" ] || echo "$$settings" >$@
 
 $(OUT)/libferrule.so: $(RUST_SOURCES) $(OUT)/settings
@@ -54,8 +64,7 @@ $(OUT)/libferrule.so: $(RUST_SOURCES) $(OUT)/settings
 		$(FEATURES) -- $(LIB_LDFLAGS)
 	cp $(CARGO_TARGET_DIR)/$(PROFILE)/libferrule.so $@.new && mv $@.new $@
 
-# `make shims` alone leaves the library as it is, so that it can run where there is no Rust.
-SHIM_NEEDS = $(SHIM_SOURCES) $(SHIM_HEADERS) | $(if $(filter shims,$(MAKECMDGOALS)),,lib)
+SHIM_NEEDS = $(SHIM_SOURCES) $(SHIM_HEADERS) $(OUT)/settings$(if $(SHIMS_ALONE),, | lib)
 
 BUILD_SHIM = $(MPICC) $(SHIM_CFLAGS) -DCOMPONENT=$* $< $(SHIM_SOURCES) -o $@.new $(SHIM_LDFLAGS) \
 	&& mv $@.new $@
@@ -80,7 +89,7 @@ lint:
 	$(CARGO) clippy -p ferrule-bench --all-targets -- -D warnings
 	$(CARGO) clippy --all-targets -- -D warnings
 	$(CARGO) clippy --no-default-features --features system-portals -- -D warnings
-	grep -rlE '^#!.*\b(ba)?sh\b' .ci bench scripts tests | xargs shellcheck
+	grep -rlE '^#!.*\b(ba)?sh\b' .ci bench scripts tests | xargs shellcheck -x
 
 unit:
 	$(CARGO) test --lib --test loom
