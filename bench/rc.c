@@ -1,0 +1,174 @@
+/* Two ranks on one Soft-RoCE device: MPI beside bare RC verbs, in alternating rounds.
+ * Prints "name value" lines. x86-64 only, as it counts instructions by single-stepping. */
+#include <infiniband/verbs.h>
+#include <mpi.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+#include <x86intrin.h>
+
+enum { ROUNDS = 15, TRIPS = 400, WINDOW = 4, MIB = 1 << 20, STEPPED = 33, IPV4_GID = 1 };
+#define NEED(condition) ((condition) ? (void)0 : (perror(#condition), exit(1)))
+#define WORLD MPI_COMM_WORLD
+
+static int rank, peer;
+static char *memory;
+static struct ibv_cq *cq;
+static struct ibv_qp *qp;
+static struct ibv_mr *mr;
+static struct { uint64_t address; uint32_t qp, rkey; } own, far;
+
+static void mpi_send(int size) { MPI_Send(memory, size, MPI_BYTE, peer, 1, WORLD); }
+static void mpi_receive(int size) { MPI_Recv(memory, size, MPI_BYTE, peer, 1, WORLD, MPI_STATUS_IGNORE); }
+
+static void mpi_stream(void) {
+    MPI_Request requests[WINDOW];
+    for (int i = 0; i < WINDOW; i++) {
+        if (rank == 0) MPI_Isend(memory + i * MIB, MIB, MPI_BYTE, peer, 2, WORLD, requests + i);
+        else MPI_Irecv(memory + i * MIB, MIB, MPI_BYTE, peer, 2, WORLD, requests + i);
+    }
+    MPI_Waitall(WINDOW, requests, MPI_STATUSES_IGNORE);
+    rank ? mpi_send(0) : mpi_receive(0);
+}
+
+static void bare_post(enum ibv_wr_opcode opcode, int offset, int size) {
+    static unsigned count;
+    struct ibv_sge sge = {(uintptr_t)memory + offset, size, mr->lkey};
+    struct ibv_send_wr *bad, request = {.sg_list = &sge, .num_sge = 1, .opcode = opcode};
+    request.send_flags = (size <= 64 ? IBV_SEND_INLINE : 0) | (++count % 32 ? 0 : IBV_SEND_SIGNALED);
+    request.wr.rdma.remote_addr = far.address + offset, request.wr.rdma.rkey = far.rkey;
+    NEED(!ibv_post_send(qp, &request, &bad));
+}
+
+static void bare_offer(void) {
+    struct ibv_sge sge = {(uintptr_t)memory, 64, mr->lkey};
+    struct ibv_recv_wr *bad, request = {.sg_list = &sge, .num_sge = 1};
+    NEED(!ibv_post_recv(qp, &request, &bad));
+}
+
+static void bare_send(int size) { bare_post(IBV_WR_SEND, 0, size); }
+
+static void bare_receive(int size) {
+    struct ibv_wc done;
+    while (ibv_poll_cq(cq, 1, &done) != 1 || (!done.status && done.opcode != IBV_WC_RECV)) {}
+    NEED(!done.status && (int)done.byte_len == size);
+    bare_offer();
+}
+
+static void bare_stream(void) {
+    for (int i = 0; rank == 0 && i < WINDOW; i++) bare_post(IBV_WR_RDMA_WRITE, i * MIB, MIB);
+    if (rank == 0) bare_send(8), bare_receive(8);
+    else bare_receive(8), bare_send(8);
+}
+
+static void bare_connect(void) {
+    struct ibv_device **devices = ibv_get_device_list(NULL);
+    struct ibv_context *context;
+    struct ibv_pd *pd;
+    int rights = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
+    NEED(devices && *devices && (context = ibv_open_device(*devices)) && (pd = ibv_alloc_pd(context)));
+    NEED((cq = ibv_create_cq(context, 256, NULL, NULL, 0)) && (mr = ibv_reg_mr(pd, memory, WINDOW * MIB, rights)));
+    struct ibv_qp_init_attr init = {.send_cq = cq, .recv_cq = cq, .cap = {128, 16, 1, 1, 64}, .qp_type = IBV_QPT_RC};
+    NEED(qp = ibv_create_qp(pd, &init));
+    own.address = (uintptr_t)memory, own.qp = qp->qp_num, own.rkey = mr->rkey;
+    MPI_Sendrecv(&own, sizeof own, MPI_BYTE, peer, 3, &far, sizeof far, MPI_BYTE, peer, 3, WORLD, MPI_STATUS_IGNORE);
+    struct ibv_qp_attr to = {
+        .qp_state = IBV_QPS_INIT, .port_num = 1, .qp_access_flags = rights, .path_mtu = IBV_MTU_4096,
+        .dest_qp_num = far.qp, .min_rnr_timer = 12, .timeout = 18, .retry_cnt = 7, .rnr_retry = 7,
+        .ah_attr = {.is_global = 1, .port_num = 1, .grh = {.sgid_index = IPV4_GID, .hop_limit = 1}}};
+    NEED(!ibv_query_gid(context, 1, IPV4_GID, &to.ah_attr.grh.dgid));
+    NEED(!ibv_modify_qp(qp, &to, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
+    for (int i = 0; i < 16; i++) bare_offer();
+    to.qp_state = IBV_QPS_RTR;
+    NEED(!ibv_modify_qp(qp, &to, IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN
+                                     | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER));
+    to.qp_state = IBV_QPS_RTS;
+    NEED(!ibv_modify_qp(qp, &to, IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT
+                                     | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC));
+    MPI_Barrier(WORLD);
+}
+
+static const struct way { void (*send)(int), (*receive)(int), (*stream)(void); const char *prefix; } ways[] = {
+    {mpi_send, mpi_receive, mpi_stream, ""}, {bare_send, bare_receive, bare_stream, "bare_"}};
+
+static double latency(const struct way *way) {
+    double start = MPI_Wtime();
+    for (int i = 0; i < TRIPS; i++) {
+        if (rank == 0) way->send(8), way->receive(8);
+        else way->receive(8), way->send(8);
+    }
+    return (MPI_Wtime() - start) / TRIPS / 2 * 1e6;
+}
+
+static double bandwidth(const struct way *way) {
+    double start = MPI_Wtime();
+    way->stream();
+    return WINDOW * MIB / (MPI_Wtime() - start) / 1e6;
+}
+
+static volatile long steps;
+static void on_step(int signal) { steps += signal == SIGTRAP; }
+
+/* User-space instructions of one call. The flags are pushed, so build with -mno-red-zone. */
+static double instructions(void (*call)(int)) {
+    enum { TRAP_FLAG = 0x100 };
+    steps = 0;
+    __writeeflags(__readeflags() | TRAP_FLAG);
+    call(8);
+    __writeeflags(__readeflags() & ~TRAP_FLAG);
+    return steps;
+}
+
+/* The number after `label` in a file of /proc/self. */
+static double figure(const char *path, const char *label) {
+    char text[4096] = "", *found;
+    FILE *file = fopen(path, "r");
+    NEED(file && fread(text, 1, sizeof text - 1, file) && !fclose(file) && (found = strstr(text, label)));
+    return atof(found + strlen(label));
+}
+
+static int ascending(const void *a, const void *b) {
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+/* Prints the median. */
+static void say(const char *prefix, const char *name, double *values, int count) {
+    qsort(values, count, sizeof *values, ascending);
+    if (rank == 0) printf("%s%s %.2f\n", prefix, name, values[count / 2]);
+}
+
+int main(int argc, char **argv) {
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(WORLD, &rank);
+    peer = 1 - rank;
+    NEED(memory = aligned_alloc(4096, WINDOW * MIB));
+    memset(memory, 1, WINDOW * MIB);
+
+    /* Soft-RoCE makes one write(2) for each post. */
+    double at_start = figure("/proc/self/status", "VmPin:");
+    latency(ways);
+    double for_peer = figure("/proc/self/status", "VmPin:") - at_start, posts = figure("/proc/self/io", "syscw:");
+    latency(ways);
+    posts = (figure("/proc/self/io", "syscw:") - posts) / TRIPS;
+    say("", "kib_pinned_at_start", &at_start, 1), say("", "kib_pinned_for_peer", &for_peer, 1);
+    say("", "posts_per_message", &posts, 1);
+
+    double lat[2][ROUNDS], rate[2][ROUNDS], sends[STEPPED], receives[STEPPED];
+    bare_connect();
+    for (int round = 0; round < ROUNDS; round++)
+        for (int way = 0; way < 2; way++) lat[way][round] = latency(ways + way), rate[way][round] = bandwidth(ways + way);
+    signal(SIGTRAP, on_step);
+    for (int way = 0; way < 2; way++) {
+        /* Each receive starts after its message has landed, so that no waiting is counted. */
+        for (int i = 0; i < STEPPED; i++) {
+            if (rank == 0) sends[i] = instructions(ways[way].send), usleep(20000), receives[i] = instructions(ways[way].receive);
+            else ways[way].receive(8), ways[way].send(8);
+        }
+        const char *prefix = ways[way].prefix;
+        say(prefix, "lat_8", lat[way], ROUNDS), say(prefix, "mbytes_1048576", rate[way], ROUNDS);
+        say(prefix, "instructions_send", sends, STEPPED), say(prefix, "instructions_receive", receives, STEPPED);
+    }
+    MPI_Finalize();
+}
