@@ -28,17 +28,14 @@ pub const COMPONENT: Component = Component {
 
 #[cfg(feature = "verbs")]
 pub(super) fn add_modules(setup: &mut Setup) -> Result<(), String> {
-    setup.add_ports(|link: &Rc| {
-        let [eager_limit, max_send_size] = link.packet_limits();
-        super::Tuning {
-            eager_limit,
-            max_send_size,
-            exclusivity: 1024,
-            latency: 4,
-            bandwidth: link.bandwidth(),
-            in_place: false,
-            pins: true,
-        }
+    setup.add_ports(|link: &Rc| super::Tuning {
+        eager_limit: 12_000,
+        max_send_size: link.fragment_size(),
+        exclusivity: 1024,
+        latency: 4,
+        bandwidth: link.bandwidth(),
+        in_place: false,
+        pins: true,
     })
 }
 

@@ -35,6 +35,11 @@ fn with(job: Job, settings: Settings) -> Job {
     settings.iter().fold(job, |job, (name, value)| job.mca(&format!("btl_mvapi_{name}"), value))
 }
 
+/// A burst does not fit in such queues, so the rest of it waits for its sender's next call.
+fn tiny(job: Job) -> Job {
+    with(job, TINY).args(&["--skip", "burst"])
+}
+
 /// Every rank uses both devices, each of which talks to itself. A guest may stall for seconds.
 fn two_ports() -> Job {
     with(Job::new(Mvapi).mca("pml", "ob1").limit(300), &[("ib_retry_count", "7")])
@@ -169,7 +174,7 @@ fn soft_roce() -> Guest {
             "mvapi::suite_with_shared_queues_and_no_ip",
             conforms(with(with(one_port().ranks(3), SHARED), NO_IP), "0.01"),
         )
-        .job("mvapi::suite_with_tiny_credits", conforms(with(one_port(), TINY), "0.01"))
+        .job("mvapi::suite_with_tiny_credits", conforms(tiny(one_port()), "0.01"))
         .job(
             "mvapi::suite_with_nothing_optional",
             conforms(with(one_port(), NOTHING_OPTIONAL), "0.01"),
@@ -214,7 +219,7 @@ fn soft_roce() -> Guest {
         let mut variants = vec![
             ("plain".to_owned(), two_ports()),
             ("shared_queues".into(), with(with(one_port(), SHARED), RINGS)),
-            ("tiny_credits".into(), with(one_port(), TINY)),
+            ("tiny_credits".into(), tiny(one_port())),
             ("loss_and_no_ip".into(), with(with(lossy(2), NO_IP), RINGS)),
             ("8_mib".into(), limited(one_port(), 8 << 20)),
         ];
@@ -230,6 +235,17 @@ fn soft_roce() -> Guest {
     guest.job("mvapi::a_port_that_is_down_is_reported", port_down())
 }
 
+/// iWARP has no datagrams and no atomics, and breaks a connection that finds no receive posted.
+fn soft_iwarp() -> Guest {
+    let job = || Job::new(Mvapi).mca("pml", "ob1").limit(1200);
+    let shared = with(job(), SHARED).says("cannot share receive queues");
+    Guest::new()
+        .siw()
+        .job("soak::mvapi::siw::suite", conforms(job().ranks(3), "0.02").args(&["--threads"]))
+        .job("soak::mvapi::siw::suite_with_tiny_credits", conforms(tiny(job()), "0.01"))
+        .job("soak::mvapi::siw::the_cache_follows_remapped_memory", rdma(shared, &["remapped"]))
+}
+
 pub fn trials() -> Vec<Trial> {
     let no_port =
         says_once(with(Job::new(Mvapi), &[("max_btls", "0")]), "mvapi: this host has no ");
@@ -240,5 +256,5 @@ pub fn trials() -> Vec<Trial> {
         rdma(unnamed, &["long", "1"]).trial("mvapi::it_says_nothing_unless_named"),
         both.program("rdma").fails_with("are both set").trial("mvapi::both_lists_are_refused"),
     ];
-    here.into_iter().chain(soft_roce().trials()).collect()
+    here.into_iter().chain(soft_roce().trials()).chain(soft_iwarp().trials()).collect()
 }

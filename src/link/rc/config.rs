@@ -17,26 +17,27 @@ crate::params! {
             "How connections are made: through rdma_cm, or by datagrams, which need no IP address";
         connect_timeout: u64 = "0", Number(0, MAX),
             "Seconds after which a peer that does not answer a first contact is lost; 0 is never";
-        eager_buffer_size: usize = "8k", Size(1024, 1 << 20),
+        eager_buffer_size: usize = "4k", Size(1024, 1 << 20),
             "The buffers of the high-priority queue pair; longer frames take several";
         max_buffer_size: usize = "32k", Size(1024, 1 << 20),
             "The buffers of the low-priority queue pair";
-        rd_num: u32 = "32", Number(2, MAX),
-            "Receives posted for each peer, of which at most 255 are used; an eighth as many for \
+        rd_num: u32 = "128", Number(2, MAX),
+            "Receives posted for each peer, of which at most 255 are used; 1/32 as many for \
              the low-priority queue pair";
         rd_low: Option<u32> = "auto", Number(0, MAX),
             "Used receives are posted again when this many are left; auto is 7/8 of rd_num";
         rd_win: Option<u32> = "auto", Number(1, MAX),
             "Credits owed to a peer before a packet is sent just to return them, and at least a \
              third of rd_num; auto is half of rd_num";
-        sd_num: u32 = "64", Number(4, 4096), "Work requests in each send queue";
+        sd_num: u32 = "192", Number(4, 4096),
+            "Work requests in a high-priority send queue; a quarter as many in a low-priority one";
         use_srq: Option<bool> = "auto", Flag,
-            "Share receive queues among all peers; auto does so above 32 ranks, or when locked \
+            "Share receive queues among all peers; auto does so above 16 ranks, or when locked \
              memory is short";
         srq_rd_max: u32 = "1000", Number(4, MAX), "The most receives in a shared queue";
         srq_rd_per_peer: u32 = "16", Number(0, 4096),
             "Receives that a shared queue gains each time the number of peers doubles";
-        srq_sd_max: u32 = "32", Number(1, MAX),
+        srq_sd_max: u32 = "192", Number(1, MAX),
             "Work requests under way to one peer's shared queue; at least 4 are allowed";
         use_eager_rdma: bool = "1", Flag,
             "Let the busiest peers write short messages into a ring, if writes land in order";

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use super::plan::Plan;
+use super::plan::{Lane, Plan};
 use super::receive::Incoming;
 use super::ring::{RemoteRing, Ring};
 use super::send::SendQueue;
@@ -104,11 +104,11 @@ impl Endpoint {
         lane: usize,
     ) -> Result<Self, String> {
         let Common { port, plan, srqs, .. } = common;
-        let (receives, size) = (plan.lanes[lane].receives, plan.lanes[lane].buffer_size);
+        let Lane { sends, receives, buffer_size: size, .. } = plan.lanes[lane];
         let own = || Buffers::new(port, receives as usize, size, Access::empty());
         let buffers = srqs.is_none().then(own).transpose().map_err(|error| error.to_string())?;
-        let sizes = QpSizes { sends: plan.sends, receives, send_parts: 1, inline: plan.inline };
-        let made = cqs.claim(common, plan.sends + receives).and_then(|claim| {
+        let sizes = QpSizes { sends, receives, send_parts: 1, inline: plan.inline };
+        let made = cqs.claim(common, sends + receives).and_then(|claim| {
             let srq = srqs.as_ref().map(|srqs| &srqs[lane]);
             Ok((Qp::reliable(port, &claim.queue.cq, srq, sizes)?, claim))
         });
@@ -169,7 +169,7 @@ impl Connection {
     pub fn new(plan: &Plan, end: Endpoint, peer: PeerId, hello: &Hello, called: bool) -> Self {
         let lane = &plan.lanes[end.lane];
         let depth =
-            plan.sends.min(if hello.receives == 0 { plan.sends_to_shared } else { u32::MAX });
+            lane.sends.min(if hello.receives == 0 { plan.sends_to_shared } else { u32::MAX });
         Self {
             peer,
             flow: Flow::new(lane.window, hello.receives.into()),

@@ -29,7 +29,7 @@ use self::connection::Common;
 use self::dialer::Order;
 use self::receive::{Arrival, Piece};
 use self::state::{State, Step};
-use self::wire::{HEADER, Listing, kind};
+use self::wire::{HEADER, LOW, Listing, kind};
 use super::{
     Access, Atomics, Host, Label, Link, Open, Outgoing, PeerId, Pin, Shape, Sink, Span, Transfer,
 };
@@ -54,9 +54,9 @@ pub struct Rc {
 }
 
 impl Rc {
-    /// The longest ordinary message, and background message, that take one packet.
-    pub fn packet_limits(&self) -> [usize; 2] {
-        self.common.plan.lanes.map(|lane| lane.buffer_size - HEADER)
+    /// The longest background message that takes one packet.
+    pub fn fragment_size(&self) -> usize {
+        self.common.plan.lanes[LOW].buffer_size - HEADER
     }
 
     /// In Mbit/s.

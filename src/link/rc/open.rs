@@ -71,10 +71,10 @@ fn open_port(
     // The need is given as a limit that leaves this port enough.
     let plan = Plan::fit(config, caps, may_share, host.job_size(), budget)
         .map_err(|error| PinError { need: error.need * 8 / 3 + 8, ..error }.to_string())?;
-    if plan.tuning.reads_in == 0 || plan.tuning.reads_out == 0 || plan.sends < 4 {
+    if plan.tuning.reads_in == 0 || plan.tuning.reads_out == 0 || plan.lanes[0].sends < 4 {
         return Err("it lacks RDMA reads, or its queues are too short".into());
     }
-    let sizes = QpSizes { sends: plan.sends, receives: 1, send_parts: 1, inline: 0 };
+    let sizes = QpSizes { sends: 1, receives: 1, send_parts: 1, inline: 0 };
     let trial = Cq::new(&port, 1).and_then(|cq| Qp::reliable(&port, &cq, None, sizes));
     drop(trial.map_err(|error| format!("it makes no reliable connections: {error}"))?);
 

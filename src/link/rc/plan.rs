@@ -8,7 +8,8 @@ use crate::proto::credit::{SPARES, Window};
 use crate::verbs::{Buffers, Caps, Path, PinError, RcTuning};
 
 /// Jobs with more ranks share their receive queues.
-const MOST_UNSHARED: usize = 32;
+const MOST_UNSHARED: usize = 16;
+const MOST_CUTS: u32 = 12;
 const SMALLEST_BUFFER: usize = 1024;
 const LARGEST_SLOT: usize = 2048;
 /// Send buffers are added this many at a time, for each lane.
@@ -16,10 +17,11 @@ pub const SEND_BUFFERS: [usize; 2] = [16, 4];
 /// The most times that they are.
 const SEND_GROWTH: usize = 16;
 
-/// The receive side of one lane.
+/// The queues of one lane.
 #[derive(Clone, Copy, Debug)]
 pub struct Lane {
     pub buffer_size: usize,
+    pub sends: u32,
     pub window: Window,
     /// With the spares; 0 with a shared queue.
     pub receives: u32,
@@ -31,8 +33,7 @@ pub struct Lane {
 pub struct Plan {
     pub lanes: [Lane; 2],
     pub shared: bool,
-    pub sends: u32,
-    /// The cap on `sends` towards a shared queue.
+    /// The cap on a lane's `sends` towards a shared queue.
     pub sends_to_shared: u32,
     /// How many times send buffers may be added.
     pub send_growth: usize,
@@ -63,8 +64,8 @@ impl Plan {
                 let [own, shared] = [false, true].map(|shared| Self::new(config, caps, shared, 1));
                 ranks > MOST_UNSHARED || !fits(&own) && shared.need(ranks) < own.need(ranks)
             });
-        let smallest = Self::new(config, caps, shared, 12);
-        let mut plans = (0..12).map(|cuts| Self::new(config, caps, shared, cuts));
+        let smallest = Self::new(config, caps, shared, MOST_CUTS);
+        let mut plans = (0..MOST_CUTS).map(|cuts| Self::new(config, caps, shared, cuts));
         match plans.find(fits) {
             Some(plan) => Ok(plan),
             // Most programs talk to few of their ranks.
@@ -78,7 +79,7 @@ impl Plan {
         let fewer = |count: u32, least: u32| (count >> (cuts / 2)).max(least.min(count));
         let smaller = |size: usize| (size >> (cuts.saturating_sub(1) / 2)).max(SMALLEST_BUFFER);
         let deepest = caps.max_qp_wr.min(caps.max_cqe / 4);
-        let lane = |size: usize, part: u32, spares: u32| {
+        let lane = |size: usize, sends: u32, part: u32, spares: u32| {
             let asked = config.rd_num.min(255);
             let count = fewer((asked / part).max(2), 2).min(deepest.saturating_sub(spares)).max(1);
             let scaled =
@@ -93,19 +94,24 @@ impl Plan {
                 [count.max(4).min(most), fewer(config.srq_rd_per_peer.div_ceil(part), 1), most];
             Lane {
                 buffer_size: smaller(size).next_multiple_of(8),
+                sends: fewer(sends.max(4), 16).min(deepest),
                 window,
                 receives: if shared { 0 } else { count + spares },
                 shared: if shared { growth } else { [0; 3] },
             }
         };
         // Beside those for updates, one spare takes the farewell and one a ring's updates.
-        let high = lane(config.eager_buffer_size, 1, SPARES + 2);
-        let low = lane(config.max_buffer_size.max(config.eager_buffer_size), 8, SPARES + 1);
+        let high = lane(config.eager_buffer_size, config.sd_num, 1, SPARES + 2);
+        let low = lane(
+            config.max_buffer_size.max(config.eager_buffer_size),
+            config.sd_num / 4,
+            32,
+            SPARES + 1,
+        );
         let mtu: usize = config.ib_mtu.parse().expect("every choice is a number");
         Self {
             lanes: [high, low],
             shared,
-            sends: fewer(config.sd_num, 16).min(deepest),
             sends_to_shared: config.srq_sd_max.max(4),
             send_growth: if cuts == 0 { SEND_GROWTH } else { 1 + usize::from(cuts < 4) },
             inline: config.max_inline_data,
@@ -137,11 +143,11 @@ impl Plan {
 
     /// The most bytes that a port pins for itself when it talks to `peers` on both lanes.
     pub fn need(&self, peers: usize) -> usize {
-        // Adapters pin their queues too, at about these sizes.
-        let queue_pair = Buffers::footprint(self.sends as usize, self.inline as usize + 128);
+        // Adapters pin their queues too, at about the sizes assumed here.
         let completions = self.first_cq as usize * 64;
         let lane = |index: usize| {
             let lane = &self.lanes[index];
+            let queue_pair = Buffers::footprint(lane.sends as usize, self.inline as usize + 128);
             let buffers = |count| Buffers::footprint(count as usize, lane.buffer_size);
             buffers(SEND_BUFFERS[index] as u32) * self.send_growth
                 + buffers(lane.shared_receives(peers))
@@ -195,13 +201,13 @@ mod tests {
     #[test]
     fn a_shared_queue_grows_with_the_logarithm_of_the_peers() {
         let lane = fit(&CAPS, true, 1000, None).unwrap().lanes[HIGH];
-        assert_eq!([1, 2, 1024].map(|peers| lane.shared_receives(peers)), [32, 48, 192]);
+        assert_eq!([1, 2, 1024].map(|peers| lane.shared_receives(peers)), [128, 144, 288]);
     }
 
     #[test]
     fn queues_stay_within_a_small_devices_limits() {
         let plan = fit(&Caps { max_qp_wr: 8, max_cqe: 64, ..CAPS }, false, 2, None).unwrap();
-        assert!(plan.sends <= 8 && plan.first_cq <= 64 && plan.tuning.reads_out <= 8);
+        assert!(plan.lanes[HIGH].sends <= 8 && plan.first_cq <= 64 && plan.tuning.reads_out <= 8);
         assert!(plan.lanes.iter().all(|lane| lane.receives <= 8 && lane.window.receives > 0));
     }
 }

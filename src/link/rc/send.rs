@@ -21,6 +21,7 @@ use crate::verbs::{self, Buffers, PinError, Port, Sge, Work};
 
 /// The most work requests in one post.
 const CHAIN: usize = 16;
+const SIGNAL_EVERY: u32 = 32;
 
 /// What is left to do when a request completes.
 #[derive(Clone, Copy)]
@@ -137,7 +138,7 @@ impl Outbox {
         let id = WorkId::pack(to.end.serial, WorkId::SEND, sends.posted);
         sends.posted = sends.posted.wrapping_add(1);
         // Under half the queue is ever unsignalled, so that room for two always comes back.
-        let mut signal = signal || sends.unsignalled + 1 >= sends.depth / 2;
+        let mut signal = signal || sends.unsignalled + 1 >= (sends.depth / 2).min(SIGNAL_EVERY);
         if let Some(pending) = pending {
             signal |=
                 pending.buffer.is_some_and(|(pool, _)| self.pools[usize::from(pool)].is_low());

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use libtest_mimic::Arguments;
 
 use super::launch::Launch;
-use super::{Job, Problem, Result, Trial, in_checkout, require_program, trial};
+use super::{Job, Problem, Result, Trial, in_checkout, output_of, require_program, trial};
 
 const BOOT_SECONDS: u32 = 300;
 
@@ -17,6 +17,7 @@ const BOOT_SECONDS: u32 = 300;
 pub struct Guest {
     options: Vec<String>,
     setup: String,
+    siw: bool,
     jobs: Vec<(String, Job)>,
 }
 
@@ -40,6 +41,15 @@ impl Guest {
     pub fn setup(mut self, script: &str) -> Self {
         self.setup += &format!("{script}\n");
         self
+    }
+
+    /// Gives the guest one software iWARP device, `siw0`, in place of Soft-RoCE.
+    pub fn siw(self) -> Self {
+        Self { siw: true, ..self }.options(&["-n", "none"]).setup(
+            r#"modprobe -a crc32c_generic libcrc32c; insmod "$SIW"
+            ip link add veth0 mtu 9000 up type veth peer name veth1; ip link set veth1 up
+            ip addr add 10.77.0.1/24 dev veth0; rdma link add siw0 type siw netdev veth0"#,
+        )
     }
 
     pub fn job(mut self, name: impl Into<String>, job: Job) -> Self {
@@ -93,6 +103,12 @@ impl Guest {
         }
         let mut vm = Command::new(in_checkout("tests/lab/rdma-vm"));
         vm.current_dir(in_checkout("")).args(["-w", "-t", &limit.to_string()]);
+        if self.siw {
+            match output_of(&mut Command::new(in_checkout("tests/lab/siw"))) {
+                Ok(module) => vm.args(["-e", &format!("SIW={}", module.trim())]),
+                Err(why) => return format!("{why:?}"),
+            };
+        }
         vm.args(["-e", "XDG_CACHE_HOME"]).args(&self.options).args(["bash", "-c", &script]);
         match vm.output() {
             Ok(output) => String::from_utf8_lossy(&output.stderr).into_owned(),
