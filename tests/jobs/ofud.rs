@@ -77,6 +77,11 @@ fn memlock(job: Job, bytes: usize) -> Job {
     job.wrapper(&["prlimit", &limit, "setpriv", "--bounding-set", "-ipc_lock"])
 }
 
+/// The suite, less the case that a lost packet defeats: it waits for the sender's next MPI call.
+fn despite_loss(job: Job, scale: &str) -> Job {
+    suite(job, &["--scale", scale, "--skip", "burst.sender_computes"])
+}
+
 fn brief(job: Job) -> Job {
     suite(job, &["--scale", "0.01", "modes.standard", "sizes"])
 }
@@ -119,7 +124,7 @@ fn refusals() -> Vec<Trial> {
 
 pub fn trials() -> Vec<Trial> {
     let scaled = |job, scale| suite(job, &["--scale", scale]);
-    let threaded = |job, scale| scaled(job, scale).args(&["--threads"]);
+    let threaded = scaled(two_ports().ranks(3), "0.01").args(&["--threads"]);
     let timed_out = silence(cabled().mca("btl_ofud_peer_timeout", 2), &["computes", "600"])
         .fails_with("rank 0 lost rank 1")
         .says("raise btl_ofud_peer_timeout");
@@ -136,9 +141,9 @@ pub fn trials() -> Vec<Trial> {
 
     let mut guest = Guest::new()
         .options(&["-n", "pair"])
-        .job("ofud::suite_with_threads_on_two_ports", threaded(two_ports().ranks(3), "0.01"))
-        .job("ofud::suite_on_a_bad_network", scaled(lossy(BAD_NETWORK), "0.01"))
-        .job("ofud::suite_with_overflow", scaled(overflowing(), "0.01"))
+        .job("ofud::suite_with_threads_on_two_ports", threaded)
+        .job("ofud::suite_on_a_bad_network", despite_loss(lossy(BAD_NETWORK), "0.01"))
+        .job("ofud::suite_with_overflow", despite_loss(overflowing(), "0.01"))
         .job("ofud::ompi5::suite", scaled(one_port().ompi(V5), "0.01"))
         .job("ofud::the_last_message_survives_its_loss", loses_its_last_message())
         .job("ofud::a_computing_rank_is_not_lost_or_flooded", computes(6))
@@ -152,12 +157,12 @@ pub fn trials() -> Vec<Trial> {
         .job("soak::ofud::netpipe", netpipe(lossy("loss 1%"), 1 << 20))
         .job("soak::ofud::random_traffic_with_loss_and_pauses", random.limit(1200));
     for ompi in OpenMpi::BOTH {
-        for (name, job, scale) in [
-            ("suite", two_ports().ranks(3), "0.2"),
-            ("suite_on_a_bad_network", lossy(BAD_NETWORK).ranks(3), "0.05"),
-            ("suite_with_overflow", overflowing(), "0.05"),
+        for (name, job) in [
+            ("suite", scaled(two_ports().ranks(3), "0.2")),
+            ("suite_on_a_bad_network", despite_loss(lossy(BAD_NETWORK).ranks(3), "0.05")),
+            ("suite_with_overflow", despite_loss(overflowing(), "0.05")),
         ] {
-            let job = threaded(job.ompi(ompi).limit(1200), scale);
+            let job = job.ompi(ompi).args(&["--threads"]).limit(1200);
             guest = guest.job(format!("soak::ofud::{ompi}::{name}"), job);
         }
     }

@@ -17,7 +17,7 @@ params! {
         sd_num: usize = "128", Number(4, 1 << 20),
             "Send buffers for each port; lowered to fit the device and the locked-memory limit";
         rd_num: Option<usize> = "auto", Number(4, 1 << 20),
-            "Receive buffers for each port, lowered likewise; auto is 4 a rank, from 512 to 4096";
+            "Receive buffers for each port, lowered likewise; auto is 4 a rank, from 1024 to 4096";
         retry_min_us: u64 = "1000", Number(100, 1_000_000),
             "The fewest microseconds of silence before a packet is sent again";
         probe: bool = "1", Flag,
@@ -32,6 +32,6 @@ params! {
 impl Config {
     /// The receive buffers wanted in a job of `ranks`: two packets from each fill half of them.
     pub fn receives(&self, ranks: usize) -> usize {
-        self.rd_num.unwrap_or((4 * ranks).clamp(512, 4096))
+        self.rd_num.unwrap_or((4 * ranks).clamp(1024, 4096))
     }
 }

@@ -169,7 +169,8 @@ impl Flow {
     #[inline(always)]
     pub fn try_send(&mut self, frame: Parts, common: &mut Common, wire: &mut impl Wire) -> bool {
         let packets = frame.packets(self.path.mtu.into());
-        if !self.queue.is_empty() || !self.admits(packets, common) || !wire.has_room(packets) {
+        if !self.queue.is_empty() || !self.admits(packets, frame, common) || !wire.has_room(packets)
+        {
             return false;
         }
         let mut sent = None;
@@ -187,13 +188,14 @@ impl Flow {
     }
 
     #[inline(always)]
-    fn limit(&self, common: &Common) -> usize {
-        if common.pool.is_spent() { self.window.size().min(RATION) } else { self.window.size() }
+    fn limit(&self, frame: Parts, common: &Common) -> usize {
+        let size = self.window.size_for(frame.size());
+        if common.pool.is_spent() { size.min(RATION) } else { size }
     }
 
     #[inline(always)]
-    fn admits(&self, packets: usize, common: &Common) -> bool {
-        self.flight.travelling() + packets <= self.limit(common)
+    fn admits(&self, packets: usize, frame: Parts, common: &Common) -> bool {
+        self.flight.travelling() + packets <= self.limit(frame, common)
             && self.flight.len() + packets <= MAX_WINDOW
     }
 
@@ -205,12 +207,12 @@ impl Flow {
             }
             self.repeat(common, wire);
         }
-        while self.admits(1, common)
+        while self.queue.front().is_some_and(|frame| self.admits(1, Parts::of(frame), common))
             && let Some(frame) = self.queue.pop_front()
         {
             let (parts, mut sent) = (Parts::of(&frame), self.sent.take());
             while sent != Some(parts.body.len()) {
-                let admitted = self.admits(1, common);
+                let admitted = self.admits(1, parts, common);
                 if !admitted || !wire.has_room(1) {
                     self.sent = sent;
                     self.queue.push_front(frame);
@@ -237,7 +239,7 @@ impl Flow {
         let mut kind = frame.cut(sent, self.path.mtu.into(), &mut packet) as u8;
         // Two answers for each window keep it moving, and one of them may be lost.
         self.unasked = if self.flight.is_empty() { 1 } else { self.unasked + 1 };
-        if self.unasked >= (self.limit(common) / 2).max(2) {
+        if self.unasked >= (self.limit(frame, common) / 2).max(2) {
             kind |= URGENT;
             self.unasked = 0;
         }

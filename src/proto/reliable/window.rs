@@ -7,6 +7,7 @@
 pub const MAX_WINDOW: usize = u128::BITS as usize;
 const MIN_WINDOW: usize = 2;
 const FIRST_WINDOW: usize = 32;
+const SHORT: usize = 192;
 
 /// What a receiver offers each of `senders`. Half of the queue is left for acknowledgements and
 /// for those who send little.
@@ -35,9 +36,16 @@ impl Window {
         self.limit.min(self.offered)
     }
 
+    /// The window for a frame of `bytes`. Short ones fill the receiver's queue but hardly load the
+    /// fabric, so a burst of them can leave at once.
+    #[inline(always)]
+    pub fn size_for(&self, bytes: usize) -> usize {
+        if bytes <= SHORT { self.offered } else { self.size() }
+    }
+
     #[inline(always)]
     pub fn on_offer(&mut self, offer: u8) {
-        self.offered = usize::from(offer).max(MIN_WINDOW);
+        self.offered = usize::from(offer).clamp(MIN_WINDOW, MAX_WINDOW);
     }
 
     /// Doubles with each window acknowledged, or after a loss grows by two packets.
