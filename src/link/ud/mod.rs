@@ -50,8 +50,38 @@ struct State {
     adapter: Adapter,
     prober: Prober,
     chores_at: Micros,
-    /// Whether the last poll left the tick to this one.
-    tick_owed: bool,
+    pace: Pace,
+}
+
+/// Decides which polls read the clock and tick.
+#[derive(Default)]
+struct Pace {
+    last_tick: Micros,
+    /// The idle polls that may still pass without a tick.
+    skips: u8,
+    deferred: bool,
+}
+
+impl Pace {
+    /// While ticks are this close, the program is spinning in MPI and will poll again at once.
+    const SPINNING: Micros = 50;
+    const SKIPS: u8 = 7;
+
+    /// A lone message goes to the program at once, and one tick then covers its reply too.
+    #[inline(always)]
+    fn skip(&mut self, lone_message: bool, has_news: bool) -> bool {
+        if has_news {
+            self.deferred = lone_message && !self.deferred;
+            return self.deferred;
+        }
+        self.skips.checked_sub(1).map(|left| self.skips = left).is_some()
+    }
+
+    #[inline(always)]
+    fn on_tick(&mut self, now: Micros) {
+        self.skips = if now < self.last_tick + Self::SPINNING { Self::SKIPS } else { 0 };
+        self.last_tick = now;
+    }
 }
 
 impl Ud {
@@ -67,6 +97,7 @@ impl Ud {
     fn tick(&self, state: &mut State) {
         let time = clock_gettime(ClockId::Monotonic);
         let now = time.tv_sec as Micros * 1_000_000 + time.tv_nsec as Micros / 1000;
+        state.pace.on_tick(now);
         state.engine.tick(&mut state.adapter, now);
         state.adapter.queues.flush();
         if now >= state.chores_at {
@@ -176,10 +207,9 @@ impl Link for Ud {
             }
             events += 1;
         }
-        // A lone message goes to the program at once, and one tick then covers its reply too.
-        state.tick_owed = delivered && events == 1 && !state.tick_owed;
-        let has_work = state.engine.deadline().is_some() || state.adapter.queues.failure.is_some();
-        if has_work && !state.tick_owed {
+        let State { engine, adapter, pace, .. } = &mut *state;
+        let has_work = engine.deadline().is_some() || adapter.queues.failure.is_some();
+        if has_work && !pace.skip(delivered && events == 1, engine.has_news()) {
             self.tick(&mut state);
         }
         events
@@ -234,7 +264,7 @@ impl Open for Ud {
             let engine = Engine::new(settings, &STATS);
             let adapter = Adapter::new(queues, port.clone(), directory.clone(), path);
             let state =
-                Lock::new(State { engine, adapter, prober, chores_at: 0, tick_owed: false });
+                Lock::new(State { engine, adapter, prober, chores_at: 0, pace: Pace::default() });
             links.push(Self { port, directory, timeout, state });
         }
         Ok(links)

@@ -163,10 +163,16 @@ impl Engine {
         }
     }
 
+    /// Whether anything was sent or received that no tick has dealt with.
+    #[inline(always)]
+    pub fn has_news(&self) -> bool {
+        !self.listed.is_empty()
+    }
+
     /// When the next tick is needed, unless something is sent or received first.
     #[inline(always)]
     pub fn deadline(&self) -> Option<Micros> {
-        if self.listed.is_empty() { self.timers.earliest() } else { Some(self.common.now) }
+        if self.has_news() { Some(self.common.now) } else { self.timers.earliest() }
     }
 
     /// Sends the acknowledgements, retransmissions and queued packets whose time has come.
@@ -267,7 +273,7 @@ impl Engine {
 
     /// Whether every frame has been acknowledged and reported.
     pub fn is_drained(&self) -> bool {
-        self.common.pool.in_use() == 0 && self.listed.is_empty() && !self.has_events()
+        self.common.pool.in_use() == 0 && !self.has_news() && !self.has_events()
     }
 
     /// Each peer that has traffic, with its state in words.
