@@ -53,10 +53,10 @@ fn silence(job: Job, args: &[&str]) -> Job {
     job.program("silence").args(args)
 }
 
-/// A retransmission a second, a few quick ones before, and room for a slow start.
+/// About a retransmission a second, a few quick ones before, and room for a slow start.
 fn computes(seconds: u64) -> Job {
     let job = silence(cabled(), &["computes", &seconds.to_string()]).limit(300 + seconds as u32);
-    counted(job.prints("done"), "retransmissions", 1..seconds * 5 / 4 + 60)
+    counted(job.prints("done"), "retransmissions", 1..seconds * 3 / 2 + 100)
 }
 
 /// The shell outlives rank 1, so that the launcher does not end the job by itself.

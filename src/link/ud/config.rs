@@ -19,7 +19,7 @@ params! {
         rd_num: Option<usize> = "auto", Number(4, 1 << 20),
             "Receive buffers for each port, lowered likewise; auto is 4 a rank, from 1024 to 4096";
         retry_min_us: u64 = "1000", Number(100, 1_000_000),
-            "The fewest microseconds of silence before a packet is sent again";
+            "The fewest microseconds before a packet is sent again with no sign that it was lost";
         probe: bool = "1", Flag,
             "Ask a silent peer's host over TCP whether that process still exists";
         peer_timeout: u64 = "0", Number(0, 1 << 30),

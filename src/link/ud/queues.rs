@@ -8,7 +8,7 @@ use super::{Config, STATS};
 use crate::link::{Access, Span};
 use crate::verbs::{
     self, AddressHandle, Buffers, Completion, Completions, Cq, GRH_BYTES, PinError, Port, Qp,
-    QpSizes, Receive, Work,
+    QpSizes, Receive, Sge, Work,
 };
 
 /// The most requests in one post or poll.
@@ -116,20 +116,42 @@ impl Queues {
     }
 
     /// Copies a packet, for which there is room. It leaves at the next [`flush`](Self::flush).
-    #[inline(always)]
     pub fn send(&mut self, to: &Address, packet: &[u8]) {
         self.buffers.bytes_mut(self.slot)[..packet.len()].copy_from_slice(packet);
         let sge = self.buffers.sge(self.slot, packet.len());
         self.slot = if self.slot + 1 == self.sends { 0 } else { self.slot + 1 };
-        self.started += 1;
-        let signalled = self.until_signal == 0 || self.closing;
-        self.until_signal = if signalled { self.sends / 4 } else { self.until_signal - 1 };
-        let work = Work::datagram(self.started as u64, sge, &to.handle, to.qp_number, to.qkey);
-        let inline = packet.len() <= self.qp.sizes().inline as usize;
-        self.unposted.push(work.signalled(signalled).inline(inline));
+        let work = self.work(to, sge).inline(self.is_inline(packet));
+        self.unposted.push(work);
         if self.unposted.len() == BATCH {
             self.flush();
         }
+    }
+
+    /// Like [`send`](Self::send), but a packet that can go inline is posted from where it is.
+    #[inline(always)]
+    pub fn send_now(&mut self, to: &Address, packet: &[u8]) {
+        if !self.is_inline(packet) || !self.unposted.is_empty() {
+            return self.send(to, packet);
+        }
+        STATS.work_requests.add(1);
+        let work = self.work(to, Sge::unregistered(packet)).inline(true);
+        if let Err(error) = self.qp.post(&mut [work]) {
+            self.fail(error.to_string());
+        }
+    }
+
+    #[inline(always)]
+    fn is_inline(&self, packet: &[u8]) -> bool {
+        packet.len() <= self.qp.sizes().inline as usize
+    }
+
+    #[inline(always)]
+    fn work(&mut self, to: &Address, packet: Sge) -> Work {
+        self.started += 1;
+        let signalled = self.until_signal == 0 || self.closing;
+        self.until_signal = if signalled { self.sends / 4 } else { self.until_signal - 1 };
+        Work::datagram(self.started as u64, packet, &to.handle, to.qp_number, to.qkey)
+            .signalled(signalled)
     }
 
     #[inline(always)]

@@ -97,4 +97,9 @@ impl Wire for Adapter {
     fn transmit(&mut self, peer: PeerId, packet: &[u8]) {
         self.queues.send(self.addresses.get(peer).expect("the peer was opened"), packet);
     }
+
+    #[inline(always)]
+    fn transmit_alone(&mut self, peer: PeerId, packet: &[u8]) {
+        self.queues.send_now(self.addresses.get(peer).expect("the peer was opened"), packet);
+    }
 }

@@ -95,8 +95,7 @@ pub struct Flow {
     round_trip: RoundTrip,
     /// When a packet last left, or the peer last made progress; `None` until the next tick.
     active_at: Option<Micros>,
-    /// Timeouts since the peer was heard, and their sum. This process's own absences add little.
-    timeouts: u32,
+    /// The sum of the timeouts since the peer was heard. This process's own absences add little.
     silence: Micros,
     /// The engine's notes: whether the next tick will serve this flow, when its timer is set for,
     /// and whether the peer counts as a busy sender.
@@ -133,7 +132,6 @@ impl Flow {
             departures: Departures::default(),
             round_trip: resting.round_trip,
             active_at: None,
-            timeouts: 0,
             silence: 0,
             listed: false,
             timer: Micros::MAX,
@@ -162,7 +160,7 @@ impl Flow {
     }
 
     pub fn is_silent(&self) -> bool {
-        self.timeouts > 0
+        self.silence > 0
     }
 
     /// Sends all of a frame or none of it.
@@ -173,9 +171,17 @@ impl Flow {
         {
             return false;
         }
-        let mut sent = None;
-        for _ in 0..packets {
-            self.send_next(frame, &mut sent, common, wire);
+        if frame.is_whole(self.path.mtu.into()) {
+            let mut packet = common.pool.take();
+            packet.reserve(HEADER + frame.size());
+            packet.extend_from_slice(self.data_header(Kind::Whole, frame, common).as_bytes());
+            packet.extend_from_slice(frame.head);
+            packet.extend_from_slice(frame.body);
+            wire.transmit_alone(self.peer, &packet);
+            self.flight.push(packet, self.number);
+        } else {
+            let mut sent = None;
+            (0..packets).for_each(|_| self.send_next(frame, &mut sent, common, wire));
         }
         common.stats.count_sent(frame.size());
         true
@@ -226,7 +232,6 @@ impl Flow {
         true
     }
 
-    #[inline(always)]
     fn send_next(
         &mut self,
         frame: Parts,
@@ -236,19 +241,25 @@ impl Flow {
     ) {
         let mut packet = common.pool.take();
         packet.extend_from_slice(&[0; HEADER]);
-        let mut kind = frame.cut(sent, self.path.mtu.into(), &mut packet) as u8;
+        let kind = frame.cut(sent, self.path.mtu.into(), &mut packet);
+        packet[..HEADER].copy_from_slice(self.data_header(kind, frame, common).as_bytes());
+        wire.transmit(self.peer, &packet);
+        self.flight.push(packet, self.number);
+    }
+
+    /// Numbers a new packet, which must then join the flight.
+    #[inline(always)]
+    fn data_header(&mut self, kind: Kind, frame: Parts, common: &Common) -> Header {
+        let mut kind = kind as u8;
         // Two answers for each window keep it moving, and one of them may be lost.
         self.unasked = if self.flight.is_empty() { 1 } else { self.unasked + 1 };
-        if self.unasked >= (self.limit(frame, common) / 2).max(2) {
+        if self.unasked > 1 && self.unasked >= self.limit(frame, common) / 2 {
             kind |= URGENT;
             self.unasked = 0;
         }
         self.number += 1;
-        let header = self.header(kind, frame.label.to_wire(), self.flight.next_seq(), common);
-        packet[..HEADER].copy_from_slice(header.as_bytes());
-        wire.transmit(self.peer, &packet);
-        self.flight.push(packet, self.number);
         self.arrivals.on_piggy_back();
+        self.header(kind, frame.label.to_wire(), self.flight.next_seq(), common)
     }
 
     #[cold]
@@ -292,7 +303,7 @@ impl Flow {
     /// Takes in what any packet says about those sent from here. `arrived` comes with an `Ack`.
     #[inline(always)]
     pub fn on_header(&mut self, header: &Header, arrived: Option<u128>, common: &mut Common) {
-        (self.timeouts, self.silence) = (0, 0);
+        self.silence = 0;
         let Some(freed) = self.flight.acknowledge(Seq(header.ack.get()), &mut common.pool) else {
             return;
         };
@@ -373,14 +384,17 @@ impl Flow {
         if self.flight.is_empty() {
             return if self.is_idle() { LINGER } else { MAX_TIMEOUT };
         }
-        let base = self.round_trip.timeout().max(common.settings.min_timeout);
-        timers::back_off(base, self.timeouts, common.settings.secret ^ self.number)
+        let base = if self.flight.has_gap() {
+            self.round_trip.prompt_timeout()
+        } else {
+            self.round_trip.timeout().max(common.settings.min_timeout)
+        };
+        timers::back_off(base, self.silence, common.settings.secret ^ self.number)
     }
 
     #[cold]
     fn time_out(&mut self, common: &mut Common, wire: &mut impl Wire) {
         self.silence += self.patience(common);
-        self.timeouts = self.timeouts.saturating_add(1);
         self.active_at = None;
         if !self.flight.is_empty() {
             self.repeat(common, wire);

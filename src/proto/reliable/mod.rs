@@ -46,6 +46,11 @@ pub trait Wire {
 
     /// Takes a copy of a packet, for which there is room. It may lose it.
     fn transmit(&mut self, peer: PeerId, packet: &[u8]);
+
+    /// Like [`transmit`](Self::transmit), for a packet that no other is about to follow.
+    fn transmit_alone(&mut self, peer: PeerId, packet: &[u8]) {
+        self.transmit(peer, packet);
+    }
 }
 
 /// What must be known of a peer to send to it.
@@ -64,7 +69,7 @@ pub struct Settings {
     pub secret: u64,
     /// The packets that can wait to be received. Senders share them.
     pub receive_queue: usize,
-    /// The shortest wait before a packet is sent again.
+    /// The shortest wait before a packet is sent again with no sign that it was lost.
     pub min_timeout: Micros,
 }
 

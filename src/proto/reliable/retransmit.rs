@@ -100,6 +100,12 @@ impl Flight {
         self.lost > 0
     }
 
+    /// Whether the peer has packets from beyond one that it lacks.
+    #[inline(always)]
+    pub fn has_gap(&self) -> bool {
+        self.arrived > 0
+    }
+
     #[inline(always)]
     pub fn push(&mut self, packet: Vec<u8>, number: u64) {
         self.kept.push_back(Kept { packet, number, fate: Fate::Travelling });

@@ -158,7 +158,7 @@ fn a_rank_that_computes_for_an_hour_is_neither_lost_nor_flooded() {
     net.pause(1, 3600 * SECOND);
     net.send(0, 1, bulk(1 << 20));
     net.run_for(3600 * SECOND);
-    assert!(net.nodes[0].stats.retransmissions.get() < 3600 * 5 / 4);
+    assert!(net.nodes[0].stats.retransmissions.get() < 3600 * 3 / 2);
     assert!(net.nodes[0].silence > 3590 * SECOND && net.nodes[0].sink.lost.borrow().is_empty());
     assert!(net.run_until(2 * SECOND, |net| net.nodes[1].sink.has(1)));
 }

@@ -14,6 +14,8 @@ pub const MAX_TIMEOUT: Micros = 1_000_000;
 pub const LINGER: Micros = 10_000;
 /// The wait before any round trip has been measured.
 const FIRST_TIMEOUT: Micros = 4_000;
+/// Covers the coarseness of ticks.
+const SLACK: Micros = 50;
 
 /// A smoothed round trip and its deviation, as in RFC 6298. Zero means not yet measured.
 #[derive(Clone, Copy, Debug, Default)]
@@ -35,24 +37,29 @@ impl RoundTrip {
         }
     }
 
+    /// The wait for an acknowledgement that the peer may delay.
     #[inline]
     pub fn timeout(self) -> Micros {
+        self.prompt_timeout() + 2 * ACK_DELAY
+    }
+
+    /// The wait for one that it sends at once.
+    #[inline]
+    pub fn prompt_timeout(self) -> Micros {
         match self.mean {
             0 => FIRST_TIMEOUT,
-            mean => Micros::from(mean + 4 * self.deviation) + 2 * ACK_DELAY,
+            mean => Micros::from(mean + 4 * self.deviation) + SLACK,
         }
     }
 }
 
-/// `base`, doubled for each of `timeouts` in a row. `noise` adds up to a quarter, so that senders
-/// who lost packets together do not retry together.
+/// The wait after `silence`. It grows by a third or so each time, so that a peer that can listen
+/// again is not kept waiting for much longer than it was away. `noise` adds up to a half, so that
+/// senders who lost packets together do not retry together.
 #[inline]
-pub fn back_off(base: Micros, timeouts: u32, noise: u64) -> Micros {
-    if timeouts == 0 {
-        return base.min(MAX_TIMEOUT);
-    }
-    let wait = (base << timeouts.min(20)).min(MAX_TIMEOUT * 4 / 5);
-    wait + wait * (noise.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) / 1024
+pub fn back_off(base: Micros, silence: Micros, noise: u64) -> Micros {
+    let wait = (base + silence / 4).min(MAX_TIMEOUT * 2 / 3);
+    wait + wait * (noise.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) / 512
 }
 
 /// When recent transmissions left: each entry is the last number that a tick found sent.
