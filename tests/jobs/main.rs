@@ -7,6 +7,7 @@ mod lab;
 mod mvapi;
 mod mx;
 mod ofud;
+mod portals4;
 mod tcp;
 
 fn main() {
@@ -16,6 +17,7 @@ fn main() {
         ofud::trials,
         mx::trials,
         tcp::trials,
+        portals4::trials,
     ];
     harness::run(areas.iter().flat_map(|trials| trials()).collect())
 }
