@@ -48,6 +48,12 @@ impl<T> Lock<T> {
         Guard { lock: self, _exclusive: exclusive }
     }
 
+    /// The lock, unless the job has threads. A fast path that uses it has no call to wait in.
+    #[inline(always)]
+    pub fn unshared(&self) -> Option<Guard<'_, T>> {
+        (!threaded() && !self.held.replace(true)).then(|| Guard { lock: self, _exclusive: None })
+    }
+
     pub fn get_mut(&mut self) -> &mut T {
         self.value.get_mut()
     }

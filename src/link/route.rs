@@ -17,8 +17,9 @@ impl<R: Link> Route<R> {
         Self { near, far }
     }
 
+    /// Shared memory, if it serves `peer`.
     #[inline(always)]
-    fn near(&self, peer: PeerId) -> Option<&'static Shm> {
+    pub fn near(&self, peer: PeerId) -> Option<&'static Shm> {
         self.near.filter(|shm| shm.serves(peer))
     }
 }

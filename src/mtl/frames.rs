@@ -7,9 +7,8 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use super::Mtl;
 use crate::link::{Fault, Landing, PeerId};
 use crate::portals::builtin::Builtin;
-use crate::portals::builtin::links::Links;
 
-type Running = Mtl<Builtin<Links>>;
+type Running = Mtl<Builtin>;
 
 static RUNNING: AtomicPtr<Running> = AtomicPtr::new(ptr::null_mut());
 

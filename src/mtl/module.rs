@@ -218,7 +218,7 @@ unsafe extern "C" fn send<P: Provider>(
         if sent_at_once::<P>(raw, to, tag, convertor, mode) {
             return SUCCESS;
         }
-        Blocked::wait(|caller| {
+        Blocked::wait(move |caller| {
             start_send::<P>(raw, to, tag, convertor, mode, Waiter::Caller(caller));
         })
     })
@@ -248,6 +248,33 @@ unsafe extern "C" fn isend<P: Provider>(
 }
 
 unsafe extern "C" fn irecv<P: Provider>(
+    module: Module,
+    raw: RawComm,
+    source: c_int,
+    tag: c_int,
+    convertor: RawConvertor,
+    request: RawRequest,
+) -> c_int {
+    // SAFETY: see the module's documentation.
+    let posted = entry(|| unsafe {
+        if tag != layout::ANY_TAG
+            && let Some(peer) = comm(raw).peer(source)
+            && let Some(buffer) = Convertor::new(convertor).whole()
+        {
+            let selector = comm(raw).selector(Some(peer), Some(tag));
+            return running::<P>().receive_now(selector, peer, buffer, Request::new(request));
+        }
+        false
+    });
+    if posted {
+        return SUCCESS;
+    }
+    // SAFETY: the same promises.
+    unsafe { any_irecv::<P>(module, raw, source, tag, convertor, request) }
+}
+
+#[inline(never)]
+unsafe extern "C" fn any_irecv<P: Provider>(
     _: Module,
     raw: RawComm,
     source: c_int,

@@ -13,8 +13,8 @@ use super::{Comm, Mtl, Peer, STATS};
 use crate::link::Span;
 use crate::ompi::Convertor;
 use crate::portals::{
-    Entry, Envelope, Events, Failure, LONGEST_KEPT, PROTOCOL_BITS, Provider, Selector, Signal,
-    Ticket,
+    Entry, Envelope, Events, Failure, LONGEST_KEPT, PROTOCOL_BITS, Process, Provider, Selector,
+    Signal, Ticket,
 };
 
 /// The user pointer of an entry that throws a message away.
@@ -106,8 +106,22 @@ impl Posted {
 }
 
 impl<P: Provider> Mtl<P> {
-    /// Starts a receive of what `selector` accepts, which comes from `peer` if that is known.
+    /// Posts a receive with no further ado, or returns false.
     #[inline(always)]
+    pub fn receive_now(
+        &self,
+        selector: Selector,
+        peer: &Peer,
+        buffer: Span,
+        request: Request,
+    ) -> bool {
+        request.set_selector(selector);
+        let posted = Posted { buffer, peer: Some(peer.into()), progress: None };
+        self.provider.append_now(selector, posted.park(request))
+    }
+
+    /// Starts a receive of what `selector` accepts, which comes from `peer` if that is known.
+    #[inline]
     pub fn receive(
         &self,
         selector: Selector,
@@ -151,18 +165,18 @@ impl<P: Provider> Mtl<P> {
 
     #[inline(always)]
     pub(super) fn on_match(&self, user: usize, envelope: Envelope, ticket: &Ticket, count: usize) {
-        if user == DISCARD {
-            return self.give_back_credit(self.peer(envelope.process), envelope);
+        let Envelope { process, bits, header } = envelope;
+        if user != DISCARD && bits & PROTOCOL_BITS == 0 && count == wire::length(envelope) {
+            // SAFETY: the entry was made by `park`, and an entry has one event.
+            let (request, posted) = unsafe { Request::resume(user) };
+            if posted.progress.is_none() {
+                self.give_back_credit(self.source(&posted, envelope), envelope);
+                STATS.count_received(count);
+                return request.finish_receive(status(envelope), count, None);
+            }
+            request.park(posted);
         }
-        // SAFETY: the entry was made by `park`, and an entry has one event.
-        let (request, posted) = unsafe { Request::resume(user) };
-        let whole = envelope.bits & PROTOCOL_BITS == 0 && count == wire::length(envelope);
-        if !whole || posted.progress.is_some() {
-            return self.take_step(request, posted, envelope, ticket, count);
-        }
-        self.give_back_credit(self.source(&posted, envelope), envelope);
-        STATS.count_received(count);
-        request.finish_receive(status(envelope), count, None);
+        self.take_step(user, process, bits, header, ticket, count);
     }
 
     #[inline(always)]
@@ -187,16 +201,24 @@ impl<P: Provider> Mtl<P> {
         self.grant(peer, self.budget.settle(&peer.account));
     }
 
-    /// Handles a match that does not simply finish the receive.
+    /// Handles a match that does not simply finish the receive. The envelope comes in parts so that
+    /// the caller can keep it in registers.
     #[inline(never)]
     fn take_step(
         &self,
-        request: Request,
-        mut posted: Posted,
-        envelope: Envelope,
+        user: usize,
+        process: Process,
+        bits: u64,
+        header: u64,
         ticket: &Ticket,
         count: usize,
     ) {
+        let envelope = Envelope { process, bits, header };
+        if user == DISCARD {
+            return self.give_back_credit(self.peer(process), envelope);
+        }
+        // SAFETY: the entry was made by `park`, and its one event has left the state parked.
+        let (request, mut posted) = unsafe { Request::resume(user) };
         let peer = self.source(&posted, envelope);
         posted.peer = Some(peer.into());
         self.give_back_credit(peer, envelope);

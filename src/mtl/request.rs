@@ -136,6 +136,7 @@ unsafe impl Send for Blocked {}
 
 impl Blocked {
     /// Makes progress until what `start` began is released, and returns its error code.
+    #[inline(never)]
     pub fn wait(start: impl FnOnce(Self)) -> c_int {
         const WAITING: c_int = -1;
         let outcome = AtomicI32::new(WAITING);

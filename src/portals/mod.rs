@@ -120,6 +120,12 @@ pub struct Entry {
     pub user: usize,
 }
 
+impl Default for Entry {
+    fn default() -> Self {
+        Self { buffer: Span::EMPTY, user: 0 }
+    }
+}
+
 impl Entry {
     /// Copies in as much as fits, and returns how much that was.
     #[inline(always)]
@@ -267,6 +273,11 @@ pub trait Provider: Send + Sync + 'static {
     fn get(&self, from: Process, ticket: &Ticket, offset: usize, into: Span, user: usize);
 
     fn signal(&self, to: Process, signal: Signal);
+
+    /// Appends to the priority list with no event, or does nothing and returns false.
+    fn append_now(&self, _selector: Selector, _entry: Entry) -> bool {
+        false
+    }
 
     /// Matches the oldest unexpected put that fits, or else appends to the priority list.
     fn append(&self, selector: Selector, entry: Entry, events: &impl Events);

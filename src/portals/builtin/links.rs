@@ -4,6 +4,7 @@
 
 use crate::link::route::Route;
 use crate::link::shm::Shm;
+use crate::link::tcp::Tcp;
 use crate::link::{Access, Label, Link, Open, Outgoing, PeerId, Pin, Sink, Span, Transfer};
 use crate::node::Lease;
 
@@ -16,7 +17,9 @@ pub fn open(lease: &Lease, name: &str) -> Result<Links, String> {
     }
 
     let remote = match name {
-        "tcp" => None,
+        "tcp" => first(lease)?.map(Remote::Tcp),
+        #[cfg(feature = "verbs")]
+        "rc" => first(lease)?.map(Remote::Rc),
         #[cfg(feature = "verbs")]
         "ud" => first(lease)?.map(Remote::Ud),
         _ => return Err(format!("link is {name}, but this Ferrule was built with VERBS=0")),
@@ -26,6 +29,9 @@ pub fn open(lease: &Lease, name: &str) -> Result<Links, String> {
 
 /// The first port of a remote link. One type for all keeps the MTL to one copy of its code.
 pub enum Remote {
+    Tcp(&'static Tcp),
+    #[cfg(feature = "verbs")]
+    Rc(&'static crate::link::rc::Rc),
     #[cfg(feature = "verbs")]
     Ud(&'static crate::link::ud::Ud),
     /// This host has no port, so no peer is resolved to it.
@@ -35,6 +41,9 @@ pub enum Remote {
 macro_rules! forward {
     ($remote:ident.$method:ident($($argument:expr),*), $absent:expr) => {
         match $remote {
+            Remote::Tcp(link) => link.$method($($argument),*),
+            #[cfg(feature = "verbs")]
+            Remote::Rc(link) => link.$method($($argument),*),
             #[cfg(feature = "verbs")]
             Remote::Ud(link) => link.$method($($argument),*),
             Remote::Absent => $absent,

@@ -34,7 +34,7 @@ struct Unexpected<M> {
 
 const NONE: usize = usize::MAX;
 
-impl<E: Copy, M> Matcher<E, M> {
+impl<E: Copy + Default, M> Matcher<E, M> {
     pub fn new() -> Self {
         Self {
             entries: Queues::new(),
@@ -47,7 +47,16 @@ impl<E: Copy, M> Matcher<E, M> {
         }
     }
 
+    /// Appends an exact selector, unless that takes memory or an unexpected put fits.
     #[inline(always)]
+    pub fn append_now(&mut self, selector: Selector, entry: E) -> bool {
+        self.appended += 1;
+        selector.is_exact()
+            && (self.oldest == NONE || self.index.front(selector).is_none())
+            && self.entries.push_now(selector, (self.appended, entry))
+    }
+
+    #[inline]
     pub fn append(&mut self, selector: Selector, entry: E) {
         self.appended += 1;
         if !selector.is_exact() {
@@ -56,18 +65,22 @@ impl<E: Copy, M> Matcher<E, M> {
         self.entries.push(selector, (self.appended, entry));
     }
 
-    /// Removes the oldest entry that accepts a put.
+    /// Like [`take_entry`](Self::take_entry), but finds nothing while any entry has a wildcard.
     #[inline(always)]
-    pub fn take_entry(&mut self, source: Process, bits: u64) -> Option<E> {
-        let exact = Selector::new(source, bits);
+    pub fn take_entry_now(&mut self, source: Process, bits: u64) -> Option<E> {
         if self.wildcards > 0 {
-            return self.take_entry_among_wildcards(exact);
+            return None;
         }
-        Some(self.entries.pop(exact)?.1)
+        Some(self.entries.pop(Selector::new(source, bits))?.1)
     }
 
-    #[inline(never)]
-    fn take_entry_among_wildcards(&mut self, exact: Selector) -> Option<E> {
+    /// Removes the oldest entry that accepts a put.
+    #[inline]
+    pub fn take_entry(&mut self, source: Process, bits: u64) -> Option<E> {
+        if self.wildcards == 0 {
+            return self.take_entry_now(source, bits);
+        }
+        let exact = Selector::new(source, bits);
         let mut best = (u64::MAX, exact);
         for selector in [exact, exact.any_source(), exact.any_tag(), exact.any_tag().any_source()] {
             match self.entries.front(selector) {
@@ -97,12 +110,6 @@ impl<E: Copy, M> Matcher<E, M> {
             None => self.oldest = self.newest,
         }
         self.index.push(exact, self.newest);
-    }
-
-    /// Whether an unexpected put might fit. It is never false when one does.
-    #[inline(always)]
-    pub fn may_hold(&self, selector: Selector) -> bool {
-        self.oldest != NONE && (!selector.is_exact() || self.index.front(selector).is_some())
     }
 
     /// The exact selector of the oldest unexpected put that fits, if `selector` is not one itself.
@@ -211,10 +218,14 @@ mod tests {
                 }
                 Step::Post(wish) | Step::Claim(wish) => {
                     let expected = find(wish).map(|at| waiting.remove(at).1);
-                    assert!(expected.is_none() || matcher.may_hold(wish.selector()));
-                    assert_eq!(matcher.claim(wish.selector()), expected);
-                    if expected.is_none() && matches!(step, Step::Post(_)) {
-                        matcher.append(wish.selector(), id);
+                    let post = matches!(step, Step::Post(_));
+                    let appended = post && matcher.append_now(wish.selector(), id);
+                    let found = if appended { None } else { matcher.claim(wish.selector()) };
+                    assert_eq!(found, expected);
+                    if post && found.is_none() {
+                        if !appended {
+                            matcher.append(wish.selector(), id);
+                        }
                         posted.push((wish, id));
                         ever_posted.push((wish, id));
                     }

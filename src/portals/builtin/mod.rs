@@ -1,4 +1,4 @@
-//! The built-in provider: Portals 4 matching over any [`Link`]. This file is the initiator's side
+//! The built-in provider: Portals 4 matching over Ferrule's links. This file is the initiator's side
 //! and the lists' interface; [`target`] takes what arrives.
 //!
 //! A process is its [`PeerId`]. Only processes that know this one's secret reach a link, so there
@@ -16,6 +16,7 @@ use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
 use self::faults::Faults;
+use self::links::Links;
 use self::target::{Held, Lists};
 use self::wire::{DROPPED_GET, FULL, Full, PLAIN, Pair, SIGNAL, Step, label};
 use super::{
@@ -36,8 +37,8 @@ pub struct Settings {
     pub fault_period: usize,
 }
 
-pub struct Builtin<L> {
-    link: L,
+pub struct Builtin {
+    link: Links,
     /// The longest payload that is sent as a message frame.
     longest_whole: usize,
     lists: Lock<Lists>,
@@ -61,8 +62,8 @@ fn peer(process: Process) -> PeerId {
     PeerId(process.0 as u32)
 }
 
-impl<L: Link> Builtin<L> {
-    pub fn new(link: L, host: &'static dyn Host, settings: Settings) -> Self {
+impl Builtin {
+    pub fn new(link: Links, host: &'static dyn Host, settings: Settings) -> Self {
         let Settings { logical, fault_period } = settings;
         Self {
             longest_whole: LONGEST_WHOLE.min(link.max_message() - size_of::<Full>()),
@@ -92,7 +93,7 @@ impl<L: Link> Builtin<L> {
     }
 }
 
-impl<L: Link> Provider for Builtin<L> {
+impl Provider for Builtin {
     type Exposure = Registration;
     type Claimed = Held;
 
@@ -145,8 +146,17 @@ impl<L: Link> Provider for Builtin<L> {
         self.link.send(peer(envelope.process), frame);
     }
 
-    fn expose(&self, _: Process, _: u32, memory: Span) -> Result<(Registration, Locator), Failure> {
-        let registration = rma::register(&self.link, memory, Access::REMOTE_READ);
+    fn expose(
+        &self,
+        reader: Process,
+        _: u32,
+        memory: Span,
+    ) -> Result<(Registration, Locator), Failure> {
+        // A reader on this host needs nothing pinned.
+        let registration = match self.link.near(peer(reader)) {
+            Some(near) => rma::register(near, memory, Access::REMOTE_READ),
+            None => rma::register(&self.link, memory, Access::REMOTE_READ),
+        };
         let registration = registration.ok_or(Failure::NoSpace)?;
         let region = Region { handle: registration.handle, address: memory.address().into() };
         Ok((registration, transmute!(region)))
@@ -182,12 +192,18 @@ impl<L: Link> Provider for Builtin<L> {
     }
 
     #[inline(always)]
+    fn append_now(&self, selector: Selector, entry: Entry) -> bool {
+        self.lists.unshared().is_some_and(|mut lists| lists.matcher.append_now(selector, entry))
+    }
+
+    #[inline]
     fn append(&self, selector: Selector, entry: Entry, events: &impl Events) {
         let mut lists = self.lists.lock();
-        if lists.matcher.may_hold(selector) {
-            return self.append_or_match(lists, selector, entry, events);
-        }
-        lists.matcher.append(selector, entry);
+        let Some(held) = lists.matcher.claim(selector) else {
+            return lists.matcher.append(selector, entry);
+        };
+        drop(lists);
+        self.match_held(held, entry, events);
     }
 
     fn unlink(&self, selector: Selector, user: usize) -> bool {

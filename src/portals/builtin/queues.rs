@@ -25,14 +25,27 @@ struct Node<T> {
 
 pub struct Queues<T> {
     nodes: Vec<Node<T>>,
-    /// A power of two of them, and at least as many as there are nodes.
+    /// A power of two of them, and at least twice as many as there are nodes.
     buckets: Vec<u32>,
     /// Turns a hash into a bucket's index.
     shift: u32,
     free: u32,
 }
 
-impl<T: Copy> Queues<T> {
+/// Walks a bucket's chain from `head`. Returns the head before that of `key`, and that of `key`.
+#[inline(always)]
+fn find<T>(nodes: &[Node<T>], mut head: u32, key: Selector) -> Option<(u32, u32)> {
+    let mut before = END;
+    loop {
+        let node = nodes.get(head as usize)?;
+        if node.key == key {
+            return Some((before, head));
+        }
+        (before, head) = (head, node.chain);
+    }
+}
+
+impl<T: Copy + Default> Queues<T> {
     pub fn new() -> Self {
         let shift = u64::BITS - FIRST_BUCKETS.ilog2();
         Self { nodes: Vec::new(), buckets: vec![END; FIRST_BUCKETS], shift, free: END }
@@ -45,68 +58,61 @@ impl<T: Copy> Queues<T> {
         (mixed.wrapping_mul(GOLDEN_RATIO) >> self.shift) as usize
     }
 
-    /// The head before that of `key` in the bucket's chain, and the head of `key`.
-    #[inline(always)]
-    fn find(&self, bucket: usize, key: Selector) -> Option<(u32, u32)> {
-        let (mut before, mut head) = (END, self.buckets[bucket]);
-        loop {
-            let node = self.nodes.get(head as usize)?;
-            if node.key == key {
-                return Some((before, head));
-            }
-            (before, head) = (head, node.chain);
+    pub fn push(&mut self, key: Selector, value: T) {
+        while !self.push_now(key, value) {
+            self.grow();
         }
     }
 
+    /// Pushes unless there is no free node.
     #[inline(always)]
-    pub fn push(&mut self, key: Selector, value: T) {
-        if self.free as usize >= self.nodes.len() {
-            self.grow(key, value);
-        }
-        let bucket = self.bucket(key);
-        let found = self.find(bucket, key);
-        let index = self.free;
-        let node = &mut self.nodes[index as usize];
+    pub fn push_now(&mut self, key: Selector, value: T) -> bool {
+        let (bucket, index) = (self.bucket(key), self.free);
+        let (nodes, first) = (&mut self.nodes[..], &mut self.buckets[bucket]);
+        let Some(node) = nodes.get_mut(index as usize) else { return false };
         self.free = node.next;
-        *node = Node { key, value, next: END, last: index, chain: self.buckets[bucket] };
-        match found {
+        *node = Node { key, value, next: END, last: index, chain: *first };
+        match find(nodes, *first, key) {
             Some((_, head)) => {
-                let last = std::mem::replace(&mut self.nodes[head as usize].last, index);
-                self.nodes[last as usize].next = index;
+                let last = std::mem::replace(&mut nodes[head as usize].last, index);
+                nodes[last as usize].next = index;
             }
-            None => self.buckets[bucket] = index,
+            None => *first = index,
         }
+        true
+    }
+
+    #[inline(always)]
+    fn head(&self, key: Selector) -> Option<u32> {
+        Some(find(&self.nodes, self.buckets[self.bucket(key)], key)?.1)
     }
 
     #[inline(always)]
     pub fn front(&self, key: Selector) -> Option<&T> {
-        let (_, head) = self.find(self.bucket(key), key)?;
-        Some(&self.nodes[head as usize].value)
+        Some(&self.nodes[self.head(key)? as usize].value)
     }
 
     #[inline(always)]
     pub fn pop(&mut self, key: Selector) -> Option<T> {
         let bucket = self.bucket(key);
-        let (before, head) = self.find(bucket, key)?;
-        let Node { value, next, last, chain, .. } = self.nodes[head as usize];
-        self.release(head);
-        let successor = match self.nodes.get_mut(next as usize) {
+        let (nodes, first) = (&mut self.nodes[..], &mut self.buckets[bucket]);
+        let (before, head) = find(nodes, *first, key)?;
+        let Node { value, next, last, chain, .. } = nodes[head as usize];
+        nodes[head as usize].next = std::mem::replace(&mut self.free, head);
+        let successor = match nodes.get_mut(next as usize) {
             Some(heir) => {
                 (heir.last, heir.chain) = (last, chain);
                 next
             }
             None => chain,
         };
-        match self.nodes.get_mut(before as usize) {
-            Some(before) => before.chain = successor,
-            None => self.buckets[bucket] = successor,
-        }
+        *nodes.get_mut(before as usize).map_or(first, |before| &mut before.chain) = successor;
         Some(value)
     }
 
     /// Removes the oldest value of `key` that is `wanted`.
     pub fn remove(&mut self, key: Selector, wanted: impl Fn(&T) -> bool) -> Option<T> {
-        let (_, head) = self.find(self.bucket(key), key)?;
+        let head = self.head(key)?;
         if wanted(&self.nodes[head as usize].value) {
             return self.pop(key);
         }
@@ -119,22 +125,17 @@ impl<T: Copy> Queues<T> {
                 if next == END {
                     self.nodes[head as usize].last = before;
                 }
-                self.release(index);
+                self.nodes[index as usize].next = std::mem::replace(&mut self.free, index);
                 return Some(value);
             }
             before = index;
         }
     }
 
-    #[inline(always)]
-    fn release(&mut self, index: u32) {
-        self.nodes[index as usize].next = self.free;
-        self.free = index;
-    }
-
-    /// Adds a free node. The arguments only fill it.
+    /// Adds a free node.
     #[cold]
-    fn grow(&mut self, key: Selector, value: T) {
+    fn grow(&mut self) {
+        let (key, value) = (Selector::NOTHING, T::default());
         assert!(self.nodes.len() < END as usize, "too many receives or messages are waiting");
         self.free = self.nodes.len() as u32;
         self.nodes.push(Node { key, value, next: END, last: END, chain: END });

@@ -13,9 +13,8 @@ use super::matcher::Matcher;
 use super::wire::{DROPPED_GET, FULL, Full, PLAIN, Pair, SIGNAL, Step, VERDICT};
 use crate::link::{Fault, Landing, Link, PeerId, Span};
 use crate::portals::{
-    Entry, Envelope, Events, Failure, HEADER_ONLY, LONGEST_KEPT, Process, Selector, Signal, Ticket,
+    Entry, Envelope, Events, Failure, HEADER_ONLY, LONGEST_KEPT, Process, Signal, Ticket,
 };
-use crate::sync::Guard;
 
 pub struct Lists {
     pub matcher: Matcher<Entry, Held>,
@@ -72,31 +71,41 @@ fn plain(from: PeerId, [bits, header]: Pair) -> Envelope {
     Envelope { process: process(from), bits: bits.get(), header: header.get() }
 }
 
-impl<L: Link> Builtin<L> {
-    /// Takes a message frame.
+impl Builtin {
+    /// Takes a message frame. The straight line is a plain put that an exact entry awaits.
     #[inline(always)]
     pub fn message(&self, from: PeerId, tag: u8, bytes: &[u8], events: &impl Events) {
-        match Pair::read_from_prefix(bytes) {
-            Ok((head, payload)) if tag == PLAIN => {
-                self.arrive(plain(from, head), &Ticket::NONE, payload, events);
-            }
-            _ => self.other_message(from, tag, bytes, events),
+        if tag == PLAIN
+            && let Ok((head, payload)) = Pair::read_from_prefix(bytes)
+            && let envelope = plain(from, head)
+            && let Some(entry) = self.take_entry_now(envelope)
+        {
+            return events.matched(entry.user, envelope, &Ticket::NONE, entry.store(payload));
         }
+        self.any_message(from, tag, bytes, events);
+    }
+
+    #[inline(always)]
+    fn take_entry_now(&self, envelope: Envelope) -> Option<Entry> {
+        self.lists.unshared()?.matcher.take_entry_now(envelope.process, envelope.bits)
     }
 
     #[inline(never)]
-    fn other_message(&self, from: PeerId, tag: u8, bytes: &[u8], events: &impl Events) {
-        let words = Pair::read_from_bytes(bytes).ok().map(|pair| pair.map(|word| word.get()));
+    fn any_message(&self, from: PeerId, tag: u8, bytes: &[u8], events: &impl Events) {
+        let words = || Pair::read_from_bytes(bytes).ok().map(|pair| pair.map(|word| word.get()));
         match tag {
+            PLAIN if let Ok((head, payload)) = Pair::read_from_prefix(bytes) => {
+                self.arrive(plain(from, head), &Ticket::NONE, payload, events);
+            }
             FULL if let Ok((head, payload)) = Full::read_from_prefix(bytes) => {
                 if self.admit(from, &head, events) {
                     self.arrive(head.envelope(process(from)), &head.ticket(), payload, events);
                 }
             }
-            SIGNAL if let Some(signal) = words.and_then(Signal::from_wire) => {
+            SIGNAL if let Some(signal) = words().and_then(Signal::from_wire) => {
                 events.signalled(process(from), signal);
             }
-            VERDICT if let Some([receipt @ (1..), accepted]) = words => {
+            VERDICT if let Some([receipt @ (1..), accepted]) = words() => {
                 let verdict = if accepted == 1 { Ok(()) } else { Err(Failure::Disabled) };
                 self.put_done(receipt as usize - 1, verdict, events);
             }
@@ -132,16 +141,12 @@ impl<L: Link> Builtin<L> {
     fn arrive(&self, envelope: Envelope, ticket: &Ticket, payload: &[u8], events: &impl Events) {
         let mut lists = self.lists.lock();
         let Some(entry) = lists.matcher.take_entry(envelope.process, envelope.bits) else {
-            return Self::hold_copy(lists, envelope, ticket, payload);
+            let kept = if envelope.bits & HEADER_ONLY == 0 { payload } else { &[] };
+            let payload = Payload::Here(SmallVec::from_slice(kept));
+            return Self::hold(&mut lists, envelope, ticket, payload);
         };
         drop(lists);
         events.matched(entry.user, envelope, ticket, entry.store(payload));
-    }
-
-    #[inline(never)]
-    fn hold_copy(mut lists: Guard<Lists>, envelope: Envelope, ticket: &Ticket, payload: &[u8]) {
-        let kept = if envelope.bits & HEADER_ONLY == 0 { payload } else { &[] };
-        Self::hold(&mut lists, envelope, ticket, Payload::Here(SmallVec::from_slice(kept)));
     }
 
     #[inline(always)]
@@ -230,21 +235,6 @@ impl<L: Link> Builtin<L> {
             drop(lists);
             arrival.deliver(entry, events);
         }
-    }
-
-    #[inline(never)]
-    pub(super) fn append_or_match(
-        &self,
-        mut lists: Guard<Lists>,
-        selector: Selector,
-        entry: Entry,
-        events: &impl Events,
-    ) {
-        let Some(held) = lists.matcher.claim(selector) else {
-            return lists.matcher.append(selector, entry);
-        };
-        drop(lists);
-        self.match_held(held, entry, events);
     }
 
     #[inline]
