@@ -149,7 +149,7 @@ fn paths() -> Vec<Trial> {
     let ipv6 = "ip -n a addr add fd00:78::1/64 dev eth0 nodad; ip -n b addr add fd00:78::2/64 dev eth0 nodad";
     // The launcher speaks IPv4 only. Routes keep its connection alive once the address is gone.
     let drop_ipv4 = "own=10.78.0.$((RANK + 1))
-        ip route add local $own dev lo
+        ip route add local $own dev lo metric 9
         ip route add 10.78.0.$((2 - RANK)) dev eth0
         ip addr add 127.1.0.1/32 dev eth0
         ip addr del $own/24 dev eth0";
