@@ -2,7 +2,7 @@
 //!
 //! Ranks listen from port 7000 up, so that a firewall rule can tell them from the launcher.
 
-use crate::harness::{Job, Mx, OpenMpi, Outcome, Result, Trial, V5, hpcc, lammps, netpipe, suite};
+use crate::harness::{Job, Mx, Outcome, Result, Trial, V4, V5, hpcc, lammps, netpipe, suite};
 
 /// Shell functions for a job's setup and for its ranks' commands.
 const TOOLS: &str = r#"
@@ -88,14 +88,22 @@ fn ends_with(job: Job, parts: &[&str]) -> Job {
     })
 }
 
+/// From 4.1.1 to 4.1.4, osc/rdma waits for a lock that it holds itself when it looks up a dynamic
+/// window's memory on another host, whatever the BTL.
+fn suite_on_4(job: Job, args: &[&str]) -> Job {
+    suite(job, &[args, &["--skip", "windows.dynamic"]].concat())
+}
+
 fn programs() -> Vec<Trial> {
     let four = || hosts("").ranks(4).links(&["tcp", "shm"]).limit(300);
     let loopback = || Job::new(Mx).mca("btl_mx_shared_mem", 0).links(&["tcp"]).limit(300);
     let mut trials = vec![
+        suite_on_4(four(), &[]).trial("tcp::ompi4::suite"),
+        suite(four().ompi(V5), &[]).trial("tcp::ompi5::suite"),
         netpipe(hosts(""), 4 << 20).trial("tcp::netpipe"),
         hpcc(four(), 500).trial("tcp::hpcc"),
         lammps(four()).trial("tcp::lammps"),
-        suite(hosts("").limit(300), &["--threads", "--interrupt", "--scale", "0.2"])
+        suite_on_4(hosts("").limit(300), &["--threads", "--interrupt", "--scale", "0.2"])
             .trial("tcp::threads_and_signals"),
         suite(loopback().ranks(3).mca("btl_mx_self", 1), &["--scale", "0.2"])
             .trial("tcp::loopback_to_all_and_to_itself"),
@@ -105,9 +113,6 @@ fn programs() -> Vec<Trial> {
         .private_shm("size=4m")
         .trial("tcp::a_host_with_loopback_alone"),
     ];
-    for ompi in OpenMpi::BOTH {
-        trials.push(suite(four().ompi(ompi), &[]).trial(format!("tcp::{ompi}::suite")));
-    }
     for count in [2, 64, 3000] {
         let burst = format!("post {count} 100 -- await test -e arrived");
         let job = steps(hosts(""), &["all 8", &burst]);
@@ -184,7 +189,7 @@ fn speeds() -> Vec<Trial> {
         bulk(even(), 16..=48).trial("tcp::bonding::stripes_over_two_paths"),
         bulk(two("").mca("btl_mx_bonding", 0), 0..=0).trial("tcp::bonding::off"),
         bulk(two("").mca("btl_mx_max_btls", 1), 0..=0).trial("tcp::bonding::max_btls"),
-        suite(two("").limit(300), &["sizes", "windows", "random"]).trial("tcp::bonding::suite"),
+        suite_on_4(two(""), &["sizes", "windows", "random"]).trial("tcp::bonding::suite"),
         bulk(two("").mca("btl_mx_if_include", "lo, e*1"), 64..=80).trial("tcp::if_include"),
         bulk(two("").mca("btl_mx_if_exclude", "10.78.0.0/16"), 64..=80).trial("tcp::if_exclude"),
     ]
@@ -317,7 +322,7 @@ fn silences() -> Vec<Trial> {
         cut(&[unplug, "expect"]).trial("tcp::silence::a_cable_cut_when_idle"),
         cut(&[drop_all, "flow 1 8", "expect"]).trial("tcp::silence::a_cable_cut_under_a_message"),
         cut(&[when_full]).trial("tcp::silence::a_cable_cut_with_the_buffer_full"),
-        killed(OpenMpi::V4).trial("tcp::ompi4::a_killed_peer_is_named"),
+        killed(V4).trial("tcp::ompi4::a_killed_peer_is_named"),
         killed(V5).trial("tcp::ompi5::a_killed_peer_is_named"),
     ]
 }
