@@ -32,7 +32,7 @@ crate::params! {
         dead_peer_seconds: u32 = "60", Number(3, 43200),
             "Seconds for which a peer's host may answer nothing before the peer counts as lost";
         congestion: Option<&'static str> = "auto", Choice(&["system", "cubic", "reno", "dctcp"]),
-            "TCP congestion control; auto keeps the system's unless that is BBR";
+            "TCP congestion control; auto is Reno in place of CUBIC or BBR, else the system's";
     }
 }
 

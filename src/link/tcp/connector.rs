@@ -179,6 +179,8 @@ impl Connector {
     }
 
     pub fn accept(&mut self, now: Duration) {
+        // Another thread may have taken the spare's place while it was closed.
+        self.spare = self.spare.take().or_else(|| self.shared.events.try_clone().ok());
         let accept = |listener: &Socket| listener.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK);
         match sys::with_descriptor(|| accept(&self.listener)) {
             Ok((socket, _)) => {

@@ -71,15 +71,17 @@ pub fn tune(socket: &Socket, config: &Config) -> io::Result<()> {
     choose_congestion_control(socket, config.congestion)
 }
 
-/// BBR spreads each burst over time, and MPI's messages are bursts that someone waits for.
+/// MPI's messages are bursts that someone waits for. BBR paces them, and CUBIC leaves slow start
+/// early on short round trips; with either, a stream of 1 MiB messages between two namespaces ran
+/// at a third of Reno's rate. Any other default is somebody's choice for this network.
 pub fn choose_congestion_control(socket: &Socket, wanted: Option<&str>) -> io::Result<()> {
+    let is_stock = |name: Vec<u8>| name.starts_with(b"bbr") || name.starts_with(b"cubic");
     match wanted {
         Some("system") => {}
         Some(name) => socket.set_tcp_congestion(name.as_bytes())?,
-        None if socket.tcp_congestion().is_ok_and(|name| name.starts_with(b"bbr")) => {
-            // Any user may choose Reno.
-            let _ =
-                socket.set_tcp_congestion(b"cubic").or_else(|_| socket.set_tcp_congestion(b"reno"));
+        None if socket.tcp_congestion().is_ok_and(is_stock) => {
+            // Only speed is at stake.
+            let _ = socket.set_tcp_congestion(b"reno");
         }
         None => {}
     }
