@@ -1,5 +1,6 @@
 //! Memory that belongs to the caller, and the one-sided operations on it.
 
+use std::mem::MaybeUninit;
 use std::ptr::{self, NonNull};
 use std::slice;
 
@@ -25,7 +26,7 @@ impl Span {
     /// takes the span is reported done. Nothing uses the span after that.
     #[inline(always)]
     pub unsafe fn new(start: *mut u8, len: usize) -> Self {
-        if start.is_null() && len == 0 { Self::EMPTY } else { Self { start, len } }
+        Self { start, len }
     }
 
     #[inline(always)]
@@ -71,7 +72,13 @@ impl Span {
     #[inline(always)]
     pub fn bytes(&self) -> &[u8] {
         // SAFETY: the caller of `new` keeps these bytes mapped while the span is in use.
-        unsafe { slice::from_raw_parts(self.start, self.len) }
+        // An empty span may start at NULL, which a slice may not.
+        unsafe {
+            slice::from_raw_parts(
+                if self.len == 0 { Self::EMPTY.start } else { self.start },
+                self.len,
+            )
+        }
     }
 
     /// Copies `bytes` to the start of the span.
@@ -79,7 +86,46 @@ impl Span {
     pub fn write(self, bytes: &[u8]) {
         assert!(bytes.len() <= self.len);
         // SAFETY: the length was just checked, and the caller of `new` lent the bytes for writing.
-        unsafe { ptr::copy(bytes.as_ptr(), self.start, bytes.len()) };
+        unsafe { copy(bytes.as_ptr(), self.start, bytes.len()) };
+    }
+}
+
+/// `memmove`, but without the call for the lengths of short messages.
+///
+/// # Safety
+/// As for [`ptr::copy`].
+#[inline(always)]
+unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    /// Covers from one to two `T`s with a `T` at each end.
+    #[inline(always)]
+    unsafe fn ends<T>(from: *const u8, to: *mut u8, len: usize) {
+        let last = len - size_of::<T>();
+        // SAFETY: both `T`s lie within the `len` bytes, and are read before either is written.
+        unsafe {
+            let ends = [from, from.add(last)].map(|end| end.cast::<T>().read_unaligned());
+            let [first_end, last_end] = ends;
+            to.cast::<T>().write_unaligned(first_end);
+            to.add(last).cast::<T>().write_unaligned(last_end);
+        }
+    }
+
+    // SAFETY: the caller's promise, and each arm's lengths suit its type.
+    unsafe {
+        if len > 64 {
+            ptr::copy(from, to, len);
+        } else if len > 32 {
+            ends::<MaybeUninit<[u128; 2]>>(from, to, len);
+        } else if len > 16 {
+            ends::<MaybeUninit<u128>>(from, to, len);
+        } else if len >= 8 {
+            ends::<MaybeUninit<u64>>(from, to, len);
+        } else if len >= 4 {
+            ends::<MaybeUninit<u32>>(from, to, len);
+        } else if len >= 2 {
+            ends::<MaybeUninit<u16>>(from, to, len);
+        } else if len == 1 {
+            ends::<MaybeUninit<u8>>(from, to, len);
+        }
     }
 }
 

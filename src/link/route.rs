@@ -5,7 +5,9 @@
 #![forbid(unsafe_code)]
 
 use super::shm::Shm;
-use super::{Access, Action, Atomics, Label, Link, Outgoing, PeerId, Pin, Sink, Span, Transfer};
+use super::{
+    Access, Action, Atomics, Label, Link, Outgoing, PeerId, Pin, Shape, Sink, Span, Transfer,
+};
 
 pub struct Route<R: 'static> {
     near: Option<&'static Shm>,
@@ -15,6 +17,21 @@ pub struct Route<R: 'static> {
 impl<R: Link> Route<R> {
     pub fn new(near: Option<&'static Shm>, far: &'static R) -> Self {
         Self { near, far }
+    }
+
+    /// See [`Shm::try_send_in_line`].
+    #[inline(always)]
+    pub fn try_send_in_line(
+        &self,
+        peer: PeerId,
+        label: Label,
+        head: [u64; 2],
+        body: &[u8],
+    ) -> bool {
+        match self.near {
+            Some(near) => near.try_send_in_line(peer, label, head, body),
+            None => false,
+        }
     }
 
     /// Shared memory, if it serves `peer`.
@@ -46,12 +63,18 @@ impl<R: Link> Link for Route<R> {
 
     #[inline(always)]
     fn try_send(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool {
-        routed!(self.try_send(peer, label, head, body))
+        match self.near.and_then(|near| near.try_frame(peer, Shape::Message, label, head, body)) {
+            Some(sent) => sent,
+            None => self.far.try_send(peer, label, head, body),
+        }
     }
 
     #[inline]
     fn try_send_bulk(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool {
-        routed!(self.try_send_bulk(peer, label, head, body))
+        match self.near.and_then(|near| near.try_frame(peer, Shape::Bulk, label, head, body)) {
+            Some(sent) => sent,
+            None => self.far.try_send_bulk(peer, label, head, body),
+        }
     }
 
     fn send(&self, peer: PeerId, frame: Outgoing) {

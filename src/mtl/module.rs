@@ -150,7 +150,7 @@ unsafe extern "C" fn del_comm<P: Provider>(_: Module, raw: RawComm) -> c_int {
 /// # Safety
 /// As for the module's functions.
 #[inline(always)]
-unsafe fn sent_at_once<P: Provider>(
+unsafe fn sent_at_once<P: Provider, const IN_LINE: bool>(
     raw: RawComm,
     to: c_int,
     tag: c_int,
@@ -163,7 +163,7 @@ unsafe fn sent_at_once<P: Provider>(
         && let Some(peer) = comm.peer(to)
         && let Some(data) = convertor.outgoing()
     {
-        return running::<P>().send_now(peer, comm.envelope(peer, tag, data.len()), data);
+        return running::<P>().send_by::<IN_LINE>(peer, comm.envelope(peer, tag, data.len()), data);
     }
     false
 }
@@ -206,6 +206,24 @@ unsafe fn start_send<P: Provider>(
 }
 
 unsafe extern "C" fn send<P: Provider>(
+    module: Module,
+    raw: RawComm,
+    to: c_int,
+    tag: c_int,
+    convertor: RawConvertor,
+    mode: c_int,
+) -> c_int {
+    // SAFETY: see the module's documentation.
+    unsafe {
+        if entry(|| sent_at_once::<P, true>(raw, to, tag, convertor, mode)) {
+            return SUCCESS;
+        }
+        any_send::<P>(module, raw, to, tag, convertor, mode)
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn any_send<P: Provider>(
     _: Module,
     raw: RawComm,
     to: c_int,
@@ -215,7 +233,7 @@ unsafe extern "C" fn send<P: Provider>(
 ) -> c_int {
     // SAFETY: see the module's documentation.
     entry(|| unsafe {
-        if sent_at_once::<P>(raw, to, tag, convertor, mode) {
+        if sent_at_once::<P, false>(raw, to, tag, convertor, mode) {
             return SUCCESS;
         }
         Blocked::wait(move |caller| {
@@ -225,6 +243,27 @@ unsafe extern "C" fn send<P: Provider>(
 }
 
 unsafe extern "C" fn isend<P: Provider>(
+    module: Module,
+    raw: RawComm,
+    to: c_int,
+    tag: c_int,
+    convertor: RawConvertor,
+    mode: c_int,
+    blocking: bool,
+    request: RawRequest,
+) -> c_int {
+    // SAFETY: see the module's documentation.
+    entry(|| unsafe {
+        if sent_at_once::<P, true>(raw, to, tag, convertor, mode) {
+            Request::new(request).finish_send(Ok(()));
+            return SUCCESS;
+        }
+        any_isend::<P>(module, raw, to, tag, convertor, mode, blocking, request)
+    })
+}
+
+#[inline(never)]
+unsafe extern "C" fn any_isend<P: Provider>(
     _: Module,
     raw: RawComm,
     to: c_int,
@@ -237,7 +276,7 @@ unsafe extern "C" fn isend<P: Provider>(
     // SAFETY: see the module's documentation.
     entry(|| unsafe {
         let request = Request::new(request);
-        if sent_at_once::<P>(raw, to, tag, convertor, mode) {
+        if sent_at_once::<P, false>(raw, to, tag, convertor, mode) {
             request.finish_send(Ok(()));
         } else {
             request.set_selector(Selector::NOTHING);

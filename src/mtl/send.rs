@@ -106,11 +106,21 @@ impl<P: Provider> Mtl<P> {
     /// Sends a short message in standard mode at once, or does nothing and returns false.
     #[inline(always)]
     pub fn send_now(&self, to: &Peer, envelope: Envelope, data: Span) -> bool {
+        self.send_by::<false>(to, envelope, data)
+    }
+
+    /// [`send_now`](Self::send_now), which if `IN_LINE` takes only what needs no function call.
+    #[inline(always)]
+    pub fn send_by<const IN_LINE: bool>(&self, to: &Peer, envelope: Envelope, data: Span) -> bool {
         let cost = cost(data.len());
         if data.len() >= self.immediate_bound || !to.account.spend(cost, self.budget.low_water) {
             return false;
         }
-        if self.provider.put_now(envelope, data.bytes()) {
+        let sent = match IN_LINE {
+            true => self.provider.put_in_line(envelope, data.bytes()),
+            false => self.provider.put_now(envelope, data.bytes()),
+        };
+        if sent {
             STATS.count_sent(data.len());
             return true;
         }

@@ -256,6 +256,11 @@ pub trait Provider: Send + Sync + 'static {
     /// It is not used where the provider may refuse.
     fn put_now(&self, envelope: Envelope, data: &[u8]) -> bool;
 
+    /// Like [`put_now`](Self::put_now), but only where that needs no call of any function.
+    fn put_in_line(&self, _envelope: Envelope, _data: &[u8]) -> bool {
+        false
+    }
+
     /// Starts a put, which ends in [`Events::sent`].
     fn put(&self, put: &Put, user: usize);
 

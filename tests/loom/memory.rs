@@ -109,6 +109,8 @@ impl Shared {
         })
     }
 
+    pub fn prefetch<const EXCLUSIVE: bool>(self, _at: usize, _len: usize) {}
+
     pub fn write(self, at: usize, mut bytes: &[u8]) {
         for (cell, within) in self.part(at, bytes.len()).lines() {
             let source = bytes.split_off(..within.len()).expect("the lines cover the bytes");

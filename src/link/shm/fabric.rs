@@ -8,11 +8,13 @@ use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
+use zerocopy::IntoBytes;
+
 use super::STATS;
 use super::direct::{Direct, Way};
 use super::layout::View;
 use super::outlet::{Frame, Outlet};
-use super::piece::{Kind, Piece};
+use super::piece::{INLINE, Kind, Piece};
 use super::pull::{Errand, Gets, Part, Request};
 use super::receive::Receiver;
 use crate::link::{Action, Fault, Host, Outgoing, PeerId, Shape, Sink, Token, Transfer};
@@ -117,19 +119,38 @@ impl Fabric {
     }
 
     #[inline(always)]
+    pub fn try_send_in_line(&self, place: usize, label: u16, head: [u64; 2], body: &[u8]) -> bool {
+        if size_of_val(&head) + body.len() > INLINE {
+            return false;
+        }
+        let Some(mut senders) = self.senders.unshared() else { return false };
+        let Some(Lane { outlet, .. }) = senders.lanes.get_mut(place) else { return false };
+        let Some(ring) = outlet.open_ring() else { return false };
+        let sent = ring.push(Piece::new(Kind::Message, label, head.as_bytes(), body));
+        if sent {
+            ring.expect_more(self.receiver.polls(), 0);
+            STATS.count_sent(size_of_val(&head) + body.len());
+        }
+        sent
+    }
+
+    #[inline(always)]
     pub fn try_send(&self, place: usize, frame: Frame) -> bool {
         let Frame { shape, label, head, body } = frame;
+        let size = head.len() + body.len();
         let mut senders = self.senders.lock();
         let outlet = &mut senders.lanes[place].outlet;
-        let in_one_line = shape == Shape::Message
-            && head.len() + body.len() <= super::piece::INLINE
-            && outlet.queue.is_empty();
-        let sent = match &mut outlet.ring {
-            Some(ring) if in_one_line => ring.push(Piece::new(Kind::Message, label, head, body)),
-            _ => outlet.try_send(frame),
+        let sent = match outlet.open_ring() {
+            Some(ring) if shape == Shape::Message && size <= ring.longest_piece() => {
+                ring.push(Piece::new(Kind::Message, label, head, body)) && {
+                    ring.expect_more(self.receiver.polls(), size);
+                    true
+                }
+            }
+            _ => outlet.try_send(shape, label, head, body),
         };
         if sent {
-            STATS.count_sent(head.len() + body.len());
+            STATS.count_sent(size);
         }
         sent
     }

@@ -5,6 +5,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use super::piece::LINE;
 use crate::link::Span;
 
 /// Part of a mapped segment, aligned to 8 bytes.
@@ -20,8 +21,9 @@ impl Shared {
 
     #[inline(always)]
     fn range(self, at: usize, len: usize) -> Span {
-        assert!(at <= self.0.len() && len <= self.0.len() - at);
-        self.0.skip(at).take(len)
+        assert!(at.checked_add(len).is_some_and(|end| end <= self.0.len()));
+        // SAFETY: the range lies within this memory.
+        unsafe { Span::new(self.0.start().add(at), len) }
     }
 
     #[inline(always)]
@@ -35,11 +37,11 @@ impl Shared {
         self.0
     }
 
-    /// Lends the bytes of a piece that was received and not yet released.
+    /// The bytes of a piece that was received and not yet released.
     #[inline(always)]
-    pub fn lend<T>(self, borrower: impl FnOnce(&mut [u8]) -> T) -> T {
+    pub fn bytes(&mut self) -> &mut [u8] {
         // SAFETY: a piece is handed out once, and its sender stays out of it until it is released.
-        borrower(unsafe { std::slice::from_raw_parts_mut(self.0.start(), self.0.len()) })
+        unsafe { std::slice::from_raw_parts_mut(self.0.start(), self.0.len()) }
     }
 
     #[inline(always)]
@@ -79,6 +81,26 @@ impl Shared {
         order: Ordering,
     ) -> Result<u64, u64> {
         self.word(at).compare_exchange(old, new, order, Ordering::Relaxed)
+    }
+
+    /// Starts to fetch the lines of a range, for writing if `EXCLUSIVE`. It is only a hint.
+    #[inline(always)]
+    pub fn prefetch<const EXCLUSIVE: bool>(self, at: usize, len: usize) {
+        #[cfg(target_arch = "x86_64")]
+        for line in (0..len).step_by(LINE).map(|offset| self.0.start().wrapping_add(at + offset)) {
+            use std::arch::{asm, x86_64};
+            // SAFETY: a prefetch never faults, and changes nothing that a program can see.
+            unsafe {
+                match EXCLUSIVE {
+                    true => {
+                        asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
+                    }
+                    false => x86_64::_mm_prefetch::<{ x86_64::_MM_HINT_T0 }>(line.cast()),
+                }
+            }
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        let _ = (at, len, LINE);
     }
 
     #[inline(always)]

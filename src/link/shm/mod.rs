@@ -33,14 +33,6 @@ use super::{Host, Label, Link, Open, Outgoing, PeerId, Shape, Sink, Transfer};
 use crate::params::Owner;
 use crate::stats::Stats;
 
-pub fn tune(index: usize, default: usize) -> usize {
-    static KNOBS: OnceCell<Vec<Option<usize>>> = OnceCell::new();
-    KNOBS.get_or_init(|| {
-        (0..16).map(|i| std::env::var(format!("K{i}")).ok().and_then(|v| v.parse().ok())).collect()
-    })[index]
-        .unwrap_or(default)
-}
-
 static STATS: Stats = Stats::new("shm");
 const KEY: &str = "shm";
 const MAX_MESSAGE: usize = 1 << 30;
@@ -101,15 +93,40 @@ impl Shm {
         Some((fabric, fabric.place(peer)?))
     }
 
+    /// [`Link::try_send`] or its bulk form, or `None` for a peer that this link does not serve.
+    #[inline(always)]
+    pub fn try_frame(
+        &self,
+        peer: PeerId,
+        shape: Shape,
+        label: Label,
+        head: &[u8],
+        body: &[u8],
+    ) -> Option<bool> {
+        let (fabric, place) = self.find(peer)?;
+        Some(fabric.try_send(place, Frame { shape, label: label.to_wire(), head, body }))
+    }
+
+    /// [`Link::try_send`] for the commonest case alone: one thread, a ring with room, and a message
+    /// that fits one cache line. It calls no function, so its caller saves no registers.
+    #[inline(always)]
+    pub fn try_send_in_line(
+        &self,
+        peer: PeerId,
+        label: Label,
+        head: [u64; 2],
+        body: &[u8],
+    ) -> bool {
+        match self.find(peer) {
+            Some((fabric, place)) => fabric.try_send_in_line(place, label.to_wire(), head, body),
+            None => false,
+        }
+    }
+
     /// Whether this link carries the frames for `peer`.
     #[inline(always)]
     pub fn serves(&self, peer: PeerId) -> bool {
         self.find(peer).is_some()
-    }
-
-    #[inline(always)]
-    fn try_frame(&self, peer: PeerId, frame: Frame) -> bool {
-        self.find(peer).is_some_and(|(fabric, place)| fabric.try_send(place, frame))
     }
 }
 
@@ -176,12 +193,12 @@ impl Link for Shm {
 
     #[inline(always)]
     fn try_send(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool {
-        self.try_frame(peer, Frame { shape: Shape::Message, label: label.to_wire(), head, body })
+        self.try_frame(peer, Shape::Message, label, head, body) == Some(true)
     }
 
     #[inline]
     fn try_send_bulk(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool {
-        self.try_frame(peer, Frame { shape: Shape::Bulk, label: label.to_wire(), head, body })
+        self.try_frame(peer, Shape::Bulk, label, head, body) == Some(true)
     }
 
     fn send(&self, peer: PeerId, frame: Outgoing) {

@@ -38,12 +38,10 @@ pub struct Outlet {
 }
 
 /// Long bodies are cut so that the receiver copies one part out while the next is copied in.
+/// Parts below 8 KiB measure slower, since each costs a transfer of its slot.
 #[inline(always)]
 fn chunk_size(body: usize, longest_piece: usize) -> usize {
-    let chunk = (body / crate::link::shm::tune(0, 4))
-        .next_multiple_of(LINE)
-        .clamp(crate::link::shm::tune(1, 2 << 10), crate::link::shm::tune(2, 16 << 10));
-    chunk.min(longest_piece - PREFIX_ROOM)
+    (body / 8).next_multiple_of(LINE).clamp(8 << 10, 32 << 10).min(longest_piece - PREFIX_ROOM)
 }
 
 /// A frame as its pieces see it.
@@ -80,6 +78,12 @@ impl Outlet {
             Some(ring) => ring.push(piece),
             None => self.inbox.push(self.me, piece),
         }
+    }
+
+    /// The ring, if there is one and no frame is waiting.
+    #[inline(always)]
+    pub fn open_ring(&mut self) -> Option<&mut Producer> {
+        if self.queue.is_empty() { self.ring.as_mut() } else { None }
     }
 
     fn longest_piece(&self) -> usize {
@@ -133,11 +137,12 @@ impl Outlet {
     }
 
     /// Sends all of `frame` now, or none of it.
-    #[inline]
-    pub fn try_send(&mut self, frame: Frame) -> bool {
+    #[inline(never)]
+    pub fn try_send(&mut self, shape: Shape, label: u16, head: &[u8], body: &[u8]) -> bool {
         if !self.queue.is_empty() {
             return false;
         }
+        let frame = Frame { shape, label, head, body };
         self.earn(frame.body.len());
         let chunk = chunk_size(frame.body.len(), self.longest_piece());
         if let Some(piece) = self.whole(frame, chunk) {

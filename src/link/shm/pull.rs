@@ -57,7 +57,7 @@ struct Name {
 
 /// The size of a unit, which fits one piece in the getter's rings.
 fn unit_size(getter: View) -> usize {
-    (getter.geometry.ring().longest_piece() - LINE).min(crate::link::shm::tune(3, 16 << 10))
+    (getter.geometry.ring().longest_piece() - LINE).min(32 << 10)
 }
 
 fn bytes_of(units: Range<usize>, unit: usize, len: usize) -> Range<usize> {

@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -27,7 +28,7 @@ pub struct Receiver {
     letters: RefCell<VecDeque<Letter>>,
     /// For each rank of the host, the frame that it has started and not finished.
     partial: Box<[Cell<Option<Partial>>]>,
-    polls: Cell<u32>,
+    polls: AtomicU32,
     view: View,
 }
 
@@ -39,6 +40,8 @@ struct Ring {
     sender: Cell<Sender>,
     /// Pieces being handled. Nothing is released while an outer poll still uses its piece.
     depth: Cell<u32>,
+    /// The last poll that found a piece.
+    active_at: Cell<u32>,
 }
 
 #[derive(Clone, Copy)]
@@ -76,6 +79,7 @@ impl Receiver {
             consumer: Consumer::new(view.ring(index), view.geometry.ring()),
             sender: Cell::new(Sender { peer: PeerId(0), place: 0 }),
             depth: Cell::new(0),
+            active_at: Cell::new(0),
         };
         Self {
             open: Cell::new(0),
@@ -84,7 +88,7 @@ impl Receiver {
             has_letters: Cell::new(false),
             letters: RefCell::default(),
             partial: (0..ranks).map(|_| Cell::new(None)).collect(),
-            polls: Cell::new(0),
+            polls: AtomicU32::new(0),
             view,
         }
     }
@@ -92,8 +96,15 @@ impl Receiver {
     /// Counts a poll, and says whether it is one of the few that do housekeeping.
     #[inline(always)]
     pub fn tick(&self) -> bool {
-        self.polls.set(self.polls.get().wrapping_add(1));
-        self.polls.get().is_multiple_of(4096)
+        let polls = self.polls().wrapping_add(1);
+        self.polls.store(polls, Relaxed);
+        polls.is_multiple_of(4096)
+    }
+
+    /// The polls so far, wrapping. Any thread may ask.
+    #[inline(always)]
+    pub fn polls(&self) -> u32 {
+        self.polls.load(Relaxed)
     }
 
     #[inline(always)]
@@ -114,10 +125,13 @@ impl Receiver {
 
     #[inline(never)]
     fn drain(&self, index: u32, fabric: &Fabric, sink: &impl Sink) -> usize {
-        let Ring { consumer, sender, depth } = &self.rings[index as usize];
+        let Ring { consumer, sender, depth, active_at } = &self.rings[index as usize];
+        // After a lone message, a look at the next slot would only delay the answer.
+        let idle = self.polls().wrapping_sub(active_at.replace(self.polls())) > 1;
+        let mut batch = if idle { 1 } else { BATCH };
         let (outer, mut count) = (depth.get(), 0);
         // A nested poll may have closed the ring, and its next sender is not known yet.
-        while count < BATCH
+        while count < batch
             && self.open.get() >> index & 1 != 0
             && let Some((header, bytes)) = consumer.next()
         {
@@ -126,6 +140,10 @@ impl Receiver {
                 self.close(index);
                 return count;
             }
+            if !header.is(Kind::Message) {
+                batch = BATCH;
+            }
+
             depth.set(outer + 1);
             self.handle(sender.get(), header, bytes, fabric, sink);
             depth.set(outer);
@@ -181,15 +199,15 @@ impl Receiver {
         &self,
         from: Sender,
         header: Header,
-        bytes: Shared,
+        mut bytes: Shared,
         fabric: &Fabric,
         sink: &impl Sink,
     ) {
         if header.is(Kind::Message) {
             STATS.count_received(header.len());
-            bytes.lend(|bytes| sink.message(from.peer, label(header), bytes));
+            sink.message(from.peer, label(header), bytes.bytes());
         } else {
-            self.handle_other(from, header, bytes.span().bytes(), fabric, sink);
+            self.handle_other(from, header, bytes.bytes(), fabric, sink);
         }
     }
 

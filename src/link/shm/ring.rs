@@ -16,6 +16,10 @@ use super::piece::{Header, INLINE, LINE, LONGEST, Piece};
 /// The report has two lines to itself, as processors fetch lines in pairs.
 const SLOTS_AT: usize = 2 * LINE;
 
+const SLOTS_AHEAD: u32 = 4;
+/// Longer copies are done by string instructions, which need no help.
+const LONGEST_PREFETCH: usize = 2048 + LINE;
+
 /// A ring's sizes. Both are powers of two, and `slots` is below 65536.
 #[derive(Clone, Copy, Debug)]
 pub struct Dimensions {
@@ -67,12 +71,19 @@ pub struct Producer {
     written: Position,
     /// The receiver's report, as last read.
     freed: Position,
+    last_moment: u32,
 }
 
 impl Producer {
     /// `memory` is as [`Consumer::reset`] leaves it, or new.
     pub fn new(memory: Shared, dimensions: Dimensions) -> Self {
-        Self { memory, dimensions, written: Position::default(), freed: Position::default() }
+        Self {
+            memory,
+            dimensions,
+            written: Position::default(),
+            freed: Position::default(),
+            last_moment: 0,
+        }
     }
 
     #[inline(always)]
@@ -88,23 +99,40 @@ impl Producer {
     /// Writes a piece, unless it is too long or there is no room.
     #[inline(always)]
     pub fn push(&mut self, piece: Piece) -> bool {
-        let slot = self.dimensions.slot_at(self.written.slots);
+        let slot = self.memory.part(self.dimensions.slot_at(self.written.slots), LINE);
         let mut next = Position { slots: self.written.slots.wrapping_add(1), ..self.written };
-        let mut at = slot + 8;
-        if piece.len() > INLINE {
-            if piece.len() > self.longest_piece() {
+        if piece.len() <= INLINE {
+            if !self.reaches(next) {
                 return false;
             }
+            piece.write(slot, 8);
+        } else {
+            let at;
             (at, next.data) = self.dimensions.place(next.data, piece.len());
+            if piece.len() > self.longest_piece() || !self.reaches(next) {
+                return false;
+            }
+            piece.write(self.memory, at);
         }
-        if !self.reaches(next) {
-            return false;
-        }
-        piece.write(self.memory, at);
         // Pairs with the Acquire in `Consumer::next`.
-        self.memory.store(slot, piece.header.0 | u64::from(next.slots as u16), Release);
+        slot.store(0, piece.header.0 | u64::from(next.slots as u16), Release);
         self.written = next;
         true
+    }
+
+    /// Takes over lines that later pieces will need, so that they are written without a wait.
+    /// `moment` is the same for the pieces of one burst, and `len` is that of the last.
+    #[inline(always)]
+    pub fn expect_more(&mut self, moment: u32, len: usize) {
+        // Outside a burst the receiver is about to look at the next slots, and would miss them.
+        if std::mem::replace(&mut self.last_moment, moment) != moment {
+            return;
+        }
+        let slot = self.dimensions.slot_at(self.written.slots.wrapping_add(SLOTS_AHEAD));
+        self.memory.prefetch::<true>(slot, LINE);
+        if len > INLINE && len <= LONGEST_PREFETCH {
+            self.memory.prefetch::<true>(self.dimensions.place(self.written.data, len).0, len);
+        }
     }
 
     /// Whether `pieces` pieces of up to `longest` bytes, `bytes` in all, are sure to fit.
@@ -139,7 +167,7 @@ impl Producer {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn read_report(&mut self) {
         // Pairs with the Release in `Consumer::release`.
         let report = self.memory.load(0, Acquire);
@@ -172,19 +200,23 @@ impl Consumer {
     #[inline(always)]
     pub fn next(&self) -> Option<(Header, Shared)> {
         let mut read = self.read.get();
-        let slot = self.dimensions.slot_at(read.slots);
+        let slot = self.memory.part(self.dimensions.slot_at(read.slots), LINE);
         // Pairs with the Release in `Producer::push`.
-        let header = Header(self.memory.load(slot, Acquire));
+        let header = Header(slot.load(0, Acquire));
         read.slots = read.slots.wrapping_add(1);
         if header.0 as u16 != read.slots as u16 {
             return None;
         }
-        let mut at = slot + 8;
-        if header.len() > INLINE {
+        let bytes = if header.len() <= INLINE {
+            slot.part(8, header.len())
+        } else {
+            let at;
             (at, read.data) = self.dimensions.place(read.data, header.len());
-        }
+            self.memory.prefetch::<false>(at, header.len().min(LONGEST_PREFETCH));
+            self.memory.part(at, header.len())
+        };
         self.read.set(read);
-        Some((header, self.memory.part(at, header.len())))
+        Some((header, bytes))
     }
 
     /// Whether enough has been read that a sender out of room should hear of it.

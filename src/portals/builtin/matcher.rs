@@ -7,16 +7,13 @@
 
 use slab::Slab;
 
+use super::entries::Entries;
 use super::queues::Queues;
 use crate::portals::{Process, Selector};
 
 /// Entries `E` that wait for puts, and puts `M` that wait for entries.
 pub struct Matcher<E, M> {
-    /// Each entry with its place in the order of appending.
-    entries: Queues<(u64, E)>,
-    appended: u64,
-    /// How many of the entries have a wildcard.
-    wildcards: usize,
+    pub entries: Entries<E>,
     unexpected: Slab<Unexpected<M>>,
     /// Keys of `unexpected`, under their exact selectors.
     index: Queues<usize>,
@@ -37,9 +34,7 @@ const NONE: usize = usize::MAX;
 impl<E: Copy + Default, M> Matcher<E, M> {
     pub fn new() -> Self {
         Self {
-            entries: Queues::new(),
-            appended: 0,
-            wildcards: 0,
+            entries: Entries::new(),
             unexpected: Slab::new(),
             index: Queues::new(),
             oldest: NONE,
@@ -47,57 +42,11 @@ impl<E: Copy + Default, M> Matcher<E, M> {
         }
     }
 
-    /// Appends an exact selector, unless that takes memory or an unexpected put fits.
+    /// Appends an entry, unless that takes memory or an unexpected put may fit.
     #[inline(always)]
     pub fn append_now(&mut self, selector: Selector, entry: E) -> bool {
-        self.appended += 1;
-        selector.is_exact()
-            && (self.oldest == NONE || self.index.front(selector).is_none())
-            && self.entries.push_now(selector, (self.appended, entry))
-    }
-
-    #[inline]
-    pub fn append(&mut self, selector: Selector, entry: E) {
-        self.appended += 1;
-        if !selector.is_exact() {
-            self.wildcards += 1;
-        }
-        self.entries.push(selector, (self.appended, entry));
-    }
-
-    /// Like [`take_entry`](Self::take_entry), but finds nothing while any entry has a wildcard.
-    #[inline(always)]
-    pub fn take_entry_now(&mut self, source: Process, bits: u64) -> Option<E> {
-        if self.wildcards > 0 {
-            return None;
-        }
-        Some(self.entries.pop(Selector::new(source, bits))?.1)
-    }
-
-    /// Removes the oldest entry that accepts a put.
-    #[inline]
-    pub fn take_entry(&mut self, source: Process, bits: u64) -> Option<E> {
-        if self.wildcards == 0 {
-            return self.take_entry_now(source, bits);
-        }
-        let exact = Selector::new(source, bits);
-        let mut best = (u64::MAX, exact);
-        for selector in [exact, exact.any_source(), exact.any_tag(), exact.any_tag().any_source()] {
-            match self.entries.front(selector) {
-                Some(&(order, _)) if order < best.0 => best = (order, selector),
-                _ => {}
-            }
-        }
-        let (_, entry) = self.entries.pop(best.1)?;
-        self.wildcards -= usize::from(!best.1.is_exact());
-        Some(entry)
-    }
-
-    /// Removes an entry that was appended with `selector`.
-    pub fn unlink(&mut self, selector: Selector, wanted: impl Fn(&E) -> bool) -> bool {
-        let found = self.entries.remove(selector, |(_, entry)| wanted(entry)).is_some();
-        self.wildcards -= usize::from(found && !selector.is_exact());
-        found
+        (self.oldest == NONE || selector.is_exact() && self.index.front(selector).is_none())
+            && self.entries.append_now(selector, entry)
     }
 
     /// Keeps a put that no entry accepted.
@@ -224,7 +173,7 @@ mod tests {
                     assert_eq!(found, expected);
                     if post && found.is_none() {
                         if !appended {
-                            matcher.append(wish.selector(), id);
+                            matcher.entries.append(wish.selector(), id);
                         }
                         posted.push((wish, id));
                         ever_posted.push((wish, id));
@@ -233,7 +182,10 @@ mod tests {
                 Step::Arrive(mail @ (source, context, tag), protocol) => {
                     let at = posted.iter().position(|(wish, _)| wish.fits(mail));
                     let (source, bits) = (Process(source), bits(context, tag) | protocol);
-                    assert_eq!(matcher.take_entry(source, bits), at.map(|at| posted.remove(at).1));
+                    assert_eq!(
+                        matcher.entries.take(source, bits),
+                        at.map(|at| posted.remove(at).1)
+                    );
                     if at.is_none() {
                         matcher.hold(source, bits, id);
                         waiting.push((mail, id));
@@ -244,12 +196,15 @@ mod tests {
                     let (wish, victim) = ever_posted[pick % ever_posted.len()];
                     let at = posted.iter().position(|(_, id)| *id == victim);
                     let expected = at.map(|at| posted.remove(at)).is_some();
-                    assert_eq!(matcher.unlink(wish.selector(), |id| *id == victim), expected);
+                    assert_eq!(
+                        matcher.entries.unlink(wish.selector(), |id| *id == victim),
+                        expected
+                    );
                 }
             }
         }
         let wildcards = posted.iter().filter(|(wish, _)| !wish.selector().is_exact());
-        assert_eq!(matcher.wildcards, wildcards.count());
+        assert_eq!(matcher.entries.wildcards(), wildcards.count());
     }
 
     proptest! {

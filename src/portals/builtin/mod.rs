@@ -4,6 +4,7 @@
 //! A process is its [`PeerId`]. Only processes that know this one's secret reach a link, so there
 //! is no user id to check. Overflow memory is allocated by the message, and is never refused.
 
+mod entries;
 mod faults;
 pub mod links;
 mod matcher;
@@ -128,6 +129,12 @@ impl Provider for Builtin {
         self.link.try_send(peer(envelope.process), label(PLAIN), head.as_bytes(), data)
     }
 
+    #[inline(always)]
+    fn put_in_line(&self, envelope: Envelope, data: &[u8]) -> bool {
+        let head = [envelope.bits.to_le(), envelope.header.to_le()];
+        self.link.try_send_in_line(peer(envelope.process), label(PLAIN), head, data)
+    }
+
     fn put(&self, &Put { envelope, ticket, data }: &Put, user: usize) {
         let receipt = if self.faults.is_some() { user as u64 + 1 } else { 0 };
         let full = Full::new(envelope, ticket, receipt);
@@ -200,14 +207,14 @@ impl Provider for Builtin {
     fn append(&self, selector: Selector, entry: Entry, events: &impl Events) {
         let mut lists = self.lists.lock();
         let Some(held) = lists.matcher.claim(selector) else {
-            return lists.matcher.append(selector, entry);
+            return lists.matcher.entries.append(selector, entry);
         };
         drop(lists);
         self.match_held(held, entry, events);
     }
 
     fn unlink(&self, selector: Selector, user: usize) -> bool {
-        self.lists.lock().matcher.unlink(selector, |entry| entry.user == user)
+        self.lists.lock().matcher.entries.unlink(selector, |entry| entry.user == user)
     }
 
     fn search(&self, selector: Selector) -> Option<Envelope> {

@@ -66,7 +66,7 @@ impl<T: Copy + Default> Queues<T> {
 
     /// Pushes unless there is no free node.
     #[inline(always)]
-    pub fn push_now(&mut self, key: Selector, value: T) -> bool {
+    fn push_now(&mut self, key: Selector, value: T) -> bool {
         let (bucket, index) = (self.bucket(key), self.free);
         let (nodes, first) = (&mut self.nodes[..], &mut self.buckets[bucket]);
         let Some(node) = nodes.get_mut(index as usize) else { return false };

@@ -87,7 +87,7 @@ impl Builtin {
 
     #[inline(always)]
     fn take_entry_now(&self, envelope: Envelope) -> Option<Entry> {
-        self.lists.unshared()?.matcher.take_entry_now(envelope.process, envelope.bits)
+        self.lists.unshared()?.matcher.entries.take_now(envelope.process, envelope.bits)
     }
 
     #[inline(never)]
@@ -140,7 +140,7 @@ impl Builtin {
     #[inline(always)]
     fn arrive(&self, envelope: Envelope, ticket: &Ticket, payload: &[u8], events: &impl Events) {
         let mut lists = self.lists.lock();
-        let Some(entry) = lists.matcher.take_entry(envelope.process, envelope.bits) else {
+        let Some(entry) = lists.matcher.entries.take(envelope.process, envelope.bits) else {
             let kept = if envelope.bits & HEADER_ONLY == 0 { payload } else { &[] };
             let payload = Payload::Here(SmallVec::from_slice(kept));
             return Self::hold(&mut lists, envelope, ticket, payload);
@@ -177,7 +177,7 @@ impl Builtin {
             _ => self.malformed(from, events),
         };
         let mut lists = self.lists.lock();
-        let entry = lists.matcher.take_entry(envelope.process, envelope.bits);
+        let entry = lists.matcher.entries.take(envelope.process, envelope.bits);
         let (target, overflow) = match entry {
             Some(entry) => (entry.buffer.take(len), None),
             None if envelope.bits & HEADER_ONLY != 0 => {
