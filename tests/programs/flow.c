@@ -1,13 +1,13 @@
 /* Flow control of the MTL, on four ranks. Rank 0 holds back while rank 1 floods it without waiting
- * and rank 2 floods it with blocking sends. Rank 3 has to get through all the while.
- *   flow BUDGET   the bytes of unexpected payload that rank 0 may hold */
+ * and rank 2 floods it with blocking sends. Rank 3 has to get through all the while. */
 #include <mpi.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
 
 enum { LENGTH = 32 << 10, COUNT = 4000, FLOOD = 0, LAST, CHAT };
+/* The unexpected payload that the job's parameters let rank 0 hold. */
+enum { BUDGET = 8 << 20 };
 /* Rings, envelopes and whatever else MPI allocates meanwhile. */
 enum { SLACK = 12 << 20 };
 
@@ -37,7 +37,7 @@ static void chat(int peer)
     }
 }
 
-static void hold_back(long budget)
+static void hold_back(void)
 {
     long before = peak_bytes();
     MPI_Recv(got, LENGTH, MPI_BYTE, 1, LAST, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
@@ -47,7 +47,7 @@ static void hold_back(long budget)
     for (double end = MPI_Wtime() + 0.5; !finished && MPI_Wtime() < end;)
         MPI_Iprobe(2, LAST, MPI_COMM_WORLD, &finished, MPI_STATUS_IGNORE);
     require(!finished, "the blocking sender was not slowed", 0);
-    require(peak_bytes() - before < budget + SLACK, "memory grew by", peak_bytes() - before);
+    require(peak_bytes() - before < BUDGET + SLACK, "memory grew by", peak_bytes() - before);
 
     for (int source = 1; source <= 2; source++)
         for (int i = 0; i < COUNT; i++) {
@@ -67,7 +67,7 @@ int main(int argc, char **argv)
     for (size_t i = 0; i < sizeof data / sizeof *data; i++)
         data[i] = (int)i;
     if (rank == 0) {
-        hold_back(atol(argv[1]));
+        hold_back();
     } else if (rank == 1) {
         for (int i = 0; i < COUNT; i++)
             MPI_Isend(data + i, LENGTH, MPI_BYTE, 0, FLOOD, MPI_COMM_WORLD, requests + i);
