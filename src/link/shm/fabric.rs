@@ -17,6 +17,7 @@ use super::outlet::{Frame, Outlet};
 use super::piece::{INLINE, Kind, Piece};
 use super::pull::{Errand, Gets, Part, Request};
 use super::receive::Receiver;
+use super::watch::Watch;
 use crate::link::{Action, Fault, Host, Outgoing, PeerId, Shape, Sink, Token, Transfer};
 use crate::sync::Lock;
 
@@ -38,6 +39,8 @@ pub struct Fabric {
     receiver: Receiver,
     /// Taken before `senders` where both are needed.
     gets: Lock<Gets>,
+    /// Taken before `senders`.
+    watch: Lock<Watch>,
     /// In the same order on every rank.
     pub neighbours: Box<[Neighbour]>,
     me: usize,
@@ -56,6 +59,8 @@ struct Lane {
     in_backlog: bool,
     /// The peer left a get to this rank, and has not been seen inside MPI since.
     absent: bool,
+    /// The peer's process has ended, and the sink has been told.
+    lost: bool,
 }
 
 impl Lane {
@@ -99,6 +104,7 @@ impl Fabric {
             errands: VecDeque::new(),
             in_backlog: false,
             absent: false,
+            lost: false,
         };
         let lanes = neighbours.iter().map(lane).collect();
         Self {
@@ -108,6 +114,7 @@ impl Fabric {
             getting: AtomicBool::new(false),
             receiver: Receiver::new(neighbours[me].view, ranks),
             gets: Lock::new(Gets::new(neighbours[me].view, ranks)),
+            watch: Lock::new(Watch::new()),
             neighbours,
             me,
         }
@@ -234,6 +241,7 @@ impl Fabric {
         }
         if self.receiver.tick() {
             self.review_rings();
+            self.look_for_losses(sink);
         }
         events
     }
@@ -298,6 +306,31 @@ impl Fabric {
                 .filter(|lane| lane.is_idle())
                 .for_each(|it| it.outlet.review());
         }
+    }
+
+    /// Reports each vanished neighbour once, and fails whatever has been queued for it since.
+    #[cold]
+    fn look_for_losses(&self, sink: &impl Sink) {
+        let mut watch = self.watch.lock();
+        if !watch.is_due(Instant::now()) {
+            return;
+        }
+        let mut newly_lost = Vec::new();
+        let mut senders = self.senders.lock();
+        let Senders { lanes, finished, .. } = &mut *senders;
+        for (lane, each) in lanes.iter_mut().zip(&self.neighbours) {
+            if !lane.lost && watch.has_vanished(each.view) {
+                lane.lost = true;
+                newly_lost.push(each.peer);
+            }
+            if lane.lost {
+                lane.errands.clear();
+                finished.extend(lane.outlet.abandon().map(|token| (token, Err(Fault::PeerLost))));
+            }
+        }
+        self.busy.store(senders.has_work(), Relaxed);
+        drop((senders, watch));
+        newly_lost.into_iter().for_each(|peer| sink.lost(peer, "its process has ended"));
     }
 
     pub fn is_drained(&self) -> bool {

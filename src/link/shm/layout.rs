@@ -21,6 +21,8 @@ const VISITORS_AT: usize = 0;
 const WANTS_AT: usize = LINE;
 /// A bit for each ring that has a sender.
 const TAKEN_AT: usize = 2 * LINE;
+/// Says which process owns the segment, while it runs.
+const OWNER_AT: usize = 3 * LINE;
 const CLAIMS_AT: usize = 4 * LINE;
 const INBOX_AT: usize = CLAIMS_AT + 8 * CLAIMS;
 
@@ -85,6 +87,14 @@ impl View {
     /// Counts one more rank that has mapped the segment, and returns how many have.
     pub fn visit(self) -> usize {
         self.memory.fetch_add(VISITORS_AT, 1, AcqRel) as usize + 1
+    }
+
+    pub fn owner(self) -> u64 {
+        self.memory.load(OWNER_AT, Relaxed)
+    }
+
+    pub fn set_owner(self, owner: u64) {
+        self.memory.store(OWNER_AT, owner, Relaxed);
     }
 
     /// Takes a free ring, or asks the holders of idle ones to return them.

@@ -19,6 +19,7 @@ mod ring;
 mod segment;
 #[cfg(test)]
 mod tests;
+mod watch;
 
 pub use config::Config;
 use direct::{Direct, Identity};
@@ -63,6 +64,7 @@ impl Shm {
         let budget = segment::free_space()? / 2 / host.local_size();
         let (domain, geometry) = (segment::domain()?, config.geometry(host.local_size(), budget));
         let own = Segment::create(geometry)?;
+        watch::sign_in(own.view);
         let identity = if config.single_copy { Identity::mine() } else { Identity::default() };
         let record = Record { domain, name: own.name, geometry, identity };
         Ok(Self { fabric: OnceCell::new(), others: OnceCell::new(), own, record, host })
@@ -228,6 +230,7 @@ impl Link for Shm {
 impl Drop for Shm {
     /// The name is left only if some rank never mapped the segment.
     fn drop(&mut self) {
+        watch::sign_out(self.own.view);
         segment::unlink(self.own.name);
     }
 }

@@ -131,6 +131,12 @@ impl Outlet {
         }
     }
 
+    /// Gives up on the queued frames, and returns their tokens.
+    pub fn abandon(&mut self) -> impl Iterator<Item = Token> {
+        self.started = None;
+        self.queue.drain(..).filter_map(|frame| frame.done)
+    }
+
     /// Whether the peer has read all that was sent, which shows that it has been inside MPI.
     pub fn is_read(&mut self) -> bool {
         self.ring.as_mut().map_or_else(|| self.inbox.is_empty(), |ring| ring.unread() == 0)
