@@ -1,9 +1,17 @@
 //! Hands a message to the layer that registered its tag.
 
+use zerocopy::IntoBytes;
+
 use super::Front;
 use crate::link::PeerId;
 use crate::ompi::btl::{OnReceive, Segment};
 use crate::ompi::layout;
+
+/// The tag of ob1's messages about extended communicator ids, which sessions use. Its handler in
+/// Open MPI 5 writes to the match header that follows, even in a message that ends before it.
+const OB1_CID_TAG: u8 = 0x4a;
+/// Covers both headers.
+const OB1_CID_REACH: usize = 64;
 
 impl Front {
     /// Delivers `bytes` as one segment. A tag that nobody registered is dropped.
@@ -14,10 +22,22 @@ impl Front {
         }
         // SAFETY: the index lies within Open MPI's table, which is a static.
         let trigger = unsafe { self.triggers.add(tag.into()).read() };
-        if let Some(on_receive) = trigger.on_receive {
-            let segment = Segment { address: bytes.as_mut_ptr(), len: bytes.len() as u64 };
-            self.call(on_receive, trigger.callback_data, from, tag, segment);
+        let Some(on_receive) = trigger.on_receive else { return };
+        if cfg!(ompi5) && tag == OB1_CID_TAG && bytes.len() < OB1_CID_REACH {
+            return self.call_with_room(on_receive, trigger.callback_data, from, bytes);
         }
+        let segment = Segment { address: bytes.as_mut_ptr(), len: bytes.len() as u64 };
+        self.call(on_receive, trigger.callback_data, from, tag, segment);
+    }
+
+    /// Delivers a copy, because what follows the original may be the next frame.
+    #[cold]
+    fn call_with_room(&self, on_receive: OnReceive, data: Data, from: PeerId, bytes: &[u8]) {
+        let mut room = [0u64; OB1_CID_REACH / 8];
+        let room = room.as_mut_bytes();
+        room[..bytes.len()].copy_from_slice(bytes);
+        let segment = Segment { address: room.as_mut_ptr(), len: bytes.len() as u64 };
+        self.call(on_receive, data, from, OB1_CID_TAG, segment);
     }
 
     #[cfg(ompi5)]
