@@ -25,7 +25,6 @@ typedef struct FerruleProcess {
   uint32_t architecture;
   uint32_t local_size;
   uint32_t job_size;
-  bool threaded;
   /*
    The job's directory on this host, which the launcher removes; or NULL.
    */
@@ -44,6 +43,10 @@ typedef struct FerruleShim {
    `mca_btl_base_active_message_trigger`.
    */
   const void *triggers;
+  /*
+   `opal_uses_threads`.
+   */
+  bool *uses_threads;
   struct FerruleProcess (*process)(void);
   struct FerruleProcName (*name_of)(const void *proc);
   /*

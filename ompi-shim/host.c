@@ -75,7 +75,6 @@ static FerruleProcess process(void)
         .architecture = opal_local_arch,
         .local_size = opal_process_info.num_local_peers + 1,
         .job_size = JOB_SIZE,
-        .threaded = opal_using_threads(),
         .job_directory = opal_process_info.job_session_dir,
     };
 }
@@ -187,6 +186,7 @@ const FerruleShim *shim_services(void)
 {
     static FerruleShim services = {
         .triggers = mca_btl_base_active_message_trigger,
+        .uses_threads = &opal_uses_threads,
         .process = process,
         .name_of = name_of,
         .proc_of = proc_of,

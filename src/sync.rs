@@ -2,24 +2,28 @@
 
 use std::cell::{Cell, UnsafeCell};
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::ptr;
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 
 use parking_lot::{Mutex, MutexGuard};
 
-static THREADED: AtomicBool = AtomicBool::new(true);
+static ALWAYS: AtomicBool = AtomicBool::new(true);
+static THREADED: AtomicPtr<AtomicBool> = AtomicPtr::new(ptr::from_ref(&ALWAYS).cast_mut());
 
 /// Whether several threads may be inside Ferrule at once.
 #[inline(always)]
 pub fn threaded() -> bool {
-    THREADED.load(Ordering::Relaxed)
+    // SAFETY: the flag is a static, ours or that of `follow`'s caller.
+    unsafe { &*THREADED.load(Ordering::Relaxed) }.load(Ordering::Relaxed)
 }
 
-/// Turns the locking of every [`Lock`] on or off.
+/// Has every [`Lock`] lock only while `flag` is set, or always. The flag is followed and not
+/// copied, because a later MPI session can ask for threads when the first did not.
 ///
 /// # Safety
-/// No `Lock` is held, and with `false` none is ever used by two threads at once.
-pub unsafe fn set_threaded(on: bool) {
-    THREADED.store(on, Ordering::Relaxed);
+/// No `Lock` is held, and none is used by two threads at once while the flag is clear.
+pub unsafe fn follow(flag: Option<&'static AtomicBool>) {
+    THREADED.store(ptr::from_ref(flag.unwrap_or(&ALWAYS)).cast_mut(), Ordering::Relaxed);
 }
 
 /// A mutex under `MPI_THREAD_MULTIPLE`, and a checked cell otherwise.
@@ -33,7 +37,7 @@ pub struct Lock<T> {
 }
 
 // SAFETY: `held` and `value` are reached only under the mutex, or by one thread at a time as the
-// caller of `set_threaded` promised.
+// caller of `follow` promised.
 unsafe impl<T: Send> Sync for Lock<T> {}
 
 impl<T> Lock<T> {

@@ -59,7 +59,10 @@ pub struct Token {
 /// Why an operation failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Fault {
-    #[error("a buffer is not mapped, or not with the needed rights; check its address and size")]
+    #[error(
+        "a buffer is not mapped, or not with the needed rights; check its address and size, \
+             and for a driver's memory set btl_mx_single_copy to 0"
+    )]
     BadBuffer,
     #[error("the target has not registered that memory for that use; check the window's bounds")]
     Refused,

@@ -7,7 +7,8 @@
 //! - It never refuses or blocks: it connects at the first send and queues without limit.
 //! - A frame is complete only when it needs no further call by this process.
 //! - It calls the sink only from [`Link::poll`], with no lock held and its state up to date,
-//!   because the sink may send, and may poll again.
+//!   because the sink may send, and may poll again. A nested poll delivers, but may not get
+//!   far: what the outer one is delivering still takes up room.
 //!
 //! What a link may rely on: `poll` runs on one thread at a time, though it may nest. Every other
 //! method may run on any thread, beside `poll`, when [`threaded`](crate::sync::threaded).

@@ -174,7 +174,8 @@ impl<P: Provider> Events for Mtl<P> {
             Signal::Credit(amount) => self.peer(from).account.granted(amount as usize),
             Signal::Hungry => {
                 let peer = self.peer(from);
-                self.grant(peer, self.budget.lend(&peer.account));
+                // Even nothing is an answer: a sender asks again only once it has one.
+                self.provider.signal(from, Signal::Credit(self.budget.lend(&peer.account) as u64));
             }
             Signal::Pause => self.recovery().lock().paused(from, self.act()),
             Signal::Drained => self.recovery().lock().drained(from, self.act()),

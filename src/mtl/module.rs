@@ -34,7 +34,7 @@ pub fn table<P: Provider>(mtl: &'static Mtl<P>, whole_job: bool) -> MtlTable {
         flags: (layout::MTL_EXTENDED_IDS | whole_job) as u32,
         add_procs: add_procs::<P>,
         del_procs,
-        finalize,
+        finalize: finalize::<P>,
         send: send::<P>,
         isend: isend::<P>,
         irecv: irecv::<P>,
@@ -115,8 +115,14 @@ extern "C" fn del_procs(_: Module, _: usize, _: Procs) -> c_int {
     SUCCESS
 }
 
-extern "C" fn finalize(_: Module) -> c_int {
-    entry(component::stop);
+extern "C" fn finalize<P: Provider>(_: Module) -> c_int {
+    entry(|| {
+        // A session ends with no fence, so a buffered message may not have been fetched yet.
+        while running::<P>().owes_data() {
+            (shim().progress)();
+        }
+        component::stop();
+    });
     SUCCESS
 }
 

@@ -215,6 +215,9 @@ impl<P: Provider> Mtl<P> {
     ) {
         let envelope = Envelope { process, bits, header };
         if user == DISCARD {
+            if bits & STREAM == 0 {
+                self.answer(envelope, ticket);
+            }
             return self.give_back_credit(self.peer(process), envelope);
         }
         // SAFETY: the entry was made by `park`, and its one event has left the state parked.

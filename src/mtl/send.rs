@@ -166,6 +166,12 @@ impl<P: Provider> Mtl<P> {
         }
     }
 
+    /// Whether a send that was reported complete still keeps data for its receiver to fetch.
+    pub fn owes_data(&self) -> bool {
+        let owes = |it: &Waiting<P>| matches!(it.send.waiter, Waiter::Nobody) && it.unanswered;
+        self.sends.lock().waiting.values().any(owes)
+    }
+
     /// Takes the credit for a short message, asking for more if little is left.
     fn spend(&self, to: &Peer, length: usize) -> bool {
         if to.account.spend(cost(length), self.budget.low_water) {

@@ -8,6 +8,7 @@ mod options;
 mod progress;
 
 use std::any::Any;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 pub use dispatch::Port;
@@ -84,9 +85,9 @@ impl Lease {
             .unwrap_or_else(|cause| ompi::fatal(&format!("{}: {cause}", owner.component)));
         let mut node = NODE.lock();
         if node.leases == 0 {
-            // SAFETY: no link is open, so no lock is held, and MPI holds the program to the thread
-            // level that it asked for.
-            unsafe { sync::set_threaded(threads || (shim().process)().threaded) };
+            // SAFETY: the flag is a static of Open MPI's. No link is open, so no lock is held, and
+            // MPI holds the program to the thread level that it asked for.
+            unsafe { sync::follow((!threads).then(|| AtomicBool::from_ptr(shim().uses_threads))) };
             progress::start();
         }
         node.leases += 1;

@@ -14,7 +14,6 @@ pub struct Process {
     pub architecture: u32,
     pub local_size: u32,
     pub job_size: u32,
-    pub threaded: bool,
     /// The job's directory on this host, which the launcher removes; or NULL.
     pub job_directory: *const c_char,
 }
@@ -26,6 +25,8 @@ pub struct Shim {
     pub stamp: u64,
     /// `mca_btl_base_active_message_trigger`.
     pub triggers: *const c_void,
+    /// `opal_uses_threads`.
+    pub uses_threads: *mut bool,
     pub process: extern "C" fn() -> Process,
     pub name_of: unsafe extern "C" fn(proc: *const c_void) -> ProcName,
     /// Makes the proc if Open MPI has not met it yet.
