@@ -3,6 +3,7 @@
 #[macro_use]
 pub mod harness;
 
+mod bench;
 mod lab;
 mod mvapi;
 mod mx;
@@ -13,6 +14,7 @@ mod tcp;
 fn main() {
     let areas = [
         lab::trials, // one line for each file
+        bench::trials,
         mvapi::trials,
         ofud::trials,
         mx::trials,

@@ -1,0 +1,83 @@
+//! `make demo` and `make bench`: the shape of what they report, never its speed.
+
+use std::fs;
+use std::process::Command;
+
+use crate::harness::*;
+
+/// Runs a target on the build that the other jobs use, without making it anew.
+fn make(arguments: &[&str]) -> Result<String> {
+    V4.components()?;
+    let mut make = Command::new(in_checkout("tests/lab/limited"));
+    make.args(["600", "make", "-s", "--assume-old=build", "-C"]).arg(in_checkout(""));
+    // Other jobs share the cores.
+    make.args(arguments).env("OMPI_MCA_mpi_yield_when_idle", "1");
+    output_of(make.env_remove("MAKEFLAGS").env_remove("LD_LIBRARY_PATH"))
+}
+
+/// How many numbers each row that starts with this text has.
+fn numbers_in_rows(text: &str, start: &str) -> Vec<usize> {
+    let numbers = |rest: &str| rest.split(' ').filter(|word| word.parse::<f64>().is_ok()).count();
+    text.lines().filter_map(|line| line.strip_prefix(start)).map(numbers).collect()
+}
+
+fn demo() -> Result {
+    let text = make(&["demo"])?;
+    for row in ["latency, 8 B", "bandwidth, 64 KiB"] {
+        ensure!(numbers_in_rows(&text, row) == [3], "no row {row} for both transports:\n{text}");
+    }
+    ensure!(text.contains("The data was verified"), "no verdict:\n{text}");
+    Ok(())
+}
+
+/// Runs one round, and returns the Markdown with the names of the files beside it.
+fn bench(name: &str, options: &str) -> Result<(String, Vec<String>)> {
+    let out = format!("target/jobs/bench-{name}-{}", std::process::id());
+    let options = format!("BENCH=--rounds 1 --out {out} {options}");
+    let made = make(&["bench", "BENCH_PEER=", &options]);
+    let markdown = fs::read_to_string(in_checkout(&out).join("results.md"));
+    let files = fs::read_dir(in_checkout(&out)).into_iter().flatten().flatten();
+    let files = files.map(|file| file.file_name().display().to_string()).collect();
+    let _ = fs::remove_dir_all(in_checkout(out));
+    made?;
+    Ok((markdown?, files))
+}
+
+fn one_round() -> Result {
+    require_root("two-hosts")?;
+    let options = "--figures lat_8,lat_1024,lat_8192 --contenders stock,ucx,mx,portals4";
+    let (text, files) = bench("round", options)?;
+    // In each place: four values, then two ratios for each of Ferrule's two.
+    ensure!(numbers_in_rows(&text, "| `lat_8` ") == [4; 4], "cells are missing:\n{text}");
+    ensure!(text.contains("- yardstick tcp, portals4@"), "no verdict on the targets:\n{text}");
+    for file in ["results.json", "latency-shm.svg", "bandwidth-tcp.svg"] {
+        ensure!(files.iter().any(|name| name == file), "{file} is not among {files:?}");
+    }
+    Ok(())
+}
+
+fn another_transport_is_noticed() -> Result {
+    let options = "--figures lat_8 --places shm --contenders x --add x=mx:btl=self,vader";
+    match bench("impostor", options) {
+        Err(Problem::Failed(why)) if why.contains("a job on Ferrule failed") => Ok(()),
+        Err(other) => Err(other),
+        Ok((text, _)) => Err(Problem::Failed(format!("vader passed for mx:\n{text}"))),
+    }
+}
+
+fn every_suite() -> Result {
+    require_root("two-hosts")?;
+    let (text, _) = bench("all", "--contenders mx")?;
+    ensure!(!text.contains(" n/a |"), "a figure is missing:\n{text}");
+    ensure!(text.contains("`in_ferrule_8`"), "the last suite did not run:\n{text}");
+    Ok(())
+}
+
+pub fn trials() -> Vec<Trial> {
+    vec![
+        trial("bench::demo", demo),
+        // One after the other, as both may compile the same programs.
+        trial("bench::one_round", || one_round().and_then(|()| another_transport_is_noticed())),
+        trial("soak::bench::every_suite", every_suite),
+    ]
+}
