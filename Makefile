@@ -35,7 +35,7 @@ SHIM_HEADERS := $(wildcard ompi-shim/*.h) include/ferrule.h
 
 CFLAGS ?= -O2 -g
 # Open MPI's inline free lists use a 16-byte compare-and-swap.
-WIDE_ATOMICS = $(if $(findstring x86_64,$(shell $(MPICC) -dumpmachine)),-mcx16)
+WIDE_ATOMICS = $(if $(findstring x86_64,$(shell $(CC) -dumpmachine)),-mcx16)
 SHIM_CFLAGS = -std=gnu11 -Wall -Wextra -Werror -fPIC -fvisibility=hidden -Iinclude \
 	$(OMPI_INCLUDES:%=-isystem %) $(WIDE_ATOMICS) $(CFLAGS)
 # The library keeps pointers into a shim, so neither is ever unloaded. Lazy binding lets a shim
