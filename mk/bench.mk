@@ -14,10 +14,9 @@ PEER_MPICC = $(BENCH_PEER)/bin/mpicc
 
 .PHONY: demo run-demo bench bench-build bench-peer bench-programs
 
-# conda's mpicc names a compiler that its environment need not have.
 $(BENCH_BIN)/%: bench/%.c $(wildcard bench/*.h)
 	@mkdir -p $(@D)
-	OMPI_CC='$(CC)' $(MPICC) -O2 -Wall -Wextra -Werror -pthread $< -o $@.new && mv $@.new $@
+	$(MPICC) -O2 -Wall -Wextra -Werror -pthread $< -o $@.new && mv $@.new $@
 
 # A second make, because the first looked for Open MPI before it was installed.
 demo:

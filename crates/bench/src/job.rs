@@ -210,8 +210,9 @@ impl Job<'_> {
         ensure!(!self.hung, "stopped after {} s", self.task.patience().as_secs());
         let stderr = self.file("stderr");
         if !status.success() {
-            let telling =
-                |line: &&str| line.contains(char::is_alphabetic) && !line.contains("summary");
+            let routine =
+                |line: &str| line.contains("ferrule: summary") || line.contains("setpgid");
+            let telling = |line: &&str| line.contains(char::is_alphabetic) && !routine(line);
             bail!("{status}: {}", stderr.lines().find(telling).unwrap_or("no message").trim());
         }
         let mut links = self.contender.links(self.task.place).into_iter();

@@ -95,6 +95,9 @@ fn values(table: &Table) -> String {
         let cells = table.columns.iter().map(|column| match column.value(name) {
             Some(value) => rounded(value),
             None if column.transport == Transport::Limit => String::new(),
+            None if name.starts_with("in_ferrule") && !column.transport.is_ferrule() => {
+                String::new()
+            }
             None => "n/a".into(),
         });
         rows.push(
