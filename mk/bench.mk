@@ -16,7 +16,7 @@ PEER_MPICC = $(BENCH_PEER)/bin/mpicc
 
 $(BENCH_BIN)/%: bench/%.c $(wildcard bench/*.h)
 	@mkdir -p $(@D)
-	$(MPICC) -O2 -Wall -Wextra -Werror -pthread $< -o $@.new && mv $@.new $@
+	$(MPICC) -O2 -Wall -Wextra -Werror -pthread $< -o $@.$$$$ && mv $@.$$$$ $@
 
 # A second make, because the first looked for Open MPI before it was installed.
 demo:

@@ -5,11 +5,12 @@ use std::process::Command;
 
 use crate::harness::*;
 
-/// Runs a target on the build that the other jobs use, without making it anew.
+/// Runs a target with the profile of the build that the other jobs use, so as not to replace it.
 fn make(arguments: &[&str]) -> Result<String> {
-    V4.components()?;
+    let settings = fs::read_to_string(V4.components()?.join("settings"))?;
+    let profile = format!("PROFILE={}", settings.split(' ').next().unwrap_or_default());
     let mut make = Command::new(in_checkout("tests/lab/limited"));
-    make.args(["600", "make", "-s", "--assume-old=build", "-C"]).arg(in_checkout(""));
+    make.args(["600", "make", "-s", &profile, "-C"]).arg(in_checkout(""));
     // Other jobs share the cores.
     make.args(arguments).env("OMPI_MCA_mpi_yield_when_idle", "1");
     output_of(make.env_remove("MAKEFLAGS").env_remove("LD_LIBRARY_PATH"))
@@ -76,8 +77,8 @@ fn every_suite() -> Result {
 pub fn trials() -> Vec<Trial> {
     vec![
         trial("bench::demo", demo),
-        // One after the other, as both may compile the same programs.
-        trial("bench::one_round", || one_round().and_then(|()| another_transport_is_noticed())),
+        trial("bench::one_round", one_round),
+        trial("bench::another_transport_is_noticed", another_transport_is_noticed),
         trial("soak::bench::every_suite", every_suite),
     ]
 }
