@@ -46,7 +46,7 @@ impl Guest {
     /// Gives the guest one software iWARP device, `siw0`, in place of Soft-RoCE.
     pub fn siw(self) -> Self {
         Self { siw: true, ..self }.options(&["-n", "none"]).setup(
-            r#"modprobe -a crc32c_generic libcrc32c; insmod "$SIW"
+            r#"chroot /proc/1/root /sbin/modprobe -a crc32c_generic libcrc32c; insmod "$SIW"
             ip link add veth0 mtu 9000 up type veth peer name veth1; ip link set veth1 up
             ip addr add 10.77.0.1/24 dev veth0; rdma link add siw0 type siw netdev veth0"#,
         )
