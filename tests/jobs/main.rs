@@ -9,6 +9,7 @@ mod mvapi;
 mod mx;
 mod ofud;
 mod portals4;
+mod survive;
 mod tcp;
 
 fn main() {
@@ -20,6 +21,7 @@ fn main() {
         mx::trials,
         tcp::trials,
         portals4::trials,
+        survive::trials,
     ];
     harness::run(areas.iter().flat_map(|trials| trials()).collect())
 }

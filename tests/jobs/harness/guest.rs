@@ -78,7 +78,11 @@ impl Guest {
             job.prepare()
         };
         let launches: Vec<Result<Launch>> = self.jobs.iter().map(prepare).collect();
-        let console = self.boot(&launches);
+        let mut console = self.boot(&launches);
+        // On a busy host QEMU itself can crash while booting. A job is never started twice.
+        if !launches.iter().flatten().any(|launch| launch.dir.join("stdout").exists()) {
+            console += &self.boot(&launches);
+        }
         let judge = |((_, job), launch): (&(String, Job), Result<Launch>)| {
             let launch = launch?;
             let ended = launch.dir.join("status").exists();

@@ -1,0 +1,160 @@
+//! Programs that do unusual things: huge messages, spawning, forking, signals, dying.
+
+use super::{Route, everywhere, on_one_host, passing};
+use crate::harness::*;
+
+/// Debian's, which has Debian's mpi4py.
+const PYTHON: &str = "/usr/bin/python3";
+
+const MULTIPROCESSING: &str = r#"
+import multiprocessing
+from mpi4py import MPI
+world = MPI.COMM_WORLD
+peer = world.size - 1 - world.rank
+out, got = bytes([world.rank + 1]) * (1 << 22), bytearray(1 << 22)
+requests = [world.Irecv(got, peer), world.Isend(out, peer)]
+with multiprocessing.get_context("fork").Pool(2) as pool:
+    assert pool.map(abs, [-1, -2]) == [1, 2]
+MPI.Request.Waitall(requests)
+assert got == bytes([peer + 1]) * (1 << 22)
+print("passed")
+"#;
+
+fn python(job: &Job) -> Job {
+    let job = job.clone().file("script.py", MULTIPROCESSING);
+    job.installed(PYTHON).args(&["script.py"]).prints("passed")
+}
+
+/// `python script.py`, with the transport chosen by variables and no `mpirun`.
+fn singleton(job: &Job, settings: &str) -> Job {
+    let driver = format!("while [ \"$1\" != env ]; do shift; done\n{settings} exec \"$@\"");
+    python(job).ranks(1).driver(&driver)
+}
+
+/// Ferrule may add no descriptor to those that Open MPI itself lets a child inherit.
+fn forks(job: &Job) -> Job {
+    let stock = passing(&Job::new(Stock), "forks", &[]);
+    passing(job, "forks", &[]).check(move |outcome| {
+        let (ours, theirs) = (inherited(outcome)?, inherited(&stock.run()?)?);
+        ensure!(
+            ours <= theirs,
+            "a child inherits {ours} descriptors, and {theirs} without Ferrule"
+        );
+        Ok(())
+    })
+}
+
+fn inherited(outcome: &Outcome) -> Result<u32> {
+    let count = outcome.stdout.lines().find_map(|line| line.strip_prefix("inherited "));
+    Ok(count.unwrap_or_default().parse()?)
+}
+
+/// `mpirun` is told to let the job go on, so that it is Ferrule that ends it and names the rank.
+fn casualty(job: &Job) -> Job {
+    let job = job.clone().ranks(3).program("casualty").limit(60);
+    let linger = r#"[ $RANK != 2 ] || { "$@" & wait $! 2>/dev/null || true; exec sleep 600; }"#;
+    job.in_each_rank(linger).fails_with("rank 2")
+}
+
+fn tolerant(job: &Job) -> Job {
+    let job = job.clone().ompi(V5).ranks(3).program("casualty").args(&["survive"]);
+    // The status of a job that lost a rank is the launcher's affair.
+    let job = job.mpirun_args(&["--with-ft", "ulfm"]).driver(r#""$@" 2>&1 || true"#);
+    // There is no summary without MPI_Finalize, but no other transport is named either.
+    job.links(&[]).limit(60).prints("rank 0 survived").prints("rank 1 survived")
+}
+
+fn spawn(job: &Job, ompi: OpenMpi, times: u32) -> Job {
+    passing(job, "spawn", &[&times.to_string()]).ompi(ompi).limit(60 + 10 * times)
+}
+
+fn steady(job: &Job, what: &str, rounds: u32) -> Job {
+    passing(job, "steady", &[what, &rounds.to_string()]).limit(900)
+}
+
+/// Cases that need nothing but the suite and `tests/programs`, and suit the guest too.
+fn for_any_link(job: &Job) -> Vec<(&'static str, Job)> {
+    let interrupted = ["--interrupt", "--scale", "0.05", "--skip", "windows.dynamic"];
+    vec![
+        ("no_traffic", passing(job, "everyone", &[]).ranks(4).links(&[])),
+        ("sessions", passing(job, "session", &[]).ompi(V5).ranks(3)),
+        ("fork_and_system", forks(job)),
+        ("timer_signals", suite(job.clone(), &interrupted)),
+        ("dead_rank_is_named", casualty(job)),
+    ]
+}
+
+fn quick(job: &Job) -> Vec<(&'static str, Job)> {
+    let mut cases = for_any_link(job);
+    cases.extend([
+        ("python_multiprocessing", python(job)),
+        ("flood_levels_off", steady(job, "flood", 400)),
+        ("persistent_requests_level_off", steady(job, "persistent", 2000)),
+        ("communicators_level_off", steady(job, "communicators", 2000)),
+    ]);
+    cases
+}
+
+fn long(job: &Job) -> Vec<(&'static str, Job)> {
+    let near = |limit: u64| [limit - 8, limit + 8].map(|bytes| bytes.to_string());
+    let huge = |layout, limit| {
+        let [under, over] = near(limit);
+        passing(job, "huge", &[layout, &under, &over]).limit(900)
+    };
+    vec![
+        ("2_gib", huge("contiguous", 2 << 30)),
+        ("4_gib", huge("contiguous", 4 << 30)),
+        ("2_gib_strided", huge("strided", 2 << 30)),
+        ("4_gib_strided", huge("strided", 4 << 30)),
+        ("flood_levels_off", steady(job, "flood", 10_000)),
+        ("persistent_requests_level_off", steady(job, "persistent", 100_000)),
+        ("communicators_level_off", steady(job, "communicators", 100_000)),
+    ]
+}
+
+fn in_guest() -> Vec<Trial> {
+    let mut guest = Guest::new();
+    for transport in [Mvapi, Ofud] {
+        let job = Job::new(transport).mca("pml", "ob1").limit(300);
+        let mut cases = for_any_link(&job);
+        cases.push(("fault_tolerance", tolerant(&job)));
+        cases.extend([("spawn_ompi4", spawn(&job, V4, 2)), ("spawn_ompi5", spawn(&job, V5, 2))]);
+        cases.push(("flood_levels_off", steady(&job, "flood", 60)));
+        for (case, job) in cases {
+            guest = guest.job(format!("soak::survive::{transport}::{case}"), job);
+        }
+    }
+    guest.trials()
+}
+
+pub fn trials() -> Vec<Trial> {
+    let mut trials = in_guest();
+    for Route { name, job } in everywhere() {
+        let mut cases = quick(&job);
+        if name.starts_with("mx") {
+            cases.push(("fault_tolerance", tolerant(&job)));
+            cases.push(("idle_sleep", passing(&job, "idle", &[]).mca("btl_mx_idle_sleep", 2000)));
+        }
+        for (case, job) in cases {
+            trials.push(job.trial(format!("survive::{name}::{case}")));
+        }
+        for (case, job) in long(&job) {
+            trials.push(job.trial(format!("soak::survive::{name}::{case}")));
+        }
+    }
+    let settings = [
+        "OMPI_MCA_btl=self,mx OMPI_MCA_btl_mx_summary=1",
+        "OMPI_MCA_mtl=portals4 OMPI_MCA_mtl_portals4_summary=1",
+    ];
+    for (Route { name, job }, settings) in on_one_host().into_iter().zip(settings) {
+        // Spawning is tried on one host only: across two it fails in the launcher, on any transport.
+        trials.extend([
+            singleton(&job, settings).trial(format!("survive::{name}::no_mpirun")),
+            spawn(&job, V4, 2).trial(format!("survive::{name}::spawn_ompi4")),
+            spawn(&job, V5, 3).trial(format!("survive::{name}::spawn_ompi5")),
+            spawn(&job, V4, 10).trial(format!("soak::survive::{name}::spawn_ompi4_10_times")),
+            spawn(&job, V5, 50).trial(format!("soak::survive::{name}::spawn_ompi5_50_times")),
+        ]);
+    }
+    trials
+}

@@ -1,0 +1,43 @@
+/* MPI-4 sessions, with no MPI_Init: one, and then two that overlap. */
+#include "program.h"
+
+#if MPI_VERSION < 4 && OMPI_MAJOR_VERSION < 5
+#error "sessions need Open MPI 5"
+#endif
+
+static MPI_Comm open_world(MPI_Session *session, const char *tag)
+{
+    MPI_Group group;
+    MPI_Comm comm;
+    MPI_Session_init(MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, session);
+    MPI_Group_from_session_pset(*session, "mpi://WORLD", &group);
+    MPI_Comm_create_from_group(group, tag, MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &comm);
+    MPI_Group_free(&group);
+    return comm;
+}
+
+static void talk(MPI_Comm comm)
+{
+    learn_place(comm);
+    for (int words = 1; words < 1000000; words *= 50)
+        trade(comm, next, prev, words);
+    MPI_Barrier(comm);
+}
+
+int main(void)
+{
+    MPI_Session first, second;
+    MPI_Comm one = open_world(&first, "first");
+    talk(one);
+    MPI_Comm two = open_world(&second, "second");
+    talk(two);
+    talk(one);
+    MPI_Comm_free(&one);
+    MPI_Session_finalize(&first);
+    talk(two);
+    MPI_Comm_free(&two);
+    MPI_Session_finalize(&second);
+    if (rank == 0)
+        puts("passed");
+    return 0;
+}
