@@ -43,7 +43,7 @@ SHIM_CFLAGS = -std=gnu11 -Wall -Wextra -Werror -fPIC -fvisibility=hidden -Iinclu
 SHIM_LDFLAGS = -shared -L$(OUT) -lferrule -Wl,-rpath,'$$ORIGIN',-z,nodelete,-z,lazy $(LDFLAGS)
 LIB_LDFLAGS := -Clink-arg=-Wl,-soname,libferrule.so,-z,nodelete
 
-.PHONY: includes build lib shims header deps lint unit quick test soak clean FORCE
+.PHONY: includes build lib shims header docs deps lint unit quick test soak clean FORCE
 
 build: lib shims
 lib: $(OUT)/libferrule.so
@@ -81,18 +81,22 @@ includes:
 header:
 	FERRULE_HEADER=$(CURDIR)/include/ferrule.h $(CARGO) check --lib
 
+docs:
+	FERRULE_WRITE_DOCS=1 $(CARGO) test --lib params::reference
+
 deps:
 	scripts/deps test
 
 lint:
-	$(CARGO) fmt --check -p ferrule -p ferrule-bench
-	$(CARGO) clippy -p ferrule-bench --all-targets -- -D warnings
+	$(CARGO) fmt --check -p ferrule -p ferrule-bench -p ferrule-info
+	$(CARGO) clippy -p ferrule-bench -p ferrule-info --all-targets -- -D warnings
 	$(CARGO) clippy --all-targets -- -D warnings
 	$(CARGO) clippy --no-default-features --features system-portals -- -D warnings
 	grep -rlE '^#!.*\b(ba)?sh\b' .ci bench scripts tests | xargs shellcheck -x
 
 unit:
 	$(CARGO) test --lib --test loom
+	$(CARGO) test -p ferrule-info
 	$(CARGO) test -p ferrule-bench
 
 # For daily work: about a minute.
@@ -102,17 +106,17 @@ quick:
 	$(CARGO) test --test jobs -- mx::ompi4::suite
 
 test: deps
-	$(MAKE) lint unit build
+	$(MAKE) lint unit build info
 	scripts/build-debian13
 	$(CARGO) test --test jobs
 
 soak:
 	scripts/deps soak
-	$(MAKE) build
+	$(MAKE) build info
 	scripts/build-debian13
 	$(CARGO) test --test jobs -- --ignored
 
 clean:
 	rm -rf target
 
-include mk/bench.mk
+include mk/bench.mk mk/install.mk

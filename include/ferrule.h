@@ -72,6 +72,10 @@ typedef struct FerruleShim {
                 const char *help,
                 char **storage);
   /*
+   The parameter files that Open MPI read, with commas or colons between them; or NULL.
+   */
+  const char *(*param_files)(void);
+  /*
    Registers an MPI_T variable.
    */
   void (*counter)(const void *component, const char *name, const char *help, uint64_t *value);
@@ -98,6 +102,10 @@ typedef struct FerruleShim {
    Has `watcher` told of memory that is being unmapped. A process has one watcher.
    */
   bool (*watch_memory)(void (*watcher)(size_t start, size_t size));
+  /*
+   Has pml/ob1 print the unmatched receives and messages of `MPI_COMM_WORLD`, if that is safe.
+   */
+  void (*dump_matching)(void);
   /*
    Ends every rank of the job.
    */

@@ -8,6 +8,8 @@
 #include <unistd.h>
 
 #include "layout.h"
+#include "ompi/communicator/communicator.h"
+#include "ompi/mca/pml/base/base.h"
 #include "ompi/proc/proc.h"
 #include "opal/mca/base/mca_base_pvar.h"
 #include "opal/mca/memory/base/base.h"
@@ -90,6 +92,13 @@ static void param(const char *framework, const char *component, const char *name
                               NULL, 0, MCA_BASE_VAR_FLAG_DWG | MCA_BASE_VAR_FLAG_SETTABLE,
                               OPAL_INFO_LVL_4, MCA_BASE_VAR_SCOPE_LOCAL, storage) < 0)
         *storage = NULL;
+}
+
+static const char *param_files(void)
+{
+    const char **files = NULL;
+    int index = mca_base_var_find(NULL, "mca", "base", "param_files");
+    return mca_base_var_get_value(index, &files, NULL, NULL) == OPAL_SUCCESS ? *files : NULL;
 }
 
 static void counter(const void *component, const char *name, const char *help, uint64_t *value)
@@ -177,6 +186,14 @@ static bool watch_memory(void (*watcher)(size_t, size_t))
     return status == OPAL_SUCCESS || status == OPAL_EXISTS;
 }
 
+/* ob1 walks its lists without their lock. */
+static void dump_matching(void)
+{
+    const char *pml = mca_pml_base_selected_component.pmlm_version.mca_component_name;
+    if (!opal_using_threads() && strcmp(pml, "ob1") == 0 && MPI_COMM_WORLD->c_pml_comm != NULL)
+        mca_pml.pml_dump(MPI_COMM_WORLD, 0);
+}
+
 static void end_job(void)
 {
     ompi_rte_abort(1, NULL);
@@ -194,6 +211,7 @@ const FerruleShim *shim_services(void)
         .host_of = host_of,
         .known_procs = known_procs,
         .param = param,
+        .param_files = param_files,
         .counter = counter,
         .publish = publish,
         .lookup = lookup,
@@ -202,6 +220,7 @@ const FerruleShim *shim_services(void)
         .convert = convert,
         .set_bit = set_bit,
         .watch_memory = watch_memory,
+        .dump_matching = dump_matching,
         .end_job = end_job,
     };
     uint64_t stamp = 0;

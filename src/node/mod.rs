@@ -81,6 +81,7 @@ pub struct Lease(());
 impl Lease {
     /// Joins the node as `owner`, and applies its [`Options`]. A bad one ends the job.
     pub fn new(owner: Owner, threads: bool, verbose: bool) -> Self {
+        ompi::check_spelling(owner);
         let options = Options::load(&HOST, owner)
             .unwrap_or_else(|cause| ompi::fatal(&format!("{}: {cause}", owner.component)));
         let mut node = NODE.lock();

@@ -118,6 +118,7 @@ fn attend(events: usize) {
         let _turn = POLLER.lock();
         let ports: String = entries().map(|entry| entry.port.dump()).collect();
         ompi::print(&format!("ferrule: state of rank {}\n{ports}", HOST.me().rank));
+        (shim().dump_matching)();
     }
     let longest = LONGEST_NAP_US.load(Ordering::Relaxed);
     if longest > 0 {

@@ -12,7 +12,7 @@ pub mod shim;
 pub use convertor::Convertor;
 pub use host::{HOST, OmpiHost};
 pub use report::{entry, fatal, print, warn};
-pub use settings::register;
+pub use settings::{check_spelling, register};
 
 /// Open MPI's return code for success.
 pub const SUCCESS: i32 = 0;

@@ -2,14 +2,15 @@
 
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::sync::atomic::{AtomicPtr, Ordering};
+use std::{env, fs};
 
 use once_cell::sync::Lazy;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::shim::shim;
-use crate::component::Component;
-use crate::params::{Owner, Param};
+use crate::component::{self, Component};
+use crate::params::{Owner, Param, spelling};
 
 /// Where Open MPI keeps each parameter's text, by full name. The cells never move.
 static STORAGE: Lazy<Mutex<FxHashMap<String, Box<AtomicPtr<c_char>>>>> = Lazy::new(Mutex::default);
@@ -44,6 +45,31 @@ pub(super) fn text(owner: Owner, param: &Param) -> String {
             CStr::from_ptr(value).to_string_lossy().into()
         }
     }
+}
+
+/// The names that the user set. `mpirun` passes its `--mca` options on in the environment.
+fn names_set() -> Vec<String> {
+    let variables = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    let mut names: Vec<_> =
+        variables.filter_map(|name| name.strip_prefix("OMPI_MCA_").map(String::from)).collect();
+    let files = (shim().param_files)();
+    if !files.is_null() {
+        // SAFETY: Open MPI keeps this string until the process has left MPI.
+        let files = unsafe { CStr::from_ptr(files) }.to_string_lossy();
+        for text in files.split([',', ':']).filter_map(|file| fs::read(file).ok()) {
+            let text = String::from_utf8_lossy(&text);
+            names.extend(spelling::names_in_file(&text).into_iter().map(String::from));
+        }
+    }
+    names
+}
+
+/// Warns of each setting that was meant for `owner` and is none of its parameters.
+pub fn check_spelling(owner: Owner) {
+    let known: Vec<_> = component::named(owner.component).params().map(|it| it.name).collect();
+    let warnings =
+        names_set().into_iter().filter_map(|it| spelling::misspelling(owner, &known, &it));
+    warnings.for_each(|warning| super::warn(&warning));
 }
 
 /// Registers all of a component's parameters and MPI_T variables.

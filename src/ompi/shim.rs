@@ -45,6 +45,8 @@ pub struct Shim {
         help: *const c_char,
         storage: *mut *mut c_char,
     ),
+    /// The parameter files that Open MPI read, with commas or colons between them; or NULL.
+    pub param_files: extern "C" fn() -> *const c_char,
     /// Registers an MPI_T variable.
     pub counter: unsafe extern "C" fn(
         component: *const c_void,
@@ -71,6 +73,8 @@ pub struct Shim {
     pub set_bit: unsafe extern "C" fn(bitmap: *mut c_void, bit: c_int),
     /// Has `watcher` told of memory that is being unmapped. A process has one watcher.
     pub watch_memory: extern "C" fn(watcher: extern "C" fn(start: usize, size: usize)) -> bool,
+    /// Has pml/ob1 print the unmatched receives and messages of `MPI_COMM_WORLD`, if that is safe.
+    pub dump_matching: extern "C" fn(),
     /// Ends every rank of the job.
     pub end_job: extern "C" fn(),
 }

@@ -6,6 +6,9 @@
 
 #![forbid(unsafe_code)]
 
+#[cfg(all(test, feature = "verbs"))]
+mod reference;
+pub mod spelling;
 pub mod value;
 
 pub use value::{FromValue, Rule, Value};
@@ -28,7 +31,7 @@ impl Owner {
 }
 
 /// One row of a parameter table.
-#[derive(Debug)]
+#[derive(Debug, PartialEq, Eq)]
 pub struct Param {
     pub name: &'static str,
     pub default: &'static str,

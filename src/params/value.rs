@@ -1,7 +1,7 @@
 //! What a parameter may hold, and the one parser of its text.
 //!
-//! Letter case, surrounding quotes and white space, spaces after commas and a trailing comma
-//! make no difference. Items of a list keep their case, since device names have one.
+//! Letter case, surrounding quotes and white space, spaces after commas, a trailing comma and a
+//! comment make no difference. Items of a list keep their case, since device names have one.
 
 /// What a parameter accepts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,7 +36,7 @@ const UNITS: [(char, u32); 3] = [('G', 30), ('M', 20), ('k', 10)];
 impl Rule {
     /// The value of `text`. Empty text means the default, and "auto" is valid where it is that.
     pub fn parse(self, text: &str, default: &str) -> Option<Value> {
-        let text = match strip(text) {
+        let text = match strip(without_comment(text)) {
             "" => default,
             text => text,
         };
@@ -75,6 +75,11 @@ impl Rule {
         };
         if default == "auto" { format!("auto, or {words}") } else { words }
     }
+}
+
+/// Open MPI leaves a comment at the end of a line in the value.
+fn without_comment(text: &str) -> &str {
+    text.split('#').next().unwrap_or(text)
 }
 
 fn strip(text: &str) -> &str {
@@ -165,7 +170,9 @@ mod tests {
 
     #[test]
     fn sizes_are_read_as_people_type_them() {
-        for text in ["65536", "64k", "64K", " 64 KiB\r", "\"64k\"", "'64KB',", "0x10000"] {
+        for text in
+            ["65536", "64k", "64K", " 64 KiB\r", "\"64k\"", "'64KB',", "0x10000", "64k # why"]
+        {
             assert_eq!(Rule::Size(0, 1 << 20).parse(text, "1"), Some(Value::Number(65536)));
         }
         for text in ["64q", "1.5k", "-1", "2m", "k", "auto", "9999999999999g"] {

@@ -1,0 +1,39 @@
+# `make install`, `uninstall`, `deb` and `dist`; docs/install.md describes them.
+
+# Where the library and the shims go, in place of Open MPI's own directory.
+COMPONENT_DIR ?=
+# A root to stage the files under.
+DESTDIR ?=
+# 1 allows commenting out a line of PMIx's configuration that hides all components (Debian 13).
+EDIT_CONFIG ?= 0
+
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+INFO := $(CARGO_TARGET_DIR)/tool/ferrule-info
+# The shell leaves the tilde in COMPONENT_DIR=~/x alone unless it is bash.
+in_home = $(if $(filter ~/%,$(firstword $1)),$(HOME)$(shell echo '$1' | cut -c2-),$1)
+PLACE = MPICC='$(MPICC)' COMPONENT_DIR='$(call in_home,$(COMPONENT_DIR))' \
+	DESTDIR='$(call in_home,$(DESTDIR))'
+CONTENT = VERSION=$(VERSION) VERBS=$(VERBS)
+
+.PHONY: info installable install uninstall deb dist
+
+info: $(INFO)
+$(INFO): Cargo.lock crates/info/Cargo.toml $(wildcard crates/info/src/*.rs)
+	$(CARGO) build -p ferrule-info --profile tool
+	@touch $@
+
+# Refuses before anything is built.
+installable:
+	@$(PLACE) scripts/install --check
+
+install: installable build $(INFO)
+	@$(PLACE) $(CONTENT) EDIT_CONFIG=$(EDIT_CONFIG) scripts/install $(OUT) $(INFO)
+
+uninstall:
+	@$(PLACE) scripts/uninstall
+
+deb: build $(INFO)
+	@MPICC='$(MPICC)' $(CONTENT) scripts/make-deb $(OUT) $(INFO) target
+
+dist:
+	@CARGO='$(CARGO)' scripts/make-dist ferrule-$(VERSION) target
