@@ -4,6 +4,8 @@
 pub mod harness;
 
 mod bench;
+mod diagnostics;
+mod install;
 mod lab;
 mod mvapi;
 mod mx;
@@ -16,6 +18,8 @@ fn main() {
     let areas = [
         lab::trials, // one line for each file
         bench::trials,
+        diagnostics::trials,
+        install::trials,
         mvapi::trials,
         ofud::trials,
         mx::trials,
