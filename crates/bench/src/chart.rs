@@ -62,9 +62,9 @@ fn span(values: impl Iterator<Item = f64>) -> (f64, f64) {
 fn draw(table: &Table, quantity: Quantity, path: &Path) -> Result<()> {
     let lines = table.columns.iter().map(|column| (column, points(column, quantity)));
     let lines: Vec<_> = lines.filter(|(_, points)| points.len() > 1).collect();
-    let Some(newest) = lines.iter().map(|(column, _)| &column.open_mpi).max() else {
+    if lines.is_empty() {
         return Ok(());
-    };
+    }
     let all = || lines.iter().flat_map(|(_, points)| points);
     let ((left, right), (low, high)) = (span(all().map(|p| p.0)), span(all().map(|p| p.1)));
     let (title, axis, heights) = match quantity {
@@ -106,11 +106,12 @@ fn draw(table: &Table, quantity: Quantity, path: &Path) -> Result<()> {
     for (index, (column, points)) in lines.iter().enumerate() {
         let own = || COLOURS[column.transport as usize].to_rgba();
         let colour = if column.added { Palette99::pick(index).to_rgba() } else { own() };
-        // An older Open MPI's lines are thin and pale.
-        let style = match &column.open_mpi == newest {
-            true => colour.stroke_width(3),
-            false => colour.mix(0.6).stroke_width(1),
+        // A transport's line is thin if it also ran on a newer Open MPI.
+        let newer = |other: &Column| {
+            other.transport == column.transport && other.open_mpi > column.open_mpi
         };
+        let style =
+            colour.stroke_width(if lines.iter().any(|(other, _)| newer(other)) { 1 } else { 3 });
         chart
             .draw_series(LineSeries::new(points.iter().copied(), style))?
             .label(column.label.replace('@', ", Open MPI "))

@@ -84,7 +84,10 @@ impl Task<'_> {
         let mut line = self.network.map(Network::prefix).unwrap_or_default();
         line.extend(["env".into(), "-C".into(), text(dir), text(&contender.ompi.mpirun)]);
         line.extend(words(&format!("--oversubscribe --bind-to none -n {}", self.ranks)));
-        line.extend(self.network.iter().flat_map(|net| ["--host".into(), net.host_list()]));
+        if let Some(network) = self.network {
+            // Else 5.0's daemons start sessions, which the kernel schedules as separate groups.
+            line.extend(["--leave-session-attached".into(), "--host".into(), network.host_list()]);
+        }
         // Settings go to the ranks only: 5.0's mpirun would hand the component path to PMIx too.
         line.extend(words("env OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 FERRULE_BENCH_GATES=1"));
         line.extend(contender.selection(self.place));

@@ -34,6 +34,9 @@ const MOST_GROWTH: f64 = 1.2;
 /// A step is a time that grows this much faster than the size, or falls by this factor.
 const STEP: f64 = 1.2;
 
+/// Longer messages outgrow the caches, which raises their cost by the byte on every transport.
+const LONGEST_FOR_STEPS: usize = 4 << 20;
+
 /// The ratio that a column has to reach.
 pub fn target(table: &Table, column: &Column, name: &str, rival: Rival) -> Option<f64> {
     let rows = TARGETS.iter().filter(|&&(who, places, suites, against, _)| {
@@ -99,7 +102,12 @@ fn steps(column: &Column) -> Vec<String> {
         (rises || high < 1.0 / STEP)
             .then(|| format!("×{factor:.2} from {} to {}", pair[0], pair[1]))
     };
-    column.sizes("lat").windows(2).filter_map(step).collect()
+    column
+        .sizes("lat")
+        .windows(2)
+        .filter(|pair| pair[1] <= LONGEST_FOR_STEPS)
+        .filter_map(step)
+        .collect()
 }
 
 #[cfg(test)]
