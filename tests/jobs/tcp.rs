@@ -219,10 +219,8 @@ fn refusals() -> Vec<Trial> {
     let filters = hosts("").in_each_rank("export OMPI_MCA_btl_mx_filter=$RANK");
     let cramped = hosts("").ranks(3).mca("btl_mx_port_range", 1);
     let limited = |limits: &str| hosts("").wrapper(&["prlimit", &format!("--nofile={limits}")]);
-    let hog = |job: Job, rank: u8| {
-        let wait = "on 0 -- await test -e ready; sleep 1";
-        steps(job, &["on 1 -- touch ready", &format!("hog {rank}"), wait][..2 + usize::from(rank)])
-    };
+    let hog_in_dialler = |job| steps(job, &["hog 0"]);
+    let hog_in_acceptor = |job| steps(job, &["hog 1", "on 0 -- await test -e hogged"]);
     let no_ports = "on 0 -- sysctl -qw net.ipv4.ip_local_reserved_ports=1024-65535";
     vec![
         ends_with(
@@ -249,13 +247,17 @@ fn refusals() -> Vec<Trial> {
         )
         .trial("tcp::refusals::no_such_interface"),
         ends_with(
-            send(hog(limited("64"), 0)),
+            send(hog_in_dialler(limited("64"))),
             &[lost, "this rank has run out of file descriptors"],
         )
         .trial("tcp::refusals::the_dialler_has_no_descriptor"),
-        ends_with(send(hog(limited("64"), 1)), &[lost, "it has run out of file descriptors"])
-            .trial("tcp::refusals::the_acceptor_has_no_descriptor"),
-        send(hog(limited("64:256"), 1)).trial("tcp::a_soft_limit_on_descriptors_is_raised"),
+        ends_with(
+            send(hog_in_acceptor(limited("64"))),
+            &[lost, "it has run out of file descriptors"],
+        )
+        .trial("tcp::refusals::the_acceptor_has_no_descriptor"),
+        send(hog_in_acceptor(limited("64:256")))
+            .trial("tcp::a_soft_limit_on_descriptors_is_raised"),
         ends_with(send(steps(hosts(""), &[no_ports])), &[lost, "ip_local_port_range"])
             .trial("tcp::refusals::no_port_to_dial_from"),
     ]

@@ -5,13 +5,14 @@
  *   post COUNT BYTES CMD    as flow, but the first rank posts them all and runs CMD before it
  *                           waits; the last one makes the file "arrived" when it has them
  *   on RANK CMD             that rank runs a shell command, in which $PPID is the rank's process
- *   hog RANK                that rank uses up its file descriptors
+ *   hog RANK                that rank uses up its file descriptors, then makes "hogged"
  *   expect                  the first rank waits for a message that the last never sends */
 #include <fcntl.h>
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 static int rank, ranks;
@@ -100,6 +101,13 @@ static void post_and_run(int count, int bytes, const char *command)
     }
 }
 
+static void hog(void)
+{
+    while (dup(STDOUT_FILENO) >= 0)
+        continue;
+    require(!mkdir("hogged", 0700), "cannot make a directory");
+}
+
 /* Runs the step at the start of `words`, and returns how many it took. */
 static int run(char **words, int left)
 {
@@ -120,8 +128,8 @@ static int run(char **words, int left)
         return 3;
     }
     if (left >= 2 && !strcmp(words[0], "hog")) {
-        while (rank == atoi(words[1]) && dup(STDOUT_FILENO) >= 0)
-            continue;
+        if (rank == atoi(words[1]))
+            hog();
         return 2;
     }
     require(!strcmp(words[0], "expect"), "bad arguments");
