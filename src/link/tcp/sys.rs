@@ -4,9 +4,9 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::Duration;
-use std::{fs, mem, panic, process, ptr, slice};
+use std::{fs, mem, ptr, slice};
 
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{RecvFlags, SendFlags};
@@ -15,7 +15,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use socket2::{Socket, TcpKeepalive};
 
 use super::Config;
-use crate::link::Span;
+use crate::link::{Span, thread};
 
 /// A stream of bytes that never blocks. Tests put a script in the socket's place.
 pub trait Wire {
@@ -168,25 +168,12 @@ pub fn explain(error: &io::Error) -> String {
     }
 }
 
-/// Starts a thread that takes no signals, and whose panic ends the process.
+/// Starts the link's thread.
 pub fn spawn(work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
-    let builder = thread::Builder::new().name("ferrule-tcp".into()).stack_size(256 << 10);
-    let run = || {
+    thread::spawn("ferrule-tcp", || {
         ask_for_short_slices();
-        if panic::catch_unwind(panic::AssertUnwindSafe(work)).is_err() {
-            process::abort();
-        }
-    };
-    // SAFETY: both sets are valid, and this thread gets its own mask back once the new thread
-    // has inherited the full one.
-    unsafe {
-        let (mut all, mut before) = (mem::zeroed(), mem::zeroed());
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let thread = builder.spawn(run);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
-        thread
-    }
+        work();
+    })
 }
 
 /// From Linux 6.12, a thread with a shorter time slice runs as soon as it wakes, instead of
