@@ -181,12 +181,13 @@ fn speeds() -> Vec<Trial> {
     let late = two("rule a 'iif eth1 drop'; rule b 'iif eth1 drop'").in_each_rank(slow_eth0);
     let late =
         steps(late, &["all 8", "on 0 -- mend a; mend b; await is_connected 10.5.0.2", "all 8"]);
-    let even = || two("throttle eth0 400mbit; throttle eth1 400mbit");
+    let even = two("throttle eth0 400mbit; throttle eth1 400mbit");
+    let even = steps(even, &["all 8", "flow 1 300000", "on 0 -- await is_connected 10.5.0.2"]);
     vec![
         bulk(late, 56..=80).trial("tcp::paths::the_fast_network_answers_late"),
         bulk(two("throttle eth0 20mbit"), 48..=80)
             .trial("tcp::paths::a_network_is_slower_than_it_says"),
-        bulk(even(), 16..=48).trial("tcp::bonding::stripes_over_two_paths"),
+        bulk(even, 16..=48).trial("tcp::bonding::stripes_over_two_paths"),
         bulk(two("").mca("btl_mx_bonding", 0), 0..=0).trial("tcp::bonding::off"),
         bulk(two("").mca("btl_mx_max_btls", 1), 0..=0).trial("tcp::bonding::max_btls"),
         suite_on_4(two(""), &["sizes", "windows", "random"]).trial("tcp::bonding::suite"),

@@ -9,6 +9,9 @@ use std::cmp::Reverse;
 /// The least that is worth a lane of its own, in bytes.
 pub const MIN_PIECE: usize = 128 << 10;
 
+/// The least that a slow lane is given, in bytes.
+const CRUMB: usize = 8 << 10;
+
 /// What the dialler found out about a lane. Both sides hold the same value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Grade {
@@ -45,9 +48,11 @@ impl Grade {
 
 /// Splits `len` bytes among lanes, the best first, by the `rates` at which they have delivered.
 ///
-/// Lanes within a factor of four of the fastest get equal shares, since an interface may state a
-/// speed that its network lacks. The others, and those without a rate yet, get one small piece
-/// to be measured by, ever more rarely as the count of `earlier` splits grows.
+/// An interface may state a speed that its network lacks, and a rate is only a noisy sample. So
+/// lanes within a factor of four of the fastest get equal shares. A slower one gets what it can
+/// deliver in half their time, which also corrects a sample that was too low. Where that is next
+/// to nothing, or there is no rate yet, it gets a piece to be measured by, ever more rarely as the
+/// count of `earlier` splits grows.
 pub fn shares(len: usize, rates: &[Option<u64>], earlier: u64) -> Vec<usize> {
     let fastest = rates.iter().flatten().max();
     let is_fast = |lane: usize| match fastest {
@@ -58,9 +63,17 @@ pub fn shares(len: usize, rates: &[Option<u64>], earlier: u64) -> Vec<usize> {
     let fast = lanes.clone().filter(|lane| is_fast(*lane)).count();
     let measure = earlier == 0 || earlier.is_power_of_two();
     let sample = if measure { MIN_PIECE.min(len / rates.len()) } else { 0 };
-    let rest = len - sample * (rates.len() - fast);
+    let slow_share = |lane: usize| {
+        let (rate, fastest) = (rates[lane].unwrap_or(0), fastest.map_or(1, |rate| 1.max(*rate)));
+        let earned =
+            ((len / rates.len()) as u128 * u128::from(rate) / u128::from(fastest) / 2) as usize;
+        if earned < CRUMB { sample } else { earned.max(sample) }
+    };
+    let rest = len - lanes.clone().filter(|lane| !is_fast(*lane)).map(slow_share).sum::<usize>();
     let mut odd = rest % fast;
-    let share = |lane| if is_fast(lane) { rest / fast + std::mem::take(&mut odd) } else { sample };
+    let share = |lane| {
+        if is_fast(lane) { rest / fast + std::mem::take(&mut odd) } else { slow_share(lane) }
+    };
     lanes.map(share).collect()
 }
 
@@ -94,6 +107,11 @@ mod tests {
         let rates = [Some(10), Some(1000), Some(700)];
         assert_eq!(shares(1 << 20, &rates, 3), [0, 1 << 19, 1 << 19]);
         assert_eq!(shares(1 << 20, &rates, 4)[0], MIN_PIECE);
+    }
+
+    #[test]
+    fn a_lane_with_one_low_sample_keeps_being_measured() {
+        assert_eq!(shares(1 << 20, &[Some(800), Some(100)], 3), [992 << 10, 32 << 10]);
     }
 
     proptest! {
