@@ -115,6 +115,8 @@ soak:
 	$(MAKE) build info
 	scripts/build-debian13
 	$(CARGO) test --test jobs -- --ignored
+	FERRULE_SEEDS=20000 $(CARGO) test --profile quick --lib every_frame_arrives
+	scripts/fuzz
 
 clean:
 	rm -rf target

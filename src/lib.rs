@@ -3,6 +3,8 @@
 pub mod btl;
 pub mod component;
 mod exports;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 pub mod link;
 pub mod mtl;
 pub mod node;

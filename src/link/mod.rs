@@ -22,7 +22,7 @@ pub mod rc;
 pub mod route;
 pub mod shm;
 pub mod tcp;
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 pub mod testing;
 pub mod thread;
 #[cfg(feature = "verbs")]

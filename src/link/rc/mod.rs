@@ -18,7 +18,7 @@ mod ring;
 mod send;
 mod state;
 mod transfer;
-mod wire;
+pub(crate) mod wire;
 
 use std::sync::Arc;
 

@@ -16,12 +16,12 @@ mod lane;
 mod news;
 mod outbox;
 mod poll;
-mod reader;
+pub(crate) mod reader;
 mod sender;
 mod shared;
 #[cfg(test)]
 mod stream_tests;
-mod sys;
+pub(crate) mod sys;
 #[cfg(test)]
 mod tests;
 

@@ -6,13 +6,12 @@
 mod config;
 mod probe;
 mod queues;
-pub mod record;
+pub(crate) mod record;
 mod wire;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::rand::{GetRandomFlags, getrandom};
 use rustix::time::{ClockId, clock_gettime};
 
 pub use self::config::Config;
@@ -282,9 +281,6 @@ fn open_port(
     let queues = Queues::new(&port, config, config.receives(host.job_size()))?;
     let (name, sends, receives) = (&port.name, queues.sends(), queues.receives());
     host.trace(&format!("ofud: {name} has {sends} send and {receives} receive buffers"));
-    let mut secret = [0; 8];
-    rustix::io::retry_on_intr(|| getrandom(&mut secret[..], GetRandomFlags::empty()))
-        .map_err(|error| format!("getrandom failed: {error}"))?;
     let prober = match config.probe.then(|| Prober::open(port.record.ip())) {
         Some(Ok(prober)) => prober,
         Some(Err(error)) => {
@@ -300,7 +296,7 @@ fn open_port(
         port: port.record,
         qp_number: queues.qp_number().into(),
         qkey: config.ib_qkey.into(),
-        secret: secret.into(),
+        secret: super::random::<8>().into(),
         door: prober.door,
     };
     Ok((entry, port, queues, prober))

@@ -1,0 +1,68 @@
+//! Emulated put, get and atomics, whose requests and answers are repeated, damaged or forged.
+
+use super::{Input, Lender, Tap};
+use crate::link::{
+    Access, Action, Atomic, AtomicOp, Fault, MAX_HEAD, PeerId, Shape, Sink, Token, Transfer,
+};
+use crate::rma;
+
+/// The tables are the process's, so this is a peer that no other test has.
+const PEER: PeerId = PeerId(77);
+const WINDOW: usize = 64;
+
+pub fn one_sided(bytes: &[u8]) {
+    let (mut input, link, sink) = (Input(bytes), Tap::default(), Lender::default());
+    let done = |token: Option<Token>, outcome| {
+        token.into_iter().for_each(|token| rma::done(&link, &sink, token.value, outcome));
+    };
+    let windows = [Access::all(), Access::REMOTE_READ].map(|access| {
+        let (memory, token) = sink.lend(WINDOW);
+        (memory, token, rma::register(&link, memory, access).expect("nothing is pinned"))
+    });
+    while !input.is_empty() {
+        let choice = input.below(4);
+        if choice == 0 {
+            let atomic = Atomic { op: AtomicOp::Add, operand: 1, compare: 0 };
+            let (action, len) = match input.below(4) {
+                0 => (Action::Put, input.below(2 * WINDOW)),
+                1 => (Action::Get, input.below(2 * WINDOW)),
+                wide => (Action::Atomic(atomic), 1 << wide),
+            };
+            let (memory, _, registration) = &windows[input.below(2)];
+            let remote = registration.handle.at(memory.address().wrapping_add(input.number() as _));
+            let (local, done) = sink.lend(len);
+            rma::start(&link, PEER, Transfer { action, local, local_pin: None, remote, done });
+            continue;
+        }
+        let Some(frame) = link.0.lock().pop_front() else { continue };
+        let body = frame.body.bytes().to_vec();
+        done(frame.done, Ok(()));
+        for _ in 0..choice.min(2) {
+            let (mut head, mut tag, mut shape) =
+                (frame.head.to_vec(), frame.label.tag, frame.shape);
+            let mut len = body.len();
+            if choice == 3 {
+                input.damage(&mut head);
+                head.resize((head.len() ^ input.below(64)).min(MAX_HEAD), 0);
+                (tag, len) = (tag ^ input.below(8) as u8, len ^ input.number());
+                shape = [Shape::Message, Shape::Bulk][input.below(2)];
+            }
+            if shape == Shape::Message {
+                rma::message(&link, &sink, PEER, tag, &head);
+            } else {
+                let landing = rma::place(PEER, tag, &head, len);
+                landing.store(0, &vec![1; len.min(4 * WINDOW)]);
+                done(landing.done, Ok(()));
+            }
+        }
+    }
+    rma::lost(&sink, PEER);
+    let unsent = std::mem::take(&mut *link.0.lock());
+    unsent.iter().for_each(|frame| done(frame.done, Err(Fault::PeerLost)));
+    assert_eq!(windows[1].0.bytes(), [0; WINDOW], "a read-only window was written");
+    for (_, token, registration) in windows {
+        rma::deregister(&link, registration);
+        sink.done(token, Ok(()));
+    }
+    sink.assert_all_returned();
+}

@@ -1,0 +1,93 @@
+//! The frames of the built-in Portals 4 provider, amid receives that are posted and probed.
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
+use once_cell::sync::Lazy;
+
+use super::{Input, Lender};
+use crate::link::route::Route;
+use crate::link::testing::TestHost;
+use crate::link::{MAX_HEAD, PeerId};
+use crate::portals::builtin::links::Remote;
+use crate::portals::builtin::{Builtin, Settings};
+use crate::portals::{
+    Entry, Envelope, Events, Failure, Process, Provider, Selector, Signal, Ticket,
+};
+
+static HOST: Lazy<&TestHost> = Lazy::new(|| TestHost::job(2, &[])[0]);
+
+/// The provider ended the job with a message, as it should for a malformed frame.
+struct Broken;
+
+impl Events for Lender {
+    fn matched(&self, user: usize, _: Envelope, _: &Ticket, delivered: usize) {
+        assert!(delivered <= self.0.borrow_mut().remove(user).len());
+    }
+
+    fn sent(&self, _: usize, _: Result<(), Failure>) {}
+
+    fn replied(&self, _: usize, _: Result<(), Failure>) {
+        panic!("no get was started");
+    }
+
+    fn signalled(&self, _: Process, signal: Signal) {
+        assert_eq!(Signal::from_wire(signal.to_wire()), Some(signal));
+    }
+
+    fn departed(&self, _: Process) {}
+
+    fn disabled(&self, _: Vec<Process>) {}
+
+    fn broken(&self, _: &str) -> ! {
+        resume_unwind(Box::new(Broken))
+    }
+}
+
+pub fn portals(bytes: &[u8]) {
+    let outcome = catch_unwind(AssertUnwindSafe(|| run(Input(bytes))));
+    if let Some(panic) = outcome.err().filter(|panic| !panic.is::<Broken>()) {
+        resume_unwind(panic);
+    }
+}
+
+/// A frame that asks for no receipt, since there is no link to send one on.
+fn frame(input: &mut Input, most: usize) -> Vec<u8> {
+    let mut bytes = input.chunk(most).to_vec();
+    bytes.get_mut(24..32).unwrap_or_default().fill(0);
+    bytes
+}
+
+fn run(mut input: Input) {
+    let (events, settings) = (Lender::default(), Settings { logical: false, fault_period: 0 });
+    let provider = Builtin::new(Route::new(None, &Remote::Absent), *HOST, settings);
+    let mut arriving = Vec::new();
+    while !input.is_empty() {
+        let (choice, from) = (input.below(5), PeerId(input.below(2) as u32));
+        match choice {
+            0 => provider.message(from, input.below(6) as u8, &frame(&mut input, 100), &events),
+            1 => {
+                let (tag, head, len) =
+                    (input.below(3), frame(&mut input, MAX_HEAD), input.number());
+                arriving.push((provider.place(from, tag as u8, &head, len, &events), len));
+            }
+            2 => {
+                let Some((landing, len)) = arriving.pop() else { continue };
+                landing.store(0, &vec![1; len.min(landing.buffer.len() + 1)]);
+                landing.done.inspect(|token| provider.done(token.value, Ok(()), &events));
+            }
+            _ => {
+                let exact = Selector::new(Process(from.0.into()), input.number() as u64);
+                let wild = [exact.any_source(), exact.any_tag(), exact.any_tag().any_source()];
+                let selector = wild.get(input.below(4)).copied().unwrap_or(exact);
+                let found = provider.search(selector);
+                assert!(found.is_none_or(|it| selector.accepts(it.process, it.bits)));
+                let (buffer, token) = events.lend(input.below(64));
+                let entry = Entry { buffer, user: token.value };
+                match (choice == 3).then(|| provider.claim(selector)).flatten() {
+                    Some((_, claimed)) => provider.deliver(claimed, entry, &events),
+                    None => provider.append(selector, entry, &events),
+                }
+            }
+        }
+    }
+}
