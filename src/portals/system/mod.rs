@@ -164,7 +164,7 @@ impl Provider for System {
     }
 
     fn unlink(&self, selector: Selector, user: usize) -> bool {
-        selector != Selector::NOTHING && self.state.lock().unlink(user as u64)
+        self.state.lock().unlink(selector, user as u64)
     }
 
     fn search(&self, selector: Selector) -> Option<Envelope> {

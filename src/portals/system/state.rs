@@ -38,6 +38,12 @@ pub struct Found {
     pub payload: Vec<u8>,
 }
 
+struct Posted {
+    selector: Selector,
+    buffer: Span,
+    handle: u64,
+}
+
 /// A put or a get.
 struct Operation {
     portal: Portal,
@@ -53,8 +59,8 @@ pub struct State {
     settings: Settings,
     pub started: bool,
     pub ready: VecDeque<Ready>,
-    /// The buffer and the handle of each entry of the priority list, by user pointer.
-    posted: FxHashMap<u64, (Span, u64)>,
+    /// The entries of the priority list, by user pointer.
+    posted: FxHashMap<u64, Posted>,
     blocks: FxHashMap<u64, Block>,
     in_flight: FxHashMap<u64, Operation>,
     /// Operations that wait for room in the send queue.
@@ -140,13 +146,14 @@ impl State {
         let request = Request::selecting(entry.buffer, selector, entry.user as u64);
         let result = self.interface.append(Role::Posted, &request);
         if let Some(handle) = self.require("cannot post a receive", result) {
-            self.posted.insert(request.user, (entry.buffer, handle));
+            self.posted.insert(request.user, Posted { selector, buffer: entry.buffer, handle });
         }
     }
 
-    pub fn unlink(&mut self, user: u64) -> bool {
+    pub fn unlink(&mut self, selector: Selector, user: u64) -> bool {
         self.collect(Queue::Receives);
-        let unlinked = self.posted.get(&user).is_some_and(|it| self.interface.unlink(it.1).is_ok());
+        let posted = self.posted.get(&user).filter(|posted| posted.selector == selector);
+        let unlinked = posted.is_some_and(|posted| self.interface.unlink(posted.handle).is_ok());
         unlinked && self.posted.remove(&user).is_some()
     }
 
@@ -241,7 +248,7 @@ impl State {
                 }
             }
             (Kind::PutOverflow, _) => {
-                let (buffer, _) = self.posted.remove(&event.user)?;
+                let Posted { buffer, .. } = self.posted.remove(&event.user)?;
                 let entry = Entry { buffer, user: event.user as usize };
                 let length = entry.store(event.overflow());
                 self.ready.push_back(Ready::Matched(entry.user, envelope, ticket, length));
