@@ -142,6 +142,9 @@ impl Host for OmpiHost {
     }
 
     fn lookup(&self, peer: PeerId, key: &str) -> Option<Vec<u8>> {
+        // With PMIx 5, two threads that ask for one remote process at once can wait for ever.
+        static ASKING: Mutex<()> = Mutex::new(());
+        let _turn = ASKING.lock();
         let (key, mut size) = (c_string(&format!("ferrule.{key}")), 0);
         // SAFETY: the shim returns NULL, or `size` bytes that are ours to free.
         let record = unsafe {
