@@ -151,7 +151,7 @@ pub fn trials() -> Vec<Trial> {
     }
     let programs = [
         ("netpipe", netpipe(job(), 4 << 20)),
-        ("hpcc", hpcc(job(), 256)),
+        ("hpcc", hpcc(job().limit(300), 256)),
         ("lammps", lammps(job())),
     ];
     jobs.extend(settings().into_iter().chain(programs).map(|(name, job)| (name.into(), job)));

@@ -196,9 +196,9 @@ uint32_t ferrule_ptl_transfer(struct interface *it, uint32_t portal, const struc
                          request->bits, request->offset, user, request->header));
 }
 
-uint32_t ferrule_ptl_switch(struct interface *it, uint32_t portal, bool on)
+uint32_t ferrule_ptl_enable(struct interface *it, uint32_t portal)
 {
-    return status(on ? PtlPTEnable(it->ni, portal) : PtlPTDisable(it->ni, portal));
+    return status(PtlPTEnable(it->ni, portal));
 }
 
 static enum kind kind(ptl_event_kind_t type)

@@ -158,7 +158,7 @@ unsafe extern "C" {
     fn ferrule_ptl_unlink(handle: u64) -> u32;
     fn ferrule_ptl_search(it: Raw, request: &Request, delete: bool) -> u32;
     fn ferrule_ptl_transfer(it: Raw, portal: u32, request: &Request) -> u32;
-    fn ferrule_ptl_switch(it: Raw, portal: u32, on: bool) -> u32;
+    fn ferrule_ptl_enable(it: Raw, portal: u32) -> u32;
     fn ferrule_ptl_event(it: Raw, queue: u32, event: *mut Event) -> u32;
 }
 
@@ -211,10 +211,9 @@ impl Interface {
         check(unsafe { ferrule_ptl_transfer(self.0, portal as u32, request) })
     }
 
-    /// Enables a portal, or disables it and waits for the puts that it has accepted.
-    pub fn switch(&self, portal: Portal, on: bool) -> Result<(), Error> {
+    pub fn enable(&self, portal: Portal) -> Result<(), Error> {
         // SAFETY: the interface is open.
-        check(unsafe { ferrule_ptl_switch(self.0, portal as u32, on) })
+        check(unsafe { ferrule_ptl_enable(self.0, portal as u32) })
     }
 
     pub fn event(&self, queue: Queue) -> Result<Event, Error> {

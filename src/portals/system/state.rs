@@ -170,7 +170,7 @@ impl State {
 
     pub fn enable(&mut self) {
         self.disabled = false;
-        let result = self.interface.switch(Portal::Receive, true);
+        let result = self.interface.enable(Portal::Receive);
         self.require("cannot enable the receive portal", result);
     }
 
@@ -223,7 +223,7 @@ impl State {
                 self.ready.push_back(Ready::Signalled(process, Signal::from_wire([bits, header])?));
             }
             // Signals have no order to keep, and the queue has room again.
-            (Kind::Disabled, _) => self.interface.switch(Portal::Control, true).ok()?,
+            (Kind::Disabled, _) => self.interface.enable(Portal::Control).ok()?,
             _ => return None,
         }
         Some(())
@@ -268,8 +268,7 @@ impl State {
         if std::mem::replace(&mut self.disabled, true) {
             return;
         }
-        let result = self.interface.switch(Portal::Receive, false);
-        self.require("cannot wait for the receive portal", result);
+        // No `PtlPTDisable` here: in the reference implementation it never returns after a refusal.
         self.collect(Queue::Receives);
         self.ready.push_back(Ready::Disabled(self.senders.drain().collect()));
     }

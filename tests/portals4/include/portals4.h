@@ -98,7 +98,6 @@ int PtlEQAlloc(ptl_handle_ni_t, ptl_size_t count, ptl_handle_eq_t *);
 int PtlEQGet(ptl_handle_eq_t, ptl_event_t *);
 int PtlPTAlloc(ptl_handle_ni_t, unsigned options, ptl_handle_eq_t, ptl_pt_index_t wanted,
                ptl_pt_index_t *);
-int PtlPTDisable(ptl_handle_ni_t, ptl_pt_index_t);
 int PtlPTEnable(ptl_handle_ni_t, ptl_pt_index_t);
 int PtlMDBind(ptl_handle_ni_t, const ptl_md_t *, ptl_handle_md_t *);
 int PtlMEAppend(ptl_handle_ni_t, ptl_pt_index_t, const ptl_me_t *, ptl_list_t, void *user,
