@@ -129,9 +129,7 @@ fn mpi4py(job: Job) -> Result {
 fn over_verbs() -> Vec<Trial> {
     let mut guest = Guest::new();
     for (link, btl) in [("rc", "self,mvapi"), ("ud", "self,ofud")] {
-        // With no common /dev/shm, ranks of one host use the remote link.
-        let apart = ["unshare", "-m", "sh", "-c", "mount -t tmpfs x /dev/shm && exec \"$@\"", "sh"];
-        let job = job().mca("mtl_portals4_link", link).mca("btl", btl).wrapper(&apart);
+        let job = job().mca("mtl_portals4_link", link).mca("btl", btl).mca("btl_mx_shared_mem", 0);
         let job = long_protocol(job, "rndv").links(&["portals4", link]).limit(400);
         let cases = ["--scale", "0.01", "sizes", "modes", "probe", "datatypes", "windows.create"];
         guest = guest.job(format!("portals4::{link}::suite"), suite(job, &cases));
