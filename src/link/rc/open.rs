@@ -34,7 +34,10 @@ pub fn open(host: &'static dyn Host) -> Result<Vec<Rc>, String> {
     // A quarter of the limit is left to other users of it. Each port may take half of what
     // remains for its queues, and the rest is for the program's own memory.
     let mut unclaimed = verbs::locked_memory_limit().map(|limit| limit / 4 * 3);
+    let mut watched = None;
     let ports = verbs::open_ports(host, &selection, |port| {
+        // Open MPI rewrites the code of `mmap` and its kin, which a starting thread would be in.
+        watched.get_or_insert_with(|| host.watch_memory(|start, len| RELEASED.record(start, len)));
         let (state, listing) = open_port(host, &config, port, unclaimed.map(|bytes| bytes / 2))?;
         let need = state.common.plan.need(host.job_size());
         unclaimed = unclaimed.map(|bytes| bytes - need.min(bytes / 2));
@@ -43,9 +46,9 @@ pub fn open(host: &'static dyn Host) -> Result<Vec<Rc>, String> {
     let listings: Arc<[Listing]> = ports.iter().map(|(_, listing)| *listing).collect();
     host.publish(RECORD, listings.as_bytes());
 
-    let watched = !ports.is_empty() && host.watch_memory(|start, len| RELEASED.record(start, len));
+    let log = (watched == Some(true)).then_some(&RELEASED);
     let links = ports.into_iter().enumerate().map(|(index, (mut state, _))| {
-        state.cache = Cache::new(watched.then_some(&RELEASED), config.reg_mru_len);
+        state.cache = Cache::new(log, config.reg_mru_len);
         state.cache.most_pinned = unclaimed.map_or(usize::MAX, |bytes| bytes / listings.len());
         let (common, listings) = (state.common.clone(), listings.clone());
         Rc { state: Lock::new(state), common, host, listings, index }
