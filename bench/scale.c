@@ -7,6 +7,7 @@
  * It yields the CPU by itself, so that mpi_yield_when_idle can be off for every N. */
 #include "measure.h"
 #include "board.h"
+#include <sys/prctl.h>
 
 enum { BLOCK = 1024, EXCHANGES = 20, REPEATS = 9 };
 static atomic_long *arrivals;
@@ -76,7 +77,15 @@ static void while_others_sleep(int lock) {
     if (rank == 0) printf("quiet_lat_%d %.4f\npoll_%d %.1f\n", ranks, latency * 1e6, ranks, poll * 1e9);
 }
 
+/* Ranks wait for each other in MPI_Init in naps of 100 microseconds. Hundreds of them on a few cores
+ * would starve the mpirun that they wait for, so each rank of the job lengthens a nap by 0.1 ms. */
+static void lengthen_naps(void) {
+    const char *size = getenv("OMPI_COMM_WORLD_SIZE");
+    if (size) prctl(PR_SET_TIMERSLACK, 100000 * atol(size));
+}
+
 int main(int argc, char **argv) {
+    lengthen_naps();
     double start = clock_seconds(CLOCK_MONOTONIC), own[3], sum[3];
     MPI_Request reduction;
     join(argc, argv, MPI_THREAD_SINGLE);
