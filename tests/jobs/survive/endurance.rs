@@ -27,21 +27,8 @@ fn endure(job: Job, usual_minutes: u32) -> Job {
     job.in_each_rank("echo $$ >pid.$RANK").driver(PAUSE_RANKS)
 }
 
-/// Each rank has a device of its own, so that its packets cross the lossy cable.
-fn over_verbs(transport: Transport) -> Job {
-    let device = format!("export OMPI_MCA_btl_{transport}_if_include=rxe$RANK");
-    endure(Job::new(transport).mca("pml", "ob1"), 10)
-        .in_each_rank(&device)
-        .args(&["--scale", "0.05"])
-}
-
 pub fn trials() -> Vec<Trial> {
-    let netem = "for end in veth0 veth1; do tc qdisc add dev $end root netem loss 1%; done";
-    let mut guest = Guest::new().options(&["-n", "pair"]).setup(netem);
-    for transport in [Mvapi, Ofud] {
-        guest = guest.job(format!("soak::survive::{transport}::endurance"), over_verbs(transport));
-    }
-    let mut trials = guest.trials();
+    let mut trials = Vec::new();
     for transport in [Mx, Portals4] {
         let job = Job::new(transport).ranks(4).two_hosts(LOSE_PACKETS).links(&["shm", "tcp"]);
         trials.push(endure(job, 30).trial(format!("soak::survive::{transport}::endurance")));

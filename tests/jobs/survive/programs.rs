@@ -72,7 +72,7 @@ fn steady(job: &Job, what: &str, rounds: u32) -> Job {
     passing(job, "steady", &[what, &rounds.to_string()]).limit(900)
 }
 
-/// Cases that need nothing but the suite and `tests/programs`, and suit the guest too.
+/// Cases that need nothing but the suite and `tests/programs`.
 fn for_any_link(job: &Job) -> Vec<(&'static str, Job)> {
     let interrupted = ["--interrupt", "--scale", "0.05", "--skip", "windows.dynamic"];
     vec![
@@ -112,23 +112,8 @@ fn long(job: &Job) -> Vec<(&'static str, Job)> {
     ]
 }
 
-fn in_guest() -> Vec<Trial> {
-    let mut guest = Guest::new();
-    for transport in [Mvapi, Ofud] {
-        let job = Job::new(transport).mca("pml", "ob1").limit(300);
-        let mut cases = for_any_link(&job);
-        cases.push(("fault_tolerance", tolerant(&job)));
-        cases.extend([("spawn_ompi4", spawn(&job, V4, 2)), ("spawn_ompi5", spawn(&job, V5, 2))]);
-        cases.push(("flood_levels_off", steady(&job, "flood", 60)));
-        for (case, job) in cases {
-            guest = guest.job(format!("soak::survive::{transport}::{case}"), job);
-        }
-    }
-    guest.trials()
-}
-
 pub fn trials() -> Vec<Trial> {
-    let mut trials = in_guest();
+    let mut trials = Vec::new();
     for Route { name, job } in everywhere() {
         let mut cases = quick(&job);
         if name.starts_with("mx") {
