@@ -2,8 +2,11 @@
 
 use super::{Input, Lender};
 use crate::link::{Channel, Label, Outgoing, PeerId, Shape};
-use crate::proto::reliable::simulation::{Conditions, Fabric, engine, feed, secret};
-use crate::proto::reliable::{HEADER, MIN_MTU};
+use crate::proto::reliable::simulation::{Conditions, Fabric, feed, secret, settings};
+use crate::proto::reliable::{Engine, HEADER, MIN_MTU};
+use crate::stats::Stats;
+
+static STATS: Stats = Stats::new("fuzzed");
 
 /// Where a header names its sender's rank.
 const RANK: std::ops::Range<usize> = 12..16;
@@ -11,8 +14,8 @@ const RANK: std::ops::Range<usize> = 12..16;
 pub fn datagrams(bytes: &[u8]) {
     let mut input = Input(bytes);
     let mut wire = Fabric::new(1, Conditions { mtu: MIN_MTU, ..Conditions::CLEAN });
-    let (mut engines, sink) = ([0, 1].map(|rank| engine(rank, 64).0), Lender::default());
-    let mut now = 0;
+    let mut engines = [0, 1].map(|rank| Engine::new(settings(rank, 64), &STATS));
+    let (sink, mut now) = (Lender::default(), 0);
     while !input.is_empty() {
         let (choice, at) = (input.below(8), input.below(2));
         let mut packet = match choice {

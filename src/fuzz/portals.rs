@@ -14,7 +14,7 @@ use crate::portals::{
     Entry, Envelope, Events, Failure, Process, Provider, Selector, Signal, Ticket,
 };
 
-static HOST: Lazy<&TestHost> = Lazy::new(|| TestHost::job(2, &[])[0]);
+static HOST: Lazy<&TestHost> = Lazy::new(|| TestHost::job(1, &[])[0]);
 
 /// The provider ended the job with a message, as it should for a malformed frame.
 struct Broken;

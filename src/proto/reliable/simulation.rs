@@ -63,12 +63,15 @@ pub fn secret(rank: u32) -> u64 {
     u64::from(rank + 1) << 32 | u64::from(u32::MAX - 99)
 }
 
-/// The engine of node `rank`, with counters of its own.
+pub fn settings(rank: u32, receive_queue: usize) -> Settings {
+    let me = ProcName { job: 1, rank };
+    Settings { me, secret: secret(rank), receive_queue, min_timeout: 1000 }
+}
+
+/// The engine of node `rank`, with counters of its own, which are never freed.
 pub fn engine(rank: u32, receive_queue: usize) -> (Engine, &'static Stats) {
     let stats = &*Box::leak(Box::new(Stats::new("simulated")));
-    let me = ProcName { job: 1, rank };
-    let settings = Settings { me, secret: secret(rank), receive_queue, min_timeout: 1000 };
-    (Engine::new(settings, stats), stats)
+    (Engine::new(settings(rank, receive_queue), stats), stats)
 }
 
 /// The wire of every node. A peer's id is its rank.
