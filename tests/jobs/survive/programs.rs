@@ -78,6 +78,7 @@ fn for_any_link(job: &Job) -> Vec<(&'static str, Job)> {
     vec![
         ("no_traffic", passing(job, "everyone", &[]).ranks(4).links(&[])),
         ("sessions", passing(job, "session", &[]).ompi(V5).ranks(3)),
+        ("later_session_with_threads", passing(job, "late_session", &[]).ompi(V5)),
         ("fork_and_system", forks(job)),
         ("timer_signals", suite(job.clone(), &interrupted)),
         ("dead_rank_is_named", casualty(job)),
