@@ -91,8 +91,59 @@ pub(super) unsafe extern "C" fn send<L: Link>(
     })
 }
 
-/// Sends contiguous data straight from the user's buffer, or declines with a descriptor.
+/// Sends the shortest messages by a straight line, and leaves the rest to [`any_sendi`].
 pub(super) unsafe extern "C" fn sendi<L: Link>(
+    table: *mut ModuleTable,
+    endpoint: Endpoint,
+    convertor: *mut c_void,
+    header: *mut u8,
+    header_size: usize,
+    size: usize,
+    order: u8,
+    flags: u32,
+    tag: u8,
+    declined: *mut *mut Descriptor,
+) -> c_int {
+    // SAFETY: the arguments are Open MPI's, as `any_sendi` describes them.
+    entry(|| unsafe {
+        let (link, label) = (Module::<L>::of(table).link, Label::new(Channel::Btl, tag));
+        if let Some(payload) = payload(convertor, size)
+            && let head = Span::new(header, header_size)
+            && link.try_send_in_line(peer_of(endpoint), label, head.bytes(), payload.bytes())
+        {
+            return SUCCESS;
+        }
+        any_sendi::<L>(
+            table,
+            endpoint,
+            convertor,
+            header,
+            header_size,
+            size,
+            order,
+            flags,
+            tag,
+            declined,
+        )
+    })
+}
+
+/// The next `size` bytes, if they are contiguous.
+///
+/// # Safety
+/// Unless `size` is 0, `convertor` is prepared, and lasts as long as the result is in use.
+#[inline(always)]
+unsafe fn payload(convertor: *mut c_void, size: usize) -> Option<Span> {
+    match size {
+        0 => Some(Span::EMPTY),
+        // SAFETY: the caller's promise.
+        _ => Some(unsafe { Convertor::new(convertor) }.contiguous()?.take(size)),
+    }
+}
+
+/// Sends contiguous data straight from the user's buffer, or declines with a descriptor.
+#[inline(never)]
+unsafe extern "C" fn any_sendi<L: Link>(
     table: *mut ModuleTable,
     endpoint: Endpoint,
     convertor: *mut c_void,
@@ -108,16 +159,12 @@ pub(super) unsafe extern "C" fn sendi<L: Link>(
         // SAFETY: Open MPI passes the table that this function is in, and a header that lasts
         // for the call.
         let (module, header) = unsafe { (Module::<L>::of(table), Span::new(header, header_size)) };
-        let payload = match payload_size {
-            0 => Some(Span::EMPTY),
-            // SAFETY: with a payload, the convertor is prepared.
-            _ => unsafe { Convertor::new(convertor) }.contiguous(),
-        };
+        // SAFETY: with a payload, the convertor is prepared.
+        let payload = unsafe { payload(convertor, payload_size) };
         let (size, label) = (header_size + payload_size, Label::new(Channel::Btl, tag));
         if let Some(payload) = payload
             && header_size <= MAX_HEAD
             && size <= module.link.max_message()
-            && let payload = payload.take(payload_size)
             && module.link.try_send(peer_of(endpoint), label, header.bytes(), payload.bytes())
         {
             return SUCCESS;

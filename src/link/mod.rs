@@ -53,6 +53,13 @@ pub trait Link: Send + Sync + 'static {
     /// `head` has at most [`MAX_HEAD`] bytes.
     fn try_send(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool;
 
+    /// [`try_send`](Self::try_send) for the link's commonest case alone, if it can do that without
+    /// calling a function. A caller that tries this first saves no registers for it.
+    #[inline(always)]
+    fn try_send_in_line(&self, _peer: PeerId, _label: Label, _head: &[u8], _body: &[u8]) -> bool {
+        false
+    }
+
     /// Like [`try_send`](Self::try_send), for a [`Shape::Bulk`] frame.
     fn try_send_bulk(&self, _peer: PeerId, _label: Label, _head: &[u8], _body: &[u8]) -> bool {
         false

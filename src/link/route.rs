@@ -19,21 +19,6 @@ impl<R: Link> Route<R> {
         Self { near, far }
     }
 
-    /// See [`Shm::try_send_in_line`].
-    #[inline(always)]
-    pub fn try_send_in_line(
-        &self,
-        peer: PeerId,
-        label: Label,
-        head: [u64; 2],
-        body: &[u8],
-    ) -> bool {
-        match self.near {
-            Some(near) => near.try_send_in_line(peer, label, head, body),
-            None => false,
-        }
-    }
-
     /// Shared memory, if it serves `peer`.
     #[inline(always)]
     pub fn near(&self, peer: PeerId) -> Option<&'static Shm> {
@@ -66,6 +51,14 @@ impl<R: Link> Link for Route<R> {
         match self.near.and_then(|near| near.try_frame(peer, Shape::Message, label, head, body)) {
             Some(sent) => sent,
             None => self.far.try_send(peer, label, head, body),
+        }
+    }
+
+    #[inline(always)]
+    fn try_send_in_line(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool {
+        match self.near {
+            Some(near) => near.try_send_in_line(peer, label, head, body),
+            None => false,
         }
     }
 

@@ -8,8 +8,6 @@ use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
-use zerocopy::IntoBytes;
-
 use super::STATS;
 use super::direct::{Direct, Way};
 use super::layout::View;
@@ -126,17 +124,17 @@ impl Fabric {
     }
 
     #[inline(always)]
-    pub fn try_send_in_line(&self, place: usize, label: u16, head: [u64; 2], body: &[u8]) -> bool {
-        if size_of_val(&head) + body.len() > INLINE {
+    pub fn try_send_in_line(&self, place: usize, label: u16, head: &[u8], body: &[u8]) -> bool {
+        if head.len() > INLINE || body.len() > INLINE - head.len() {
             return false;
         }
         let Some(mut senders) = self.senders.unshared() else { return false };
         let Some(Lane { outlet, .. }) = senders.lanes.get_mut(place) else { return false };
         let Some(ring) = outlet.open_ring() else { return false };
-        let sent = ring.push(Piece::new(Kind::Message, label, head.as_bytes(), body));
+        let sent = ring.push(Piece::new(Kind::Message, label, head, body));
         if sent {
             ring.expect_more(self.receiver.polls(), 0);
-            STATS.count_sent(size_of_val(&head) + body.len());
+            STATS.count_sent(head.len() + body.len());
         }
         sent
     }

@@ -109,22 +109,6 @@ impl Shm {
         Some(fabric.try_send(place, Frame { shape, label: label.to_wire(), head, body }))
     }
 
-    /// [`Link::try_send`] for the commonest case alone: one thread, a ring with room, and a message
-    /// that fits one cache line. It calls no function, so its caller saves no registers.
-    #[inline(always)]
-    pub fn try_send_in_line(
-        &self,
-        peer: PeerId,
-        label: Label,
-        head: [u64; 2],
-        body: &[u8],
-    ) -> bool {
-        match self.find(peer) {
-            Some((fabric, place)) => fabric.try_send_in_line(place, label.to_wire(), head, body),
-            None => false,
-        }
-    }
-
     /// Whether this link carries the frames for `peer`.
     #[inline(always)]
     pub fn serves(&self, peer: PeerId) -> bool {
@@ -196,6 +180,15 @@ impl Link for Shm {
     #[inline(always)]
     fn try_send(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool {
         self.try_frame(peer, Shape::Message, label, head, body) == Some(true)
+    }
+
+    /// Takes a message that fits one cache line, if there is one thread and a ring with room.
+    #[inline(always)]
+    fn try_send_in_line(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool {
+        match self.find(peer) {
+            Some((fabric, place)) => fabric.try_send_in_line(place, label.to_wire(), head, body),
+            None => false,
+        }
     }
 
     #[inline]

@@ -132,7 +132,7 @@ impl Provider for Builtin {
     #[inline(always)]
     fn put_in_line(&self, envelope: Envelope, data: &[u8]) -> bool {
         let head = [envelope.bits.to_le(), envelope.header.to_le()];
-        self.link.try_send_in_line(peer(envelope.process), label(PLAIN), head, data)
+        self.link.try_send_in_line(peer(envelope.process), label(PLAIN), head.as_bytes(), data)
     }
 
     fn put(&self, &Put { envelope, ticket, data }: &Put, user: usize) {
