@@ -113,8 +113,11 @@ impl Receiver {
         while open != 0 {
             let index = open.trailing_zeros();
             open &= open - 1;
-            if self.rings[index as usize].consumer.is_ready() {
+            let consumer = &self.rings[index as usize].consumer;
+            if consumer.is_ready() {
                 events += self.drain(index, fabric, sink);
+            } else {
+                consumer.anticipate();
             }
         }
         if !self.inbox.is_empty() || self.has_letters.get() {

@@ -20,6 +20,9 @@ const SLOTS_AHEAD: u32 = 4;
 /// Longer copies are done by string instructions, which need no help.
 const LONGEST_PREFETCH: usize = 2048 + LINE;
 
+/// Watching more takes lines from a sender that is still writing them.
+const LONGEST_WATCHED: usize = 5 * LINE;
+
 /// A ring's sizes. Both are powers of two, and `slots` is below 65536.
 #[derive(Clone, Copy, Debug)]
 pub struct Dimensions {
@@ -181,11 +184,18 @@ pub struct Consumer {
     dimensions: Dimensions,
     read: Cell<Position>,
     reported: Cell<Position>,
+    last_len: Cell<usize>,
 }
 
 impl Consumer {
     pub fn new(memory: Shared, dimensions: Dimensions) -> Self {
-        Self { memory, dimensions, read: Cell::default(), reported: Cell::default() }
+        Self {
+            memory,
+            dimensions,
+            read: Cell::default(),
+            reported: Cell::default(),
+            last_len: Cell::new(0),
+        }
     }
 
     /// Whether [`next`](Self::next) has a piece.
@@ -194,6 +204,16 @@ impl Consumer {
         let count = self.read.get().slots;
         self.memory.load(self.dimensions.slot_at(count), Relaxed) as u16
             == count.wrapping_add(1) as u16
+    }
+
+    /// Watches the lines that another piece like the last would fill, while waiting for it. They
+    /// then arrive together with its flag and not after it.
+    #[inline(always)]
+    pub fn anticipate(&self) {
+        let len = self.last_len.get();
+        if len > INLINE && len <= LONGEST_WATCHED {
+            self.memory.prefetch::<false>(self.dimensions.place(self.read.get().data, len).0, len);
+        }
     }
 
     /// The next piece and its bytes, which stay as they are until [`release`](Self::release).
@@ -216,6 +236,7 @@ impl Consumer {
             self.memory.part(at, header.len())
         };
         self.read.set(read);
+        self.last_len.set(header.len());
         Some((header, bytes))
     }
 
