@@ -179,11 +179,15 @@ fn speeds() -> Vec<Trial> {
     // A veth always states 10 Gbit/s.
     let slow_eth0 = "echo 100 >speed$RANK; mount --bind speed$RANK /sys/class/net/eth0/speed";
     let late = two("rule a 'iif eth1 drop'; rule b 'iif eth1 drop'").in_each_rank(slow_eth0);
-    let late =
-        steps(late, &["all 8", "on 0 -- mend a; mend b; await is_connected 10.5.0.2", "all 8"]);
+    let mend = "on 0 -- mend a; mend b; await is_connected 10.5.0.2";
+    // The worse lane is retired while it holds more than the computing receiver has room for.
+    let laden = late.clone().mca("btl_mx_dead_peer_seconds", 6);
+    let laden = steps(laden, &["all 8", "on 1 -- sleep 12", "flow 8 60000", mend, "all 8"]);
+    let late = steps(late, &["all 8", mend, "all 8"]);
     let even = two("throttle eth0 400mbit; throttle eth1 400mbit");
     let even = steps(even, &["all 8", "flow 1 300000", "on 0 -- await is_connected 10.5.0.2"]);
     vec![
+        laden.trial("tcp::speeds::a_retired_lane_keeps_its_unsent_bytes"),
         bulk(late, 56..=80).trial("tcp::paths::the_fast_network_answers_late"),
         bulk(two("throttle eth0 20mbit"), 48..=80)
             .trial("tcp::paths::a_network_is_slower_than_it_says"),

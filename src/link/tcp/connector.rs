@@ -5,7 +5,7 @@
 use std::io::{self, IoSlice};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 use rustix::event::epoll::{self, EventFlags};
@@ -346,6 +346,12 @@ impl Connector {
         Frame::Close.encode(&mut close);
         for attempt in self.attempts.values().filter(|attempt| attempt.has_claimed()) {
             let _ = say(&attempt.socket, &close);
+        }
+        // Closing with the answer unread resets the connection, and then nothing is sent again.
+        let start = Instant::now();
+        let is_unsettled = |it: &Attempt| it.has_claimed() && !Health::of(&it.socket).is_settled();
+        while self.attempts.values().any(is_unsettled) && start.elapsed() < SILENCE_LIMIT {
+            std::thread::sleep(Duration::from_millis(1));
         }
     }
 }

@@ -259,7 +259,7 @@ impl Sender {
             if !matches!(error, Errno::PIPE | Errno::CONNRESET) {
                 self.fail(id, error);
             }
-        } else if lane.is_retired {
+        } else if lane.is_retired && Health::of(&lane.socket).is_sent() {
             self.lanes.remove(&id);
         }
     }
@@ -380,6 +380,10 @@ impl Sender {
         let silent = self.lanes.iter().filter(|(_, lane)| is_silent(lane)).map(|(id, _)| *id);
         for id in silent.collect::<Vec<_>>() {
             self.lanes.entry(id).and_modify(|lane| lane.broken = Some(Errno::TIMEDOUT));
+            self.review(id);
+        }
+        let spent = self.lanes.iter().filter(|(_, lane)| lane.is_retired && lane.is_read_out);
+        for id in spent.map(|(id, _)| *id).collect::<Vec<_>>() {
             self.review(id);
         }
         !self.lanes.is_empty()

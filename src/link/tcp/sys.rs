@@ -117,6 +117,11 @@ impl Health {
         self.0.tcpi_state == TCP_CLOSE || (self.0.tcpi_unacked, self.0.tcpi_notsent_bytes) == (0, 0)
     }
 
+    /// Whether nothing waits for the peer's window. Linux soon gives up a closed socket that does.
+    pub fn is_sent(&self) -> bool {
+        self.0.tcpi_state == TCP_CLOSE || self.0.tcpi_notsent_bytes == 0
+    }
+
     /// Bytes a second, once at least `sample` bytes have been delivered.
     pub fn rate(&self, sample: usize) -> Option<u64> {
         (self.0.tcpi_bytes_acked >= sample as u64).then_some(self.0.tcpi_delivery_rate)
