@@ -226,6 +226,6 @@ const FerruleShim *shim_services(void)
     uint64_t stamp = 0;
 #define FOLD(name, value) stamp = stamp * 31 + (uint64_t)(value);
     LAYOUT_ROWS(FOLD)
-    services.stamp = stamp;
+    services.stamp = stamp * 31 + sizeof services;
     return &services;
 }

@@ -87,7 +87,8 @@ static SHIM: AtomicPtr<Shim> = AtomicPtr::new(ptr::null_mut());
 /// `shim` and its functions stay valid for the life of the process.
 pub unsafe fn attach(shim: *const Shim) -> bool {
     // SAFETY: the caller's promise. The stamp comes first in every version of the table.
-    let fits = unsafe { (*shim).stamp } == layout::STAMP;
+    let stamp = unsafe { (*shim).stamp };
+    let fits = stamp == layout::STAMP.wrapping_mul(31).wrapping_add(size_of::<Shim>() as u64);
     if fits {
         SHIM.store(shim.cast_mut(), Ordering::Release);
     }
