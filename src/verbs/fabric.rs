@@ -72,6 +72,12 @@ impl PortRecord {
         IpNet::new(self.ip()?, self.prefix_len).ok()
     }
 
+    /// Sorts ports alike on all hosts that are on the same subnets.
+    pub fn subnet(&self) -> impl Ord + use<> {
+        let prefix = self.is(Fabric::InfiniBand).then(|| self.gid[..8].to_vec());
+        (self.fabric, prefix, self.network().map(|it| it.trunc()))
+    }
+
     fn is_same_port(&self, other: &Self) -> bool {
         self == other
     }

@@ -94,6 +94,14 @@ impl Region {
         };
         let handle = Handle::new("ibv_reg_mr", raw)
             .map_err(|cause| PinError { need: memory.len(), cause })?;
+        // libibverbs skips this for an address that it still counts from a range that was unmapped
+        // while registered. Only kernels that do not copy pinned pages at a fork need it.
+        // SAFETY: this is advice only, on pages that were just pinned.
+        unsafe {
+            if ibv_is_fork_initialized() == IBV_FORK_ENABLED {
+                libc::madvise(memory.start as *mut _, memory.len(), libc::MADV_DONTFORK);
+            }
+        }
         // SAFETY: the call succeeded.
         let (lkey, rkey) = unsafe { ((*raw).lkey, (*raw).rkey) };
         Ok(Self { handle, lkey, rkey, _port: port.clone() })

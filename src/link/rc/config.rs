@@ -55,7 +55,7 @@ crate::params! {
         max_transfer_size: usize = "1g", Size(4096, 1 << 30),
             "Puts and gets are split into work requests of at most this size";
         reg_mru_len: usize = "1024", Number(0, MAX), "Unused registrations that are kept";
-        ib_cq_size: u32 = "4096", Number(1, MAX),
+        ib_cq_size: u32 = "4095", Number(1, MAX),
             "Entries in the first completion queue; more queues are added as peers connect";
         ib_mtu: &'static str = "4096", MTUS,
             "The largest MTU, in bytes or as verbs' code from 1 to 5; the ports may lower it";

@@ -125,8 +125,8 @@ impl State {
 
     /// Frees the ended connections that the sink has finished with.
     #[cold]
-    pub fn bury(&mut self) {
-        for index in std::mem::take(&mut self.ending) {
+    pub fn bury(&mut self, oldest: usize) {
+        for index in self.ending.drain(..oldest).collect::<Vec<_>>() {
             if self.connections[index].lent > 0 {
                 self.ending.push(index);
                 continue;

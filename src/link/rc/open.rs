@@ -35,7 +35,7 @@ pub fn open(host: &'static dyn Host) -> Result<Vec<Rc>, String> {
     // remains for its queues, and the rest is for the program's own memory.
     let mut unclaimed = verbs::locked_memory_limit().map(|limit| limit / 4 * 3);
     let mut watched = None;
-    let ports = verbs::open_ports(host, &selection, |port| {
+    let mut ports = verbs::open_ports(host, &selection, |port| {
         // Open MPI rewrites the code of `mmap` and its kin, which a starting thread would be in.
         watched.get_or_insert_with(|| host.watch_memory(|start, len| RELEASED.record(start, len)));
         let (state, listing) = open_port(host, &config, port, unclaimed.map(|bytes| bytes / 2))?;
@@ -43,6 +43,8 @@ pub fn open(host: &'static dyn Host) -> Result<Vec<Rc>, String> {
         unclaimed = unclaimed.map(|bytes| bytes - need.min(bytes / 2));
         Ok((state, listing))
     })?;
+    // Each rank registers a window with its first module alone, so those must be paired.
+    ports.sort_by_key(|(_, listing)| listing.port.subnet());
     let listings: Arc<[Listing]> = ports.iter().map(|(_, listing)| *listing).collect();
     host.publish(RECORD, listings.as_bytes());
 

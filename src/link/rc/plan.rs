@@ -115,7 +115,7 @@ impl Plan {
             sends_to_shared: config.srq_sd_max.max(4),
             send_growth: if cuts == 0 { SEND_GROWTH } else { 1 + usize::from(cuts < 4) },
             inline: config.max_inline_data,
-            first_cq: fewer(config.ib_cq_size, 256).min(caps.max_cqe),
+            first_cq: fewer(config.ib_cq_size, 255).min(caps.max_cqe),
             rings: if config.use_eager_rdma && cuts < 4 { config.max_eager_rdma } else { 0 },
             ring_slots: config.eager_rdma_num.min(255),
             slot_size: high.buffer_size.min(LARGEST_SLOT),
@@ -144,7 +144,7 @@ impl Plan {
     /// The most bytes that a port pins for itself when it talks to `peers` on both lanes.
     pub fn need(&self, peers: usize) -> usize {
         // Adapters pin their queues too, at about the sizes assumed here.
-        let completions = self.first_cq as usize * 64;
+        let completions = (self.first_cq as usize + 1).next_power_of_two() * 64;
         let lane = |index: usize| {
             let lane = &self.lanes[index];
             let queue_pair = Buffers::footprint(lane.sends as usize, self.inline as usize + 128);

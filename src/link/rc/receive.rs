@@ -79,6 +79,8 @@ impl State {
             self.read_news();
         }
         self.cache.refresh();
+        // Adapters discard a destroyed queue pair's completions, so a poll must follow its halt.
+        let ended = self.ending.len();
         let (mut events, mut all_taken) = (0, true);
         for at in 0..self.cqs.len() {
             match self.cqs[at].cq.poll(&mut self.batch).map(<[_]>::len) {
@@ -94,8 +96,8 @@ impl State {
         for at in 0..self.ringed.len() {
             self.read_ring(self.ringed[at]);
         }
-        if !self.ending.is_empty() && all_taken {
-            self.bury();
+        if ended > 0 && all_taken {
+            self.bury(ended);
         }
         events
     }

@@ -136,7 +136,8 @@ impl Dialer {
 
     #[inline(always)]
     pub fn has_news(&self) -> bool {
-        self.mailbox.has_news.load(Ordering::Relaxed)
+        // The thread holds the lock while it readies a queue pair, which is slow on real adapters.
+        self.mailbox.has_news.load(Ordering::Relaxed) && !self.mailbox.news.is_locked()
     }
 
     pub fn take_news(&self) -> Vec<News> {
