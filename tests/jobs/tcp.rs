@@ -307,9 +307,10 @@ fn silences() -> Vec<Trial> {
         );
         ends_with(steps(job, last), &["rank 0 lost rank 1 on b", "10.5.0.2 has had no answer"])
     };
-    let (unplug, drop_all) =
-        ("on 0 -- ip -n b link set eth1 down", "on 0 -- rule b 'iif eth1 drop'");
-    let when_full = "post 500 60000 -- sleep 1; rule b 'iif eth1 drop'";
+    // Both ways, or the reset that b sends when it gives up would race with a's own verdict.
+    let sever = "rule a 'iif eth1 drop'; rule b 'iif eth1 drop'";
+    let (unplug, drop_all) = ("on 0 -- ip -n b link set eth1 down", &format!("on 0 -- {sever}"));
+    let when_full = &format!("post 500 60000 -- sleep 1; {sever}");
     // The launcher would end the job first, if it saw the rank go.
     let killed = |ompi| {
         let job = hosts("").ompi(ompi).wrapper(&[
