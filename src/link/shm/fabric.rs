@@ -125,7 +125,7 @@ impl Fabric {
 
     #[inline(always)]
     pub fn try_send_in_line(&self, place: usize, label: u16, head: &[u8], body: &[u8]) -> bool {
-        if head.len() > INLINE || body.len() > INLINE - head.len() {
+        if !(8..=16).contains(&head.len()) || body.len() > INLINE - 16 {
             return false;
         }
         let Some(mut senders) = self.senders.unshared() else { return false };
@@ -207,6 +207,17 @@ impl Fabric {
         let asked = !lane.absent && gets.start(place, get, |request| lane.outlet.push(request));
         self.getting.store(gets.len() > 0, Relaxed);
         asked
+    }
+
+    /// A lone message is often answered at once, and with as much. Asking for the answer's lines
+    /// now lets them travel while the layers above are still at work.
+    #[inline(always)]
+    pub fn expect_answer(&self, place: usize, len: usize) {
+        if let Some(senders) = self.senders.unshared()
+            && let Some(ring) = senders.lanes.get(place).and_then(|lane| lane.outlet.ring.as_ref())
+        {
+            ring.expect(0, len);
+        }
     }
 
     /// A peer asks for help with a get.

@@ -182,7 +182,7 @@ impl Link for Shm {
         self.try_frame(peer, Shape::Message, label, head, body) == Some(true)
     }
 
-    /// Takes a message that fits one cache line, if there is one thread and a ring with room.
+    /// Takes a usual head and a body that share a line, if there is one thread and a ring with room.
     #[inline(always)]
     fn try_send_in_line(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool {
         match self.find(peer) {

@@ -150,6 +150,10 @@ impl Receiver {
             depth.set(outer + 1);
             self.handle(sender.get(), header, bytes, fabric, sink);
             depth.set(outer);
+            if batch == 1 {
+                fabric.expect_answer(sender.get().place as usize, header.len());
+                break;
+            }
             if outer == 0 && consumer.release_is_due() {
                 consumer.release();
             }

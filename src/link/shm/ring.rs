@@ -128,10 +128,15 @@ impl Producer {
     #[inline(always)]
     pub fn expect_more(&mut self, moment: u32, len: usize) {
         // Outside a burst the receiver is about to look at the next slots, and would miss them.
-        if std::mem::replace(&mut self.last_moment, moment) != moment {
-            return;
+        if std::mem::replace(&mut self.last_moment, moment) == moment {
+            self.expect(SLOTS_AHEAD, len);
         }
-        let slot = self.dimensions.slot_at(self.written.slots.wrapping_add(SLOTS_AHEAD));
+    }
+
+    /// Starts to take over the slot that is `ahead` of the next, and the lines for `len` bytes.
+    #[inline(always)]
+    pub fn expect(&self, ahead: u32, len: usize) {
+        let slot = self.dimensions.slot_at(self.written.slots.wrapping_add(ahead));
         self.memory.prefetch::<true>(slot, LINE);
         if len > INLINE && len <= LONGEST_PREFETCH {
             self.memory.prefetch::<true>(self.dimensions.place(self.written.data, len).0, len);
