@@ -37,8 +37,9 @@ pub const COMPONENT: Component = Component {
 const SELF_EXCLUSIVITY: u32 = 65536;
 
 const SHARED_MEMORY: Tuning = Tuning {
-    eager_limit: (16 << 10) + 128,
-    max_send_size: 32 << 10,
+    // A lower limit leaves a step in the latency curve where the rendezvous begins.
+    eager_limit: (32 << 10) + 128,
+    max_send_size: (32 << 10) + 128,
     exclusivity: SELF_EXCLUSIVITY - 1,
     latency: 1,
     bandwidth: 200_000,
