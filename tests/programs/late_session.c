@@ -21,10 +21,21 @@ static MPI_Comm open_world(MPI_Session *session, const char *level, const char *
     return comm;
 }
 
+/* Without blocking calls, for which pml/ob1 shares one request among a session's threads. */
 static void *talk(void *comm)
 {
-    for (int round = 0; round < 300; round++)
-        trade(*(MPI_Comm *)comm, next, prev, 1 + round % 7 * 300);
+    for (int round = 0; round < 300; round++) {
+        int count = 1 + round % 7 * 300;
+        uint64_t *out = make_words(count, rank + 1), *in = make_words(count, 0);
+        MPI_Request requests[2];
+        MPI_Status statuses[2];
+        MPI_Irecv(in, count, MPI_UINT64_T, prev, 0, *(MPI_Comm *)comm, requests);
+        MPI_Isend(out, count, MPI_UINT64_T, next, 0, *(MPI_Comm *)comm, requests + 1);
+        MPI_Waitall(2, requests, statuses);
+        check_words(in, count, prev + 1);
+        free(out);
+        free(in);
+    }
     return NULL;
 }
 
