@@ -188,6 +188,8 @@ int main(int argc, char **argv)
     }
     CHECK(passed > 0, "no case was selected");
     MPI_Finalize();
+    /* A signal would interrupt the write of the closing line, which stdio does not repeat. */
+    signal(SIGALRM, SIG_IGN);
     if (interrupt && !interrupted)
         refuse("the timer never fired", "");
     if (rank == 0)
