@@ -66,13 +66,13 @@ $(OUT)/libferrule.so: $(RUST_SOURCES) $(OUT)/settings
 
 SHIM_NEEDS = $(SHIM_SOURCES) $(SHIM_HEADERS) $(OUT)/settings$(if $(SHIMS_ALONE),, | lib)
 
-BUILD_SHIM = $(MPICC) $(SHIM_CFLAGS) -DCOMPONENT=$* $< $(SHIM_SOURCES) -o $@.new $(SHIM_LDFLAGS) \
+BUILD_SHIM = $(MPICC) $(SHIM_CFLAGS) -DCOMPONENT=$* $(filter %.c,$^) -o $@.new $(SHIM_LDFLAGS) \
 	&& mv $@.new $@
 
 $(OUT)/mca_btl_%.so: ompi-shim/btl.c $(SHIM_NEEDS)
 	$(BUILD_SHIM)
 
-$(OUT)/mca_mtl_%.so: ompi-shim/mtl.c $(SHIM_NEEDS)
+$(OUT)/mca_mtl_%.so: ompi-shim/mtl.c ompi-shim/pml.c $(SHIM_NEEDS)
 	$(BUILD_SHIM)
 
 includes:

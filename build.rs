@@ -8,8 +8,13 @@ use std::process::Command;
 use std::{env, fs};
 
 /// The files whose items C sees.
-const C_INTERFACE: [&str; 4] =
-    ["src/exports.rs", "src/ompi/mtl.rs", "src/ompi/shim.rs", "src/link/host.rs"];
+const C_INTERFACE: [&str; 5] = [
+    "src/exports.rs",
+    "src/ompi/mtl.rs",
+    "src/ompi/pml.rs",
+    "src/ompi/shim.rs",
+    "src/link/host.rs",
+];
 
 fn main() {
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));

@@ -132,6 +132,50 @@ typedef struct FerruleCommFacts {
   uint32_t peers;
 } FerruleCommFacts;
 
+typedef const void *FerruleRawDatatype;
+
+typedef void *FerruleRawComm;
+
+/*
+ Four entries of `mca_pml_base_module_t`.
+ */
+typedef struct FerrulePmlEntries {
+  int (*send)(uint8_t*, size_t, FerruleRawDatatype, int, int, int, FerruleRawComm);
+  int (*isend)(uint8_t*, size_t, FerruleRawDatatype, int, int, int, FerruleRawComm, void**);
+  int (*recv)(uint8_t*, size_t, FerruleRawDatatype, int, int, FerruleRawComm, void*);
+  int (*irecv)(uint8_t*, size_t, FerruleRawDatatype, int, int, FerruleRawComm, void**);
+} FerrulePmlEntries;
+
+/*
+ Open MPI's services for taking calls ahead of pml/cm. A `request` is an `ompi_request_t`.
+ */
+typedef struct FerrulePmlShim {
+  /*
+   The entries in use, if they are cm's own and no buffer can need a convertor; or NULL.
+   */
+  const struct FerrulePmlEntries *(*cm_entries)(void);
+  void (*set_entries)(const struct FerrulePmlEntries *entries);
+  /*
+   The request that stands for every send that is already over.
+   */
+  void *finished;
+  /*
+   `MPI_REQUEST_NULL`.
+   */
+  void *no_request;
+  /*
+   Whether a waiting rank gives its core away, as it does when there are too few.
+   */
+  const bool *yields;
+  void (*construct)(void *request);
+  void (*complete)(void *request);
+  void (*wait)(void *request);
+  /*
+   Drops a request's Fortran handle and its hold on its communicator.
+   */
+  void (*retire)(void *request);
+} FerrulePmlShim;
+
 /*
  Open MPI's services for an MTL.
  */
@@ -159,6 +203,7 @@ typedef struct FerruleMtlShim {
    Frees an `ompi_message_t`, and returns its content.
    */
   void *(*unwrap_message)(void *message);
+  const struct FerrulePmlShim *pml;
 } FerruleMtlShim;
 
 /*

@@ -109,11 +109,23 @@
     ROW(ERR_BUFFER, MPI_ERR_BUFFER) ROW(ERR_NO_MEM, MPI_ERR_NO_MEM) ROW(ERR_OTHER, MPI_ERR_OTHER)  \
     ROW(ERR_ACCESS, MPI_ERR_ACCESS)
 
+#define REQUEST(ROW, field) ROW(request_##field, offsetof(ompi_request_t, field))
+#define PML_ROWS(ROW)                                                                              \
+    ROW(REQUEST_SIZE, sizeof(ompi_request_t)) REQUEST(ROW, req_complete) REQUEST(ROW, req_state)   \
+    REQUEST(ROW, req_f_to_c_index) REQUEST(ROW, req_free) REQUEST(ROW, req_cancel)                 \
+    REQUEST(ROW, req_complete_cb) REQUEST(ROW, req_mpi_object)                                     \
+    ROW(REQUEST_ACTIVE, OMPI_REQUEST_ACTIVE) ROW(REQUEST_INVALID, OMPI_REQUEST_INVALID)            \
+    ROW(REQUEST_IS_PENDING, (intptr_t)REQUEST_PENDING)                                             \
+    ROW(REQUEST_IS_COMPLETE, (intptr_t)REQUEST_COMPLETED) ROW(UNDEFINED, MPI_UNDEFINED)            \
+    ROW(object_references, offsetof(opal_object_t, obj_reference_count))                           \
+    ROW(datatype_flags, offsetof(opal_datatype_t, flags))                                          \
+    ROW(datatype_size, offsetof(opal_datatype_t, size))
+
 #define LAYOUT_ROWS(ROW)                                                                           \
     ROW(MAJOR, OMPI_MAJOR_VERSION) ROW(MINOR, OMPI_MINOR_VERSION)                                  \
     ROW(RELEASE, OMPI_RELEASE_VERSION)                                                             \
     ROW(ERR_OUT_OF_RESOURCE, OPAL_ERR_OUT_OF_RESOURCE) ROW(ERR_UNREACH, OPAL_ERR_UNREACH)          \
     ROW(ERR_NOT_SUPPORTED, OPAL_ERR_NOT_SUPPORTED)                                                 \
-    SERIES_ROWS(ROW) CONVERTOR_ROWS(ROW) BTL_ROWS(ROW) ATOMIC_ROWS(ROW) MTL_ROWS(ROW)
+    SERIES_ROWS(ROW) CONVERTOR_ROWS(ROW) BTL_ROWS(ROW) ATOMIC_ROWS(ROW) MTL_ROWS(ROW) PML_ROWS(ROW)
 
 #endif

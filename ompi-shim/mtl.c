@@ -108,6 +108,7 @@ static const FerruleMtlShim services = {
     .no_message = MPI_MESSAGE_NULL,
     .wrap_message = wrap_message,
     .unwrap_message = unwrap_message,
+    .pml = &shim_pml,
 };
 
 static int register_component(void)

@@ -14,6 +14,9 @@
 /* Open MPI's services, as the library calls them. */
 const FerruleShim *shim_services(void);
 
+/* What the MTL needs to take calls ahead of pml/cm. */
+extern const FerrulePmlShim shim_pml;
+
 /* Whether the user's selection for the framework names the component. */
 bool shim_is_named(const mca_base_framework_t *framework, const char *component);
 

@@ -1,11 +1,13 @@
 //! Locks that cost no atomic operation unless the job runs MPI from several threads at once.
 
-use std::cell::{Cell, UnsafeCell};
+use std::cell::UnsafeCell;
+use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::ptr;
-use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize, Ordering};
+use std::time::Duration;
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 
 static ALWAYS: AtomicBool = AtomicBool::new(true);
 static THREADED: AtomicPtr<AtomicBool> = AtomicPtr::new(ptr::from_ref(&ALWAYS).cast_mut());
@@ -30,32 +32,73 @@ pub unsafe fn follow(flag: Option<&'static AtomicBool>) {
 ///
 /// It serves the threads that call MPI. State shared with a private thread needs a real mutex.
 /// Never hold one across a call into Open MPI or a [`Sink`](crate::link::Sink).
+///
+/// It is released by a plain store. An atomic exchange there would wait for the stores that the
+/// holder made to a peer's cache lines.
 pub struct Lock<T> {
-    mutex: Mutex<()>,
-    held: Cell<bool>,
+    held: AtomicBool,
+    /// The threads that wait. Newcomers queue behind them, so that a polling thread starves nobody.
+    waiting: AtomicU32,
+    /// Its holder is next to get the lock; the other waiting threads sleep.
+    queue: Mutex<()>,
     value: UnsafeCell<T>,
 }
 
-// SAFETY: `held` and `value` are reached only under the mutex, or by one thread at a time as the
-// caller of `follow` promised.
+// SAFETY: `held` admits one thread to `value`, or there is only one, as `follow`'s caller promised.
 unsafe impl<T: Send> Sync for Lock<T> {}
 
 impl<T> Lock<T> {
     pub const fn new(value: T) -> Self {
-        Self { mutex: Mutex::new(()), held: Cell::new(false), value: UnsafeCell::new(value) }
+        Self {
+            held: AtomicBool::new(false),
+            waiting: AtomicU32::new(0),
+            queue: Mutex::new(()),
+            value: UnsafeCell::new(value),
+        }
     }
 
     #[inline(always)]
     pub fn lock(&self) -> Guard<'_, T> {
-        let exclusive = threaded().then(|| self.mutex.lock());
-        assert!(!self.held.replace(true), "a lock was taken again by the code that holds it");
-        Guard { lock: self, _exclusive: exclusive }
+        self.try_lock().unwrap_or_else(|| self.wait())
     }
 
-    /// The lock, unless the job has threads. A fast path that uses it has no call to wait in.
+    /// The lock, if that takes no waiting. A fast path that uses it has no call to make.
     #[inline(always)]
-    pub fn unshared(&self) -> Option<Guard<'_, T>> {
-        (!threaded() && !self.held.replace(true)).then(|| Guard { lock: self, _exclusive: None })
+    pub fn try_lock(&self) -> Option<Guard<'_, T>> {
+        if threaded() {
+            std::hint::cold_path();
+            return (self.waiting.load(Ordering::Relaxed) == 0 && self.seize())
+                .then(|| Guard { lock: self, access: PhantomData });
+        }
+        if self.held.load(Ordering::Relaxed) {
+            return None;
+        }
+        self.held.store(true, Ordering::Relaxed);
+        Some(Guard { lock: self, access: PhantomData })
+    }
+
+    #[inline(always)]
+    fn seize(&self) -> bool {
+        // Pairs with the Release in `Guard::drop`.
+        !self.held.swap(true, Ordering::Acquire)
+    }
+
+    #[cold]
+    fn wait(&self) -> Guard<'_, T> {
+        assert!(threaded(), "a lock was taken again by the code that holds it");
+        self.waiting.fetch_add(1, Ordering::Relaxed);
+        let _first = self.queue.lock();
+        let mut tries = 0;
+        while self.held.load(Ordering::Relaxed) || !self.seize() {
+            match tries {
+                ..50 => std::hint::spin_loop(),
+                50..100 => std::thread::yield_now(),
+                _ => std::thread::sleep(Duration::from_micros(20)),
+            }
+            tries = u8::saturating_add(tries, 1);
+        }
+        self.waiting.fetch_sub(1, Ordering::Relaxed);
+        Guard { lock: self, access: PhantomData }
     }
 
     pub fn get_mut(&mut self) -> &mut T {
@@ -72,7 +115,8 @@ impl<T: Default> Default for Lock<T> {
 /// Access to the contents of a [`Lock`].
 pub struct Guard<'a, T> {
     lock: &'a Lock<T>,
-    _exclusive: Option<MutexGuard<'a, ()>>,
+    /// Makes the guard shareable only where `T` is.
+    access: PhantomData<&'a mut T>,
 }
 
 impl<T> Deref for Guard<'_, T> {
@@ -96,6 +140,103 @@ impl<T> DerefMut for Guard<'_, T> {
 impl<T> Drop for Guard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.lock.held.set(false);
+        self.lock.held.store(false, Ordering::Release);
+    }
+}
+
+/// A number for the calling thread, which is never 0 and which no other living thread has.
+#[inline(always)]
+pub fn this_thread() -> usize {
+    // SAFETY: the call has no conditions.
+    unsafe { libc::pthread_self() as usize }
+}
+
+/// Lets one thread at a time do something, which it may start again from within.
+pub struct Turn(AtomicUsize);
+
+impl Turn {
+    pub const fn free() -> Self {
+        Self(AtomicUsize::new(0))
+    }
+
+    /// Runs `work`, unless another thread has the turn.
+    #[inline(always)]
+    pub fn take<R>(&self, work: impl FnOnce() -> R) -> Option<R> {
+        let (me, holder) = (this_thread(), self.0.load(Ordering::Relaxed));
+        // Pairs with the Release below.
+        let seize = || self.0.compare_exchange(0, me, Ordering::Acquire, Ordering::Relaxed).is_ok();
+        (holder == me || holder == 0 && seize()).then(|| {
+            let result = work();
+            self.0.store(holder, Ordering::Release);
+            result
+        })
+    }
+}
+
+/// A number that needs an atomic read-modify-write only when threads share it.
+#[derive(Default)]
+pub struct Amount(AtomicUsize);
+
+impl Amount {
+    pub const fn new(amount: usize) -> Self {
+        Self(AtomicUsize::new(amount))
+    }
+
+    #[inline(always)]
+    pub fn get(&self) -> usize {
+        self.0.load(Ordering::Acquire)
+    }
+
+    /// Applies `change` unless it declines, and returns the old value.
+    #[inline(always)]
+    pub fn update(&self, change: impl Fn(usize) -> Option<usize>) -> Option<usize> {
+        if threaded() {
+            std::hint::cold_path();
+            return self.0.try_update(Ordering::AcqRel, Ordering::Acquire, change).ok();
+        }
+        let old = self.0.load(Ordering::Relaxed);
+        self.0.store(change(old)?, Ordering::Relaxed);
+        Some(old)
+    }
+
+    /// Returns the sum.
+    #[inline(always)]
+    pub fn add(&self, amount: usize) -> usize {
+        self.update(|old| Some(old.wrapping_add(amount))).unwrap_or(0).wrapping_add(amount)
+    }
+
+    pub fn replace(&self, new: usize) -> usize {
+        self.update(|_| Some(new)).unwrap_or(0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn contending_threads_lose_no_update() {
+        let (lock, turn, turns) = (Lock::new(0), Turn::free(), Lock::new(0));
+        std::thread::scope(|scope| {
+            for _ in 0..8 {
+                scope.spawn(|| {
+                    for round in 0..2000 {
+                        let mut count = lock.lock();
+                        let seen = *count;
+                        if round % 500 == 0 {
+                            std::thread::yield_now();
+                        }
+                        *count = seen + 1;
+                        drop(count);
+                        turn.take(|| {
+                            let nested = turn.take(|| *turns.try_lock().unwrap() += 1);
+                            assert!(nested.is_some());
+                        });
+                    }
+                });
+            }
+        });
+        assert_eq!(*lock.lock(), 16_000);
+        assert!(*turns.lock() > 0);
     }
 }

@@ -6,7 +6,7 @@ use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
 
 use super::config::Config;
-use super::{Mtl, STATS, frames, module};
+use super::{Mtl, STATS, frames, module, shortcut};
 use crate::component::Component;
 use crate::link::Host;
 use crate::node::{Lease, Options};
@@ -80,6 +80,9 @@ pub fn start(owner: Owner, services: &'static MtlShim, threads: bool, verbose: b
 
 fn keep<P: Provider>(lease: &Lease, provider: P, config: &Config) -> &'static Mtl<P> {
     let mtl = lease.keep(Mtl::new(provider, config, HOST.job_size()));
+    if config.shortcut {
+        shortcut::offer::<P>();
+    }
     if HOST.is_verbose() && HOST.me().rank == 0 {
         HOST.trace(&format!("portals4 settings: {config:?}"));
         HOST.trace(&format!("portals4 {}", mtl.describe()));
@@ -88,6 +91,7 @@ fn keep<P: Provider>(lease: &Lease, provider: P, config: &Config) -> &'static Mt
 }
 
 pub(super) fn stop() {
+    shortcut::close();
     frames::deliver_to(None);
     #[cfg(feature = "system-portals")]
     super::system::stop();
@@ -97,7 +101,9 @@ pub(super) fn stop() {
 
 /// `MPI_Init` is ending with this MTL named, and `pml` chosen.
 pub fn started(owner: Owner, pml: &str) {
-    if pml != "cm" {
+    if pml == "cm" {
+        shortcut::open();
+    } else {
         ompi::warn(&format!(
             "{}: named, but Open MPI chose pml/{pml}, which uses no MTL; raise {}, or add \
              --mca pml cm",

@@ -6,9 +6,7 @@
 
 #![forbid(unsafe_code)]
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-
-use crate::sync::{Lock, threaded};
+use crate::sync::{Amount, Lock};
 
 /// About what a receiver spends on an unexpected message besides its payload.
 const OVERHEAD: usize = 192;
@@ -17,33 +15,6 @@ const OVERHEAD: usize = 192;
 #[inline(always)]
 pub const fn cost(length: usize) -> usize {
     length + OVERHEAD
-}
-
-/// A number that needs an atomic read-modify-write only when threads share it.
-#[derive(Default)]
-struct Amount(AtomicUsize);
-
-impl Amount {
-    /// Applies `change` unless it declines, and returns the old value.
-    #[inline(always)]
-    fn update(&self, change: impl Fn(usize) -> Option<usize>) -> Option<usize> {
-        if threaded() {
-            std::hint::cold_path();
-            return self.0.try_update(Relaxed, Relaxed, change).ok();
-        }
-        let old = self.0.load(Relaxed);
-        self.0.store(change(old)?, Relaxed);
-        Some(old)
-    }
-
-    #[inline(always)]
-    fn add(&self, amount: usize) -> usize {
-        self.update(|old| Some(old.wrapping_add(amount))).unwrap_or(0).wrapping_add(amount)
-    }
-
-    fn replace(&self, new: usize) -> usize {
-        self.update(|_| Some(new)).unwrap_or(0)
-    }
 }
 
 /// The credit between this process and one peer, in both directions.
@@ -67,7 +38,7 @@ impl Account {
     }
 
     pub fn covers(&self, cost: usize) -> bool {
-        self.credit.0.load(Relaxed) >= cost
+        self.credit.get() >= cost
     }
 
     /// Takes back what was spent on a message that did not leave.
@@ -107,7 +78,7 @@ impl Budget {
     }
 
     pub fn open_account(&self) -> Account {
-        Account { credit: Amount(self.share.into()), ..Account::default() }
+        Account { credit: Amount::new(self.share), ..Account::default() }
     }
 
     /// Notes that a message was matched. Returns whether to [`settle`](Self::settle).
@@ -134,7 +105,7 @@ impl Budget {
     pub fn lend(&self, account: &Account) -> usize {
         const LEAST_LOAN: usize = 64 << 10;
         let mut reserve = self.reserve.lock();
-        let loan = (self.share + account.borrowed.add(0)).max(LEAST_LOAN).min(*reserve);
+        let loan = (self.share + account.borrowed.get()).max(LEAST_LOAN).min(*reserve);
         *reserve -= loan;
         account.borrowed.add(loan);
         loan + account.owed.replace(0)
@@ -179,7 +150,7 @@ mod tests {
                     account.granted(budget.lend(account));
                 }
                 let unmatched: usize = held.iter().flatten().sum();
-                let idle: usize = accounts.iter().map(|a| a.credit.add(0) + a.owed.add(0)).sum();
+                let idle: usize = accounts.iter().map(|a| a.credit.get() + a.owed.get()).sum();
                 prop_assert_eq!(unmatched + idle + *budget.reserve.lock(), BYTES);
             }
         }

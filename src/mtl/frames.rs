@@ -38,3 +38,7 @@ pub fn done(token: usize, outcome: Result<(), Fault>) {
         mtl.provider.done(token, outcome, mtl);
     }
 }
+
+pub fn dump() -> String {
+    running().map(|mtl| mtl.provider.dump()).unwrap_or_default()
+}

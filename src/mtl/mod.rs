@@ -10,11 +10,13 @@ pub mod component;
 pub mod config;
 mod credit;
 pub mod frames;
+mod handles;
 mod module;
 mod peers;
 mod receive;
 mod request;
 mod send;
+mod shortcut;
 #[cfg(feature = "system-portals")]
 mod system;
 mod wire;

@@ -6,12 +6,11 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
-use std::sync::atomic::{AtomicPtr, Ordering};
 
+use super::handles::{self, comm, peer, running, select, slot};
 use super::request::{self, Blocked, Request, Status};
 use super::send::Waiter;
-use super::{Comm, Mtl, Peer, component, wire};
-use crate::link::Host;
+use super::{Mtl, component, wire};
 use crate::ompi::mtl::{MtlTable, RawComm, RawConvertor, RawMessage, RawRequest, RawStatus};
 use crate::ompi::shim::shim;
 use crate::ompi::{Convertor, HOST, SUCCESS, entry, layout};
@@ -20,12 +19,9 @@ use crate::portals::{Events, Provider, Selector};
 type Module = *mut MtlTable;
 type Procs = *const *const c_void;
 
-/// The `Mtl<P>` of the table that is in use.
-static RUNNING: AtomicPtr<()> = AtomicPtr::new(ptr::null_mut());
-
 /// The table through which Open MPI uses `mtl`. A process uses one at a time.
 pub fn table<P: Provider>(mtl: &'static Mtl<P>, whole_job: bool) -> MtlTable {
-    RUNNING.store(ptr::from_ref(mtl).cast_mut().cast(), Ordering::Relaxed);
+    handles::run(mtl);
     let whole_job = if whole_job { layout::MTL_REQUIRE_WORLD } else { 0 };
     MtlTable {
         max_contextid: wire::MAX_CONTEXT as c_int,
@@ -44,58 +40,6 @@ pub fn table<P: Provider>(mtl: &'static Mtl<P>, whole_job: bool) -> MtlTable {
         cancel: cancel::<P>,
         add_comm: add_comm::<P>,
         del_comm: del_comm::<P>,
-    }
-}
-
-#[inline(always)]
-fn running<P: Provider>() -> &'static Mtl<P> {
-    // SAFETY: only the functions of the table for `P` ask, and `table` stored an MTL of that type.
-    unsafe { &*RUNNING.load(Ordering::Relaxed).cast() }
-}
-
-/// Where a communicator holds the MTL's state: `c_pml_comm`, which cm leaves to its MTL.
-#[inline(always)]
-fn slot(raw: RawComm) -> *mut *mut Comm {
-    raw.wrapping_byte_add(layout::communicator_c_pml_comm).cast()
-}
-
-/// # Safety
-/// `raw` has been added, and outlives the result.
-#[inline(always)]
-unsafe fn comm<'a>(raw: RawComm) -> &'a Comm {
-    // SAFETY: `add_comm` filled the slot.
-    unsafe { &**slot(raw) }
-}
-
-/// # Safety
-/// As for [`comm`], and `rank` is one of its peers.
-#[inline(always)]
-unsafe fn peer<'a, P: Provider>(raw: RawComm, rank: c_int) -> &'a Peer {
-    #[cold]
-    unsafe fn meet<'a, P: Provider>(raw: RawComm, rank: c_int) -> &'a Peer {
-        let mtl = running::<P>();
-        // SAFETY: the promise of `peer`'s caller.
-        let (comm, name) = unsafe { (comm(raw), (component::services().peer)(raw, rank)) };
-        let peer = mtl.resolve(HOST.peer(name)).unwrap_or_else(|cause| mtl.broken(&cause));
-        comm.remember(rank, peer);
-        peer
-    }
-    // SAFETY: the caller's promise.
-    unsafe { comm(raw).peer(rank).unwrap_or_else(|| meet::<P>(raw, rank)) }
-}
-
-/// # Safety
-/// As for [`peer`], but `source` may be `MPI_ANY_SOURCE`.
-#[inline(always)]
-unsafe fn select<'a, P: Provider>(
-    raw: RawComm,
-    source: c_int,
-    tag: c_int,
-) -> (Selector, Option<&'a Peer>) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        let peer = (source != layout::ANY_SOURCE).then(|| peer::<P>(raw, source));
-        (comm(raw).selector(peer, (tag != layout::ANY_TAG).then_some(tag)), peer)
     }
 }
 
@@ -307,7 +251,7 @@ unsafe extern "C" fn irecv<P: Provider>(
             && let Some(buffer) = Convertor::new(convertor).whole()
         {
             let selector = comm(raw).selector(Some(peer), Some(tag));
-            return running::<P>().receive_now(selector, peer, buffer, Request::new(request));
+            return running::<P>().receive_now(selector, Some(peer), buffer, Request::new(request));
         }
         false
     });
@@ -413,13 +357,9 @@ unsafe extern "C" fn imrecv<P: Provider>(
 }
 
 unsafe extern "C" fn cancel<P: Provider>(_: Module, request: RawRequest, _: c_int) -> c_int {
-    // SAFETY: see the module's documentation. The caller holds the request, so that it stays in
-    // place even if another thread finishes it now.
+    // SAFETY: see the module's documentation.
     entry(|| unsafe {
-        let request = Request::new(request);
-        if (component::services().is_pending)(request.ompi_request()) {
-            running::<P>().cancel(request);
-        }
+        handles::cancel::<P>(Request::new(request));
         SUCCESS
     })
 }

@@ -111,13 +111,19 @@ impl<P: Provider> Mtl<P> {
     pub fn receive_now(
         &self,
         selector: Selector,
-        peer: &Peer,
+        peer: Option<&Peer>,
         buffer: Span,
         request: Request,
     ) -> bool {
         request.set_selector(selector);
-        let posted = Posted { buffer, peer: Some(peer.into()), progress: None };
+        let posted = Posted { buffer, peer: peer.map(NonNull::from), progress: None };
         self.provider.append_now(selector, posted.park(request))
+    }
+
+    /// Starts the receive that [`receive_now`](Self::receive_now) declined.
+    #[inline(never)]
+    pub fn receive_after_all(&self, buffer: Span, request: Request) {
+        self.provider.append(request.selector(), Entry { buffer, user: request.user() }, self);
     }
 
     /// Starts a receive of what `selector` accepts, which comes from `peer` if that is known.

@@ -1,6 +1,7 @@
 //! The two ways in which Open MPI waits for the MTL: in a request, and in a blocking send.
 
 use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::atomic::{AtomicI32, Ordering};
 
@@ -18,6 +19,10 @@ struct Layout {
     selector: Selector,
     posted: Posted,
 }
+
+/// Room for a request that pml/cm did not make.
+#[repr(transparent)]
+pub struct Storage(MaybeUninit<Layout>);
 
 pub const EXTRA_BYTES: usize = size_of::<Layout>() - size_of::<RequestHead>();
 const _: () = assert!(align_of::<Layout>() <= 8);
@@ -43,6 +48,16 @@ impl Request {
     #[inline(always)]
     pub unsafe fn new(raw: RawRequest) -> Self {
         Self(raw.cast())
+    }
+
+    /// # Safety
+    /// `storage` stays in place until the request is finished, and `head` is as cm would fill it.
+    #[inline(always)]
+    pub unsafe fn place(storage: *mut Storage, head: RequestHead) -> Self {
+        let layout = storage.cast::<Layout>();
+        // SAFETY: the caller's promise.
+        unsafe { (&raw mut (*layout).head).write(head) };
+        Self(layout)
     }
 
     /// The user pointer of its operations.

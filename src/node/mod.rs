@@ -15,6 +15,7 @@ pub use dispatch::Port;
 pub use options::Options;
 use parking_lot::Mutex;
 use progress::Polled;
+pub use progress::progress;
 
 use crate::link::{Host, Open};
 use crate::ompi::shim::shim;

@@ -5,13 +5,13 @@ use std::ptr;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, ReentrantMutex};
+use parking_lot::Mutex;
 
 use super::Options;
 use crate::link::{Host, PeerId};
 use crate::ompi::shim::shim;
 use crate::ompi::{self, HOST, entry};
-use crate::sync::threaded;
+use crate::sync::{Turn, threaded};
 
 /// A port, whatever its link.
 pub trait Polled: Sync {
@@ -29,7 +29,7 @@ struct Entry {
 
 static FIRST: AtomicPtr<Entry> = AtomicPtr::new(ptr::null_mut());
 /// One thread polls at a time, which keeps deliveries in order. Its callbacks may poll again.
-static POLLER: ReentrantMutex<()> = ReentrantMutex::new(());
+static POLLER: Turn = Turn::free();
 /// Whether [`attend`] has a job: naps are on, or a dump can be asked for.
 static ATTENTIVE: AtomicBool = AtomicBool::new(false);
 static DUMP_WANTED: AtomicBool = AtomicBool::new(false);
@@ -109,21 +109,25 @@ fn poll() -> usize {
 
 #[inline(never)]
 fn poll_in_turn() -> usize {
-    POLLER.try_lock().map_or(0, |_turn| poll())
+    POLLER.take(poll).unwrap_or(0)
 }
 
 #[cold]
 fn attend(events: usize) {
-    if DUMP_WANTED.load(Ordering::Relaxed) && DUMP_WANTED.swap(false, Ordering::Relaxed) {
-        let _turn = POLLER.lock();
-        let ports: String = entries().map(|entry| entry.port.dump()).collect();
-        ompi::print(&format!("ferrule: state of rank {}\n{ports}", HOST.me().rank));
-        (shim().dump_matching)();
+    if DUMP_WANTED.load(Ordering::Relaxed) {
+        POLLER.take(|| DUMP_WANTED.swap(false, Ordering::Relaxed).then(dump));
     }
     let longest = LONGEST_NAP_US.load(Ordering::Relaxed);
     if longest > 0 {
         nap_if_idle(events, Duration::from_micros(longest.into()));
     }
+}
+
+fn dump() {
+    let ports: String = entries().map(|entry| entry.port.dump()).collect();
+    let lists = crate::mtl::frames::dump();
+    ompi::print(&format!("ferrule: state of rank {}\n{ports}{lists}", HOST.me().rank));
+    (shim().dump_matching)();
 }
 
 /// Naps grow with the time spent idle, so that they add at most a quarter to a wait.

@@ -5,6 +5,7 @@ mod convertor;
 mod host;
 pub mod layout;
 pub mod mtl;
+pub mod pml;
 mod report;
 mod settings;
 pub mod shim;

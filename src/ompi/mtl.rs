@@ -4,6 +4,7 @@
 use std::ffi::{c_int, c_void};
 
 use super::layout::assert_layout;
+use super::pml::PmlShim;
 use crate::link::ProcName;
 
 /// `mca_mtl_request_t`.
@@ -106,7 +107,8 @@ pub struct MtlShim {
     ) -> *mut c_void,
     /// Frees an `ompi_message_t`, and returns its content.
     pub unwrap_message: unsafe extern "C" fn(message: *mut c_void) -> *mut c_void,
+    pub pml: *const PmlShim,
 }
 
-// SAFETY: the table is constant, and `no_message` is only ever compared by Open MPI.
+// SAFETY: the tables are constant, and `no_message` is only ever compared by Open MPI.
 unsafe impl Sync for MtlShim {}

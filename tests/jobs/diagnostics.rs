@@ -105,7 +105,10 @@ fn broken_pair(verdict: &str) -> Job {
 pub fn trials() -> Vec<Trial> {
     let mut trials = vec![
         idle_under_ucx().trial("diagnostics::idle_under_ucx"),
-        dump(Portals4, V4, "mtl_portals4_dump_signal").trial("diagnostics::dump::portals4"),
+        dump(Portals4, V4, "mtl_portals4_dump_signal")
+            .says("unmatched receives, oldest first: 1\n    from rank 1 ")
+            .says(", tag 77, context 0")
+            .trial("diagnostics::dump::portals4"),
         broken_pair("drop").trial("diagnostics::pairs::silent"),
         broken_pair("reject with tcp reset").trial("diagnostics::pairs::refused"),
         survey(Job::new(Portals4), &["--json", "--timeout", "60"])

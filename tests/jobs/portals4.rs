@@ -72,6 +72,8 @@ fn conformance(job: &Job) -> Vec<(&'static str, Job)> {
         ("truncation_eager", truncation(long_protocol(job(), "eager").mcas(TINY))),
         ("flow_control", flow(job())),
         ("contexts", job().program("contexts").prints("passed")),
+        ("requests", job().program("requests").prints("passed")),
+        ("through_cm", suite(job().mca("mtl_portals4_shortcut", 0), BRIEF)),
     ]
 }
 
@@ -81,6 +83,13 @@ fn ring(job: Job) -> Job {
 
 fn refused(job: Job, message: &str) -> Job {
     job.program("conformance").args(&["sizes"]).fails_with(message)
+}
+
+/// A PML that wraps cm sees every message.
+fn monitored() -> Job {
+    let settings = [("pml_monitoring_enable", "1"), ("pml_monitoring_enable_output", "1")];
+    let job = job().mcas(&settings).program("everyone").args(&["1", "1000"]);
+    job.prints("E\t0\t1\t")
 }
 
 fn settings() -> Vec<(&'static str, Job)> {
@@ -99,8 +108,10 @@ fn settings() -> Vec<(&'static str, Job)> {
                 .says("in force: short_limit=4096 max_msg_size=4096")
                 .says("interface limits")
                 .says("portals4 reaches rank 1")
+                .says("portals4 takes contiguous messages ahead of pml/cm")
                 .says("ferrule: rank"),
         ),
+        ("monitored", monitored()),
         ("get_times_out", refused(impatient, "the peer had no entry for it")),
         ("outranked", outranked.says("portals4: named, but Open MPI chose pml/ob1")),
         (

@@ -128,7 +128,7 @@ impl Fabric {
         if !(8..=16).contains(&head.len()) || body.len() > INLINE - 16 {
             return false;
         }
-        let Some(mut senders) = self.senders.unshared() else { return false };
+        let Some(mut senders) = self.senders.try_lock() else { return false };
         let Some(Lane { outlet, .. }) = senders.lanes.get_mut(place) else { return false };
         let Some(ring) = outlet.open_ring() else { return false };
         let sent = ring.push(Piece::new(Kind::Message, label, head, body));
@@ -213,7 +213,7 @@ impl Fabric {
     /// now lets them travel while the layers above are still at work.
     #[inline(always)]
     pub fn expect_answer(&self, place: usize, len: usize) {
-        if let Some(senders) = self.senders.unshared()
+        if let Some(senders) = self.senders.try_lock()
             && let Some(ring) = senders.lanes.get(place).and_then(|lane| lane.outlet.ring.as_ref())
         {
             ring.expect(0, len);

@@ -112,6 +112,14 @@ impl<E: Copy + Default> Entries<E> {
         any
     }
 
+    /// Those of all entries, oldest first.
+    pub fn selectors(&self) -> Vec<Selector> {
+        let mut filed: Vec<_> = self.filed.iter().collect();
+        filed.sort_by_key(|&(_, (_, order))| order);
+        let filed = filed.into_iter().map(|(selector, _)| selector);
+        filed.chain(self.queued.iter().map(|&(selector, _)| selector)).collect()
+    }
+
     #[cfg(test)]
     pub fn wildcards(&self) -> usize {
         self.wildcards + self.queued.iter().filter(|(selector, _)| !selector.is_exact()).count()

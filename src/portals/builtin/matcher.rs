@@ -78,6 +78,12 @@ impl<E: Copy + Default, M> Matcher<E, M> {
         Some(&self.unexpected[*self.index.front(self.narrow(selector)?)?].message)
     }
 
+    /// The exact selectors of the unexpected puts, oldest first.
+    pub fn unexpected(&self) -> impl Iterator<Item = Selector> {
+        let put = |key| self.unexpected.get(key);
+        std::iter::successors(put(self.oldest), move |it| put(it.newer)).map(|it| it.exact)
+    }
+
     /// Removes the oldest unexpected put that fits.
     #[inline]
     pub fn claim(&mut self, selector: Selector) -> Option<M> {
@@ -203,6 +209,9 @@ mod tests {
                 }
             }
         }
+        let selectors: Vec<_> = posted.iter().map(|(wish, _)| wish.selector()).collect();
+        assert_eq!(matcher.entries.selectors(), selectors);
+        assert_eq!(matcher.unexpected().count(), waiting.len());
         let wildcards = posted.iter().filter(|(wish, _)| !wish.selector().is_exact());
         assert_eq!(matcher.entries.wildcards(), wildcards.count());
     }

@@ -4,6 +4,7 @@
 //! A process is its [`PeerId`]. Only processes that know this one's secret reach a link, so there
 //! is no user id to check. Overflow memory is allocated by the message, and is never refused.
 
+mod dump;
 mod entries;
 mod faults;
 pub mod links;
@@ -200,7 +201,7 @@ impl Provider for Builtin {
 
     #[inline(always)]
     fn append_now(&self, selector: Selector, entry: Entry) -> bool {
-        self.lists.unshared().is_some_and(|mut lists| lists.matcher.append_now(selector, entry))
+        self.lists.try_lock().is_some_and(|mut lists| lists.matcher.append_now(selector, entry))
     }
 
     #[inline]

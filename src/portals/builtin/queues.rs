@@ -5,6 +5,8 @@
 
 #![forbid(unsafe_code)]
 
+use std::iter::successors;
+
 use crate::portals::Selector;
 
 /// No node. It is out of bounds, so one test finds the end of a list and checks the index.
@@ -130,6 +132,15 @@ impl<T: Copy + Default> Queues<T> {
             }
             before = index;
         }
+    }
+
+    /// Every value with its key, in no order.
+    pub fn iter(&self) -> impl Iterator<Item = (Selector, T)> {
+        let node = |index: u32| self.nodes.get(index as usize);
+        let heads =
+            self.buckets.iter().flat_map(move |&it| successors(node(it), move |it| node(it.chain)));
+        let nodes = heads.flat_map(move |head| successors(Some(head), move |it| node(it.next)));
+        nodes.map(|it| (it.key, it.value))
     }
 
     /// Adds a free node.

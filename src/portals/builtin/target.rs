@@ -87,7 +87,7 @@ impl Builtin {
 
     #[inline(always)]
     fn take_entry_now(&self, envelope: Envelope) -> Option<Entry> {
-        self.lists.unshared()?.matcher.entries.take_now(envelope.process, envelope.bits)
+        self.lists.try_lock()?.matcher.entries.take_now(envelope.process, envelope.bits)
     }
 
     #[inline(never)]

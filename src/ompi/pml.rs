@@ -1,0 +1,214 @@
+//! The PML's entries for sending and receiving (`ompi/mca/pml/pml.h`), and the datatypes and
+//! requests that pass through them.
+
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
+use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering};
+
+use super::layout;
+use super::mtl::{RawComm, RawStatus};
+use crate::link::Span;
+use crate::sync::threaded;
+
+pub type RawDatatype = *const c_void;
+
+/// Four entries of `mca_pml_base_module_t`.
+#[repr(C)]
+#[rustfmt::skip]
+pub struct PmlEntries {
+    pub send:
+        unsafe extern "C" fn(*mut u8, usize, RawDatatype, c_int, c_int, c_int, RawComm) -> c_int,
+    pub isend: unsafe extern "C" fn(
+        *mut u8, usize, RawDatatype, c_int, c_int, c_int, RawComm, *mut *mut c_void,
+    ) -> c_int,
+    pub recv: unsafe extern "C" fn(
+        *mut u8, usize, RawDatatype, c_int, c_int, RawComm, *mut c_void,
+    ) -> c_int,
+    pub irecv: unsafe extern "C" fn(
+        *mut u8, usize, RawDatatype, c_int, c_int, RawComm, *mut *mut c_void,
+    ) -> c_int,
+}
+
+/// Open MPI's services for taking calls ahead of pml/cm. A `request` is an `ompi_request_t`.
+#[repr(C)]
+pub struct PmlShim {
+    /// The entries in use, if they are cm's own and no buffer can need a convertor; or NULL.
+    pub cm_entries: extern "C" fn() -> *const PmlEntries,
+    pub set_entries: unsafe extern "C" fn(entries: *const PmlEntries),
+    /// The request that stands for every send that is already over.
+    pub finished: *mut c_void,
+    /// `MPI_REQUEST_NULL`.
+    pub no_request: *mut c_void,
+    /// Whether a waiting rank gives its core away, as it does when there are too few.
+    pub yields: *const bool,
+    pub construct: unsafe extern "C" fn(request: *mut c_void),
+    pub complete: unsafe extern "C" fn(request: *mut c_void),
+    pub wait: unsafe extern "C" fn(request: *mut c_void),
+    /// Drops a request's Fortran handle and its hold on its communicator.
+    pub retire: unsafe extern "C" fn(request: *mut c_void),
+}
+
+// SAFETY: the table is constant, and only Open MPI writes to what it points at.
+unsafe impl Sync for PmlShim {}
+
+/// # Safety
+/// `object` is live and has a field of type `T` at `offset`.
+#[inline(always)]
+unsafe fn field<T>(object: *const c_void, offset: usize) -> *mut T {
+    // SAFETY: the caller's promise.
+    unsafe { object.byte_add(offset) }.cast_mut().cast()
+}
+
+/// The bytes of `count` items, if they lie in one piece.
+///
+/// # Safety
+/// The arguments are those of an MPI call, and the span is used only until that operation ends.
+#[inline(always)]
+pub unsafe fn contiguous(buffer: *mut u8, count: usize, datatype: RawDatatype) -> Option<Span> {
+    // SAFETY: the caller's promise, and the offsets come from the headers.
+    unsafe {
+        let flags = usize::from(*field::<u16>(datatype, layout::datatype_flags));
+        let one_piece = flags & layout::DATATYPE_NO_GAPS != 0
+            || flags & layout::DATATYPE_CONTIGUOUS != 0 && count == 1;
+        let start = buffer.wrapping_offset(*field(datatype, layout::datatype_true_lb));
+        one_piece
+            .then(|| Span::new(start, count * *field::<usize>(datatype, layout::datatype_size)))
+    }
+}
+
+/// Room for an `ompi_request_t`.
+#[repr(C, align(16))]
+pub struct RequestRoom(MaybeUninit<[u8; layout::REQUEST_SIZE]>);
+
+pub type FreeRequest = unsafe extern "C" fn(*mut *mut c_void) -> c_int;
+pub type CancelRequest = unsafe extern "C" fn(*mut c_void, c_int) -> c_int;
+
+/// An `ompi_request_t` in Ferrule's memory.
+#[derive(Clone, Copy)]
+pub struct OwnRequest(*mut c_void);
+
+impl OwnRequest {
+    /// # Safety
+    /// `room` stays in place while this is in use. Before a method reads a field, `construct` or
+    /// `begin` has written it, and the status is read only once the request is complete.
+    #[inline(always)]
+    pub unsafe fn new(room: *mut RequestRoom) -> Self {
+        Self(room.cast())
+    }
+
+    #[inline(always)]
+    pub fn raw(self) -> *mut c_void {
+        self.0
+    }
+
+    #[inline(always)]
+    fn state(&self) -> &AtomicUsize {
+        // SAFETY: the promise of `new`'s caller. Open MPI's threads change the word atomically.
+        unsafe { AtomicUsize::from_ptr(field(self.0, layout::request_req_complete)) }
+    }
+
+    /// Makes it a request that can be handed to the program, as often as wanted.
+    pub fn construct(self, shim: &PmlShim, free: FreeRequest, cancel: CancelRequest) {
+        // SAFETY: the promise of `new`'s caller, and the offsets come from the headers.
+        unsafe {
+            (shim.construct)(self.0);
+            field::<FreeRequest>(self.0, layout::request_req_free).write(free);
+            field::<CancelRequest>(self.0, layout::request_req_cancel).write(cancel);
+        }
+    }
+
+    /// Writes what completing it and waiting for it read, which is all that a blocking call needs.
+    #[inline(always)]
+    pub fn begin(self) {
+        // SAFETY: the promise of `new`'s caller, and the offsets come from the headers.
+        unsafe {
+            field::<usize>(self.0, layout::request_req_complete).write(layout::REQUEST_IS_PENDING);
+            field::<usize>(self.0, layout::request_req_complete_cb).write(0);
+            field::<u32>(self.0, layout::request_req_state).write(layout::REQUEST_ACTIVE as u32);
+        }
+    }
+
+    /// Keeps `comm`, and with it its context, until [`retire`](Self::retire).
+    ///
+    /// # Safety
+    /// `comm` is live.
+    #[inline(always)]
+    pub unsafe fn hold(self, comm: RawComm) {
+        // SAFETY: the promises of both callers, and the offsets come from the headers.
+        let references = unsafe {
+            field::<RawComm>(self.0, layout::request_req_mpi_object).write(comm);
+            AtomicI32::from_ptr(field(comm, layout::object_references))
+        };
+        if threaded() {
+            std::hint::cold_path();
+            references.fetch_add(1, Ordering::Relaxed);
+        } else {
+            references.store(references.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
+        }
+    }
+
+    /// # Safety
+    /// It was constructed, and is retired once for each [`hold`](Self::hold).
+    #[inline(always)]
+    pub unsafe fn retire(self, shim: &PmlShim) {
+        // SAFETY: the promises of both callers, and the offsets come from the headers. The count is
+        // written plainly only where there is one thread.
+        unsafe {
+            let comm = *field::<RawComm>(self.0, layout::request_req_mpi_object);
+            let references = field::<i32>(comm, layout::object_references);
+            let fortran = *field::<c_int>(self.0, layout::request_req_f_to_c_index);
+            if threaded() || *references == 1 || fortran != layout::UNDEFINED {
+                std::hint::cold_path();
+                return (shim.retire)(self.0);
+            }
+            *references -= 1;
+            field::<u32>(self.0, layout::request_req_state).write(layout::REQUEST_INVALID as u32);
+        }
+    }
+
+    /// Tells whoever waits. That may free the request, and may start other operations.
+    #[inline(always)]
+    pub fn complete(self, shim: &PmlShim) {
+        // SAFETY: the promise of `new`'s caller, and the offset comes from the headers.
+        unsafe {
+            if !threaded()
+                && self.state().load(Ordering::Relaxed) == layout::REQUEST_IS_PENDING
+                && *field::<usize>(self.0, layout::request_req_complete_cb) == 0
+            {
+                return self.state().store(layout::REQUEST_IS_COMPLETE, Ordering::Relaxed);
+            }
+            (shim.complete)(self.0);
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_complete(self) -> bool {
+        // Pairs with the fence in Open MPI's exchange, which follows the write of the status.
+        self.state().load(Ordering::Acquire) == layout::REQUEST_IS_COMPLETE
+    }
+
+    pub fn wait(self, shim: &PmlShim) {
+        // SAFETY: the promise of `new`'s caller.
+        unsafe { (shim.wait)(self.0) }
+    }
+
+    /// Copies the status as pml/cm does, and returns its error code.
+    ///
+    /// # Safety
+    /// `to` is writable, or `MPI_STATUS_IGNORE`.
+    #[inline(always)]
+    pub unsafe fn report(self, to: *mut RawStatus) -> c_int {
+        // SAFETY: the promises of both callers, and the offset comes from the headers.
+        unsafe {
+            let status = &*field::<RawStatus>(self.0, layout::request_req_status);
+            if !to.is_null() {
+                ((*to).source, (*to).tag) = (status.source, status.tag);
+                ((*to).cancelled, (*to).count) = (status.cancelled, status.count);
+                if layout::MAJOR == 4 {
+                    (*to).error = status.error;
+                }
+            }
+            status.error
+        }
+    }
+}
