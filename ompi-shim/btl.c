@@ -20,7 +20,7 @@ static bool fits, named;
 static void started(int argc, char **argv, int requested, int *provided)
 {
     (void)argc, (void)argv, (void)requested, (void)provided;
-    const char *pml = mca_pml_base_selected_component.pmlm_version.mca_component_name;
+    const char *pml = shim_chosen_pml()->pmlm_version.mca_component_name;
     bool under_mtl = strcmp(pml, "cm") == 0 && ompi_mtl_base_selected_component != NULL;
     ferrule_btl_started(NAME, pml,
                         under_mtl ? ompi_mtl_base_selected_component->mtl_version.mca_component_name

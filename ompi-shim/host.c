@@ -186,10 +186,19 @@ static bool watch_memory(void (*watcher)(size_t, size_t))
     return status == OPAL_SUCCESS || status == OPAL_EXISTS;
 }
 
+const mca_pml_base_component_t *shim_chosen_pml(void)
+{
+    opal_list_t *open = &ompi_pml_base_framework.framework_components;
+    if (opal_list_get_size(open) != 1)
+        return &mca_pml_base_selected_component;
+    const mca_base_component_list_item_t *item = (const void *)opal_list_get_first(open);
+    return (const void *)item->cli_component;
+}
+
 /* ob1 walks its lists without their lock. */
 static void dump_matching(void)
 {
-    const char *pml = mca_pml_base_selected_component.pmlm_version.mca_component_name;
+    const char *pml = shim_chosen_pml()->pmlm_version.mca_component_name;
     if (!opal_using_threads() && strcmp(pml, "ob1") == 0 && MPI_COMM_WORLD->c_pml_comm != NULL)
         mca_pml.pml_dump(MPI_COMM_WORLD, 0);
 }

@@ -123,7 +123,7 @@ static int register_component(void)
 static void started(int argc, char **argv, int requested, int *provided)
 {
     (void)argc, (void)argv, (void)requested, (void)provided;
-    ferrule_mtl_started(NAME, mca_pml_base_selected_component.pmlm_version.mca_component_name);
+    ferrule_mtl_started(NAME, shim_chosen_pml()->pmlm_version.mca_component_name);
 }
 
 static ompi_hook_base_component_t hook = {.hookm_mpi_init_bottom = started};

@@ -24,13 +24,10 @@ static bool memory_is_plain(void)
 /* A PML that wraps cm, such as monitoring, may bear cm's name but has another init function. */
 static bool cm_is_bare(void)
 {
-    mca_base_component_list_item_t *item;
-    OPAL_LIST_FOREACH (item, &ompi_pml_base_framework.framework_components,
-                       mca_base_component_list_item_t)
-        if (strcmp(item->cli_component->mca_component_name, "cm") == 0)
-            return ((const mca_pml_base_component_t *)item->cli_component)->pmlm_init
-                == mca_pml_base_selected_component.pmlm_init;
-    return false;
+    const mca_pml_base_component_t *chosen = shim_chosen_pml();
+    return chosen != &mca_pml_base_selected_component
+        && strcmp(chosen->pmlm_version.mca_component_name, "cm") == 0
+        && chosen->pmlm_init == mca_pml_base_selected_component.pmlm_init;
 }
 
 static const FerrulePmlEntries *cm_entries(void)

@@ -4,6 +4,7 @@
 
 #include "ompi_config.h"
 
+#include "ompi/mca/pml/pml.h"
 #include "opal/mca/base/mca_base_framework.h"
 
 #include "ferrule.h"
@@ -13,6 +14,10 @@
 
 /* Open MPI's services, as the library calls them. */
 const FerruleShim *shim_services(void);
+
+/* The PML that won. It alone stays open, while one that wraps it, such as monitoring, takes its
+ * place as the selected component. */
+const mca_pml_base_component_t *shim_chosen_pml(void);
 
 /* What the MTL needs to take calls ahead of pml/cm. */
 extern const FerrulePmlShim shim_pml;
