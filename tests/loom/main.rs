@@ -1,5 +1,6 @@
-//! The real code of the shared-memory ring, inbox and claim word, in every interleaving and with
-//! the weakest memory that its orderings allow. Each Acquire and Release is shown to be needed.
+//! The real code of the shared-memory ring, its hand-over, the inbox and the claim word, in every
+//! interleaving and with the weakest memory that its orderings allow. Each Acquire and Release is
+//! shown to be needed.
 
 #![allow(dead_code)]
 
@@ -7,6 +8,8 @@
 mod claim;
 #[path = "../../src/link/shm/inbox.rs"]
 mod inbox;
+#[path = "../../src/link/shm/layout.rs"]
+mod layout;
 mod memory;
 #[path = "../../src/link/shm/piece.rs"]
 mod piece;
@@ -17,12 +20,14 @@ use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use inbox::Inbox;
+use layout::{Geometry, View};
 use loom::thread;
 use memory::{Model, Shared, Weaken};
 use piece::{Kind, LINE, Piece};
 use ring::{Consumer, Dimensions, Producer};
 
 const RING: Dimensions = Dimensions { slots: 2, data: 512 };
+const SEGMENT: Geometry = Geometry { blocks: 1, rings: 1, slots: RING.slots, data: RING.data };
 /// Short and long pieces, enough to use a slot a second time.
 const LENGTHS: [usize; 3] = [8, 100, 56];
 
@@ -49,6 +54,24 @@ fn ring_traffic(memory: Shared) {
         consumer.release();
     }
     sender.join().unwrap();
+}
+
+/// A second sender wants the only ring while the receiver finishes with the first one's piece.
+fn hand_over(memory: Shared) {
+    let view = View { memory, geometry: SEGMENT };
+    let send = move |byte: u8| {
+        let mut producer = Producer::new(view.ring(view.take_ring()?), RING);
+        assert!(producer.push(Piece::new(Kind::Message, 0, &[], &[byte])));
+        Some(vec![byte])
+    };
+    let consumer = Consumer::new(view.ring(0), RING);
+    let receive = || consumer.next().map(|(_, bytes)| bytes.read());
+    let first = send(1);
+    let second = thread::spawn(move || send(2));
+    assert_eq!(receive(), first);
+    consumer.reset();
+    view.free_ring(0);
+    assert_eq!(second.join().unwrap(), receive());
 }
 
 /// Two senders, one of which sends twice, so that cells can be used again.
@@ -80,6 +103,11 @@ fn inbox_traffic(memory: Shared) {
 #[test]
 fn a_ring_delivers_whole_pieces_in_order() {
     Model::check(RING.size(), Weaken::Nothing, ring_traffic);
+}
+
+#[test]
+fn a_ring_has_one_sender_at_a_time() {
+    Model::check(SEGMENT.size(), Weaken::Nothing, hand_over);
 }
 
 #[test]
@@ -118,6 +146,8 @@ needed! {
     a_slot_needs_its_acquire: RING.size(), ring_traffic, 2 * LINE, Acquire;
     the_report_needs_its_release: RING.size(), ring_traffic, 0, Release;
     the_report_needs_its_acquire: RING.size(), ring_traffic, 0, Acquire;
+    a_free_ring_needs_its_release: SEGMENT.size(), hand_over, 2 * LINE, Release;
+    a_free_ring_needs_its_acquire: SEGMENT.size(), hand_over, 2 * LINE, Acquire;
     the_list_needs_its_release: Inbox::size(1), inbox_traffic, 0, Release;
     the_list_needs_its_acquire: Inbox::size(1), inbox_traffic, 0, Acquire;
     the_bitmap_needs_its_release: Inbox::size(1), inbox_traffic, 2 * LINE, Release;

@@ -82,6 +82,11 @@ impl Shared {
         word.swap(value, order)
     }
 
+    pub fn fetch_add(self, at: usize, value: u64, order: Ordering) -> u64 {
+        let (word, order) = self.word(at, order);
+        word.fetch_add(value, order)
+    }
+
     pub fn fetch_and(self, at: usize, value: u64, order: Ordering) -> u64 {
         let (word, order) = self.word(at, order);
         word.fetch_and(value, order)
