@@ -5,12 +5,15 @@
 
 mod datagrams;
 mod one_sided;
+pub(crate) mod open_mpi;
 mod portals;
 mod records;
 mod tcp;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind, set_hook, take_hook};
+use std::sync::Once;
 
 use parking_lot::Mutex;
 use slab::Slab;
@@ -20,28 +23,74 @@ pub use self::one_sided::one_sided;
 pub use self::portals::portals;
 pub use self::records::records;
 pub use self::tcp::{tcp_handshake, tcp_stream};
+pub use crate::link::shm::fuzz::shared_memory;
 use crate::link::{
     Channel, Fault, Label, Landing, Link, MAX_HEAD, Outgoing, PeerId, Sink, Span, Token,
 };
+pub use crate::mtl::fuzz::mtl;
+
+thread_local! {
+    static MAY_END: Cell<bool> = const { Cell::new(false) };
+    static MAY_PANIC: Cell<bool> = const { Cell::new(false) };
+}
+
+struct Ended;
+
+/// Runs a scenario in which ending the job with a message is a right answer to bad input.
+pub(crate) fn until_the_job_ends(scenario: impl FnOnce()) {
+    MAY_END.set(true);
+    let outcome = catch_unwind(AssertUnwindSafe(scenario));
+    MAY_END.set(false);
+    if let Some(panic) = outcome.err().filter(|panic| !panic.is::<Ended>()) {
+        resume_unwind(panic);
+    }
+}
+
+/// Runs a scenario in which a panic, which ends a real job with a report, is a right answer too.
+pub(crate) fn until_a_panic(scenario: impl FnOnce()) {
+    static HUSH: Once = Once::new();
+    HUSH.call_once(|| {
+        let report = take_hook();
+        set_hook(Box::new(move |panic| {
+            if !MAY_PANIC.get() {
+                report(panic)
+            }
+        }));
+    });
+    MAY_PANIC.set(true);
+    drop(catch_unwind(AssertUnwindSafe(scenario)));
+    MAY_PANIC.set(false);
+}
+
+/// Leaves [`until_the_job_ends`], if this thread is inside it.
+pub(crate) fn end_scenario() {
+    if MAY_END.get() {
+        resume_unwind(Box::new(Ended));
+    }
+}
 
 /// The fuzzer's bytes. Past their end, all is zero.
-struct Input<'a>(&'a [u8]);
+pub(crate) struct Input<'a>(&'a [u8]);
 
 impl<'a> Input<'a> {
-    fn is_empty(&self) -> bool {
+    pub fn new(bytes: &'a [u8]) -> Self {
+        Self(bytes)
+    }
+
+    pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    fn byte(&mut self) -> u8 {
+    pub fn byte(&mut self) -> u8 {
         self.0.split_off_first().copied().unwrap_or(0)
     }
 
-    fn below(&mut self, bound: usize) -> usize {
+    pub fn below(&mut self, bound: usize) -> usize {
         usize::from(self.byte()) % bound
     }
 
     /// Mostly a small number, and now and then any.
-    fn number(&mut self) -> usize {
+    pub fn number(&mut self) -> usize {
         match self.byte() {
             255 => usize::from_le_bytes(std::array::from_fn(|_| self.byte())),
             small => small.into(),
@@ -49,13 +98,13 @@ impl<'a> Input<'a> {
     }
 
     /// Up to `most` bytes.
-    fn chunk(&mut self, most: usize) -> &'a [u8] {
+    pub fn chunk(&mut self, most: usize) -> &'a [u8] {
         let len = self.below(most + 1).min(self.0.len());
         self.0.split_off(..len).expect("that many are left")
     }
 
     /// Changes up to three of `bytes`.
-    fn damage(&mut self, bytes: &mut [u8]) {
+    pub fn damage(&mut self, bytes: &mut [u8]) {
         for _ in 0..self.below(4).min(bytes.len()) {
             bytes[self.below(bytes.len())] ^= self.byte();
         }
@@ -65,10 +114,10 @@ impl<'a> Input<'a> {
 /// Lends buffers that are freed when they are reported done, so that the sanitizer sees any access
 /// outside one or after it. Each must be reported exactly once.
 #[derive(Default)]
-struct Lender(RefCell<Slab<Vec<u8>>>);
+pub(crate) struct Lender(RefCell<Slab<Vec<u8>>>);
 
 impl Lender {
-    fn lend(&self, len: usize) -> (Span, Token) {
+    pub fn lend(&self, len: usize) -> (Span, Token) {
         let mut bytes = vec![0; len];
         // SAFETY: the table keeps the vector, unchanged, until its token is reported.
         let span = unsafe { Span::new(bytes.as_mut_ptr(), len) };
@@ -158,5 +207,5 @@ mod tests {
             }
         )*};
     }
-    replays!(datagrams one_sided portals records tcp_handshake tcp_stream);
+    replays!(datagrams mtl one_sided portals records shared_memory tcp_handshake tcp_stream);
 }

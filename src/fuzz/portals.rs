@@ -1,10 +1,8 @@
 //! The frames of the built-in Portals 4 provider, amid receives that are posted and probed.
 
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-
 use once_cell::sync::Lazy;
 
-use super::{Input, Lender};
+use super::{Input, Lender, until_the_job_ends};
 use crate::link::route::Route;
 use crate::link::testing::TestHost;
 use crate::link::{MAX_HEAD, PeerId};
@@ -15,9 +13,6 @@ use crate::portals::{
 };
 
 static HOST: Lazy<&TestHost> = Lazy::new(|| TestHost::job(1, &[])[0]);
-
-/// The provider ended the job with a message, as it should for a malformed frame.
-struct Broken;
 
 impl Events for Lender {
     fn matched(&self, user: usize, _: Envelope, _: &Ticket, delivered: usize) {
@@ -38,16 +33,13 @@ impl Events for Lender {
 
     fn disabled(&self, _: Vec<Process>) {}
 
-    fn broken(&self, _: &str) -> ! {
-        resume_unwind(Box::new(Broken))
+    fn broken(&self, report: &str) -> ! {
+        crate::ompi::fatal(report)
     }
 }
 
 pub fn portals(bytes: &[u8]) {
-    let outcome = catch_unwind(AssertUnwindSafe(|| run(Input(bytes))));
-    if let Some(panic) = outcome.err().filter(|panic| !panic.is::<Broken>()) {
-        resume_unwind(panic);
-    }
+    until_the_job_ends(|| run(Input(bytes)));
 }
 
 /// A frame that asks for no receipt, since there is no link to send one on.

@@ -10,6 +10,8 @@ pub mod component;
 pub mod config;
 mod credit;
 pub mod frames;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod handles;
 mod module;
 mod peers;

@@ -47,6 +47,8 @@ pub fn warn(message: &str) {
 /// Prints `message` once for this host, and ends the job.
 #[cold]
 pub fn fatal(message: &str) -> ! {
+    #[cfg(any(test, fuzzing))]
+    crate::fuzz::end_scenario();
     if is_first_to_say(message) {
         print(message);
     } else {

@@ -79,6 +79,9 @@ pub struct Shim {
     pub end_job: extern "C" fn(),
 }
 
+/// What [`Shim::stamp`] has to be.
+pub(crate) const STAMP: u64 = layout::STAMP.wrapping_mul(31).wrapping_add(size_of::<Shim>() as u64);
+
 static SHIM: AtomicPtr<Shim> = AtomicPtr::new(ptr::null_mut());
 
 /// Keeps `shim` if it was built with the library's layouts.
@@ -88,7 +91,7 @@ static SHIM: AtomicPtr<Shim> = AtomicPtr::new(ptr::null_mut());
 pub unsafe fn attach(shim: *const Shim) -> bool {
     // SAFETY: the caller's promise. The stamp comes first in every version of the table.
     let stamp = unsafe { (*shim).stamp };
-    let fits = stamp == layout::STAMP.wrapping_mul(31).wrapping_add(size_of::<Shim>() as u64);
+    let fits = stamp == STAMP;
     if fits {
         SHIM.store(shim.cast_mut(), Ordering::Release);
     }

@@ -8,6 +8,8 @@ mod claim;
 mod config;
 mod direct;
 mod fabric;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod inbox;
 mod layout;
 mod memory;
