@@ -1,7 +1,5 @@
 //! mtl/portals4 with its built-in provider.
 
-use std::process::Command;
-
 use crate::harness::*;
 
 /// So little memory that nearly every message waits for its receive, and is fetched in parts.
@@ -126,15 +124,6 @@ fn settings() -> Vec<(&'static str, Job)> {
             refused(job().mca("mtl_portals4_provider", "system"), "make PORTALS4="),
         ),
     ]
-}
-
-/// mpi4py's own tests, but for those that spawn jobs.
-fn mpi4py(job: Job) -> Result {
-    let dir = output_of(&mut Command::new(in_checkout("tests/lab/mpi4py")))?;
-    let (tests, library) = (format!("{}/test/main.py", dir.trim()), format!("{}/lib", dir.trim()));
-    let job = job.installed("/usr/bin/python3").args(&[&tests]).env("PYTHONPATH", library);
-    let job = job.env("MPI4PY_TEST_SPAWN", 0);
-    job.noisy().says("OK (skipped=").limit(900).run().map(drop)
 }
 
 fn over_verbs() -> Vec<Trial> {

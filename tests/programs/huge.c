@@ -2,7 +2,9 @@
  * multiple of 8. A strided one has a gap of a word after every 4095, at both ends. */
 #include "program.h"
 
-enum { BLOCK = 4095 };
+#include <sys/mman.h>
+
+enum { BLOCK = 4095, HUGE_PAGE = 2 << 20 };
 
 static MPI_Datatype type_of(size_t words, int gap)
 {
@@ -21,7 +23,13 @@ static void transfer(size_t words, int gap)
 {
     size_t span = words + words / BLOCK * gap;
     MPI_Datatype type = type_of(words, gap);
-    uint64_t *data = make_words(span + 1, rank == 0);
+    /* Faulting gigabytes in by small pages would take most of the time. */
+    size_t bytes = (8 * span / HUGE_PAGE + 1) * HUGE_PAGE;
+    uint64_t *data = aligned_alloc(HUGE_PAGE, bytes);
+    CHECK(data, "cannot allocate %zu bytes", bytes);
+    madvise(data, bytes, MADV_HUGEPAGE);
+    for (size_t i = 0; i <= span; i++)
+        data[i] = word_of(rank == 0, i);
     if (rank == 0) {
         MPI_Send(data, 1, type, ranks - 1, 0, WORLD);
     } else {

@@ -91,6 +91,18 @@ static inline long resident_kib(void)
     return pages * (sysconf(_SC_PAGESIZE) / 1024);
 }
 
+static inline int shared_mappings(void)
+{
+    char line[512];
+    int count = 0;
+    FILE *maps = fopen("/proc/self/maps", "re");
+    CHECK(maps, "cannot read /proc/self/maps");
+    while (fgets(line, sizeof line, maps))
+        count += strstr(line, "ferrule") && strstr(line, " rw-s ");
+    fclose(maps);
+    return count;
+}
+
 static inline int open_descriptors(void)
 {
     int count = 0;

@@ -1,4 +1,5 @@
-/* MPI-4 sessions, with no MPI_Init: one, and then two that overlap. */
+/* session TIMES: MPI-4 sessions, with no MPI_Init: one, and then two that overlap. Once both have
+ * ended, MPI is started again, TIMES in all. */
 #include "program.h"
 
 #if MPI_VERSION < 4 && OMPI_MAJOR_VERSION < 5
@@ -24,7 +25,7 @@ static void talk(MPI_Comm comm)
     MPI_Barrier(comm);
 }
 
-int main(void)
+static void overlap(void)
 {
     MPI_Session first, second;
     MPI_Comm one = open_world(&first, "first");
@@ -37,6 +38,15 @@ int main(void)
     talk(two);
     MPI_Comm_free(&two);
     MPI_Session_finalize(&second);
+}
+
+int main(int argc, char **argv)
+{
+    CHECK(argc == 2, "needs a number");
+    for (int i = 0; i < atoi(argv[1]); i++) {
+        overlap();
+        CHECK(!shared_mappings(), "%d segments outlive MPI", shared_mappings());
+    }
     if (rank == 0)
         puts("passed");
     return 0;

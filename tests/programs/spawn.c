@@ -4,18 +4,6 @@
 
 enum { CHILDREN = 2 };
 
-static int shared_mappings(void)
-{
-    char line[512];
-    int count = 0;
-    FILE *maps = fopen("/proc/self/maps", "re");
-    CHECK(maps, "cannot read /proc/self/maps");
-    while (fgets(line, sizeof line, maps))
-        count += strstr(line, "ferrule") && strstr(line, " rw-s ");
-    fclose(maps);
-    return count;
-}
-
 static void trade_with_all(MPI_Comm inter, bool parent)
 {
     MPI_Comm both;

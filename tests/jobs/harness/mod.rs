@@ -30,7 +30,7 @@ pub use job::{Job, Transport, Transport::*};
 pub use libtest_mimic::Trial;
 pub use open_mpi::{OpenMpi, OpenMpi::*};
 pub use outcome::{Outcome, Summary};
-pub use workloads::{hpcc, lammps, netpipe, suite};
+pub use workloads::{hpcc, lammps, mpi4py, netpipe, suite};
 
 /// Why a trial did not pass.
 #[derive(Clone, Debug)]

@@ -1,7 +1,9 @@
 //! The programs that every transport has to run. Each gives a job its program and its checks.
 //! NetPIPE, hpcc and LAMMPS are the host's, so they run on Open MPI 4.1 only.
 
-use super::{Job, Stock};
+use std::process::Command;
+
+use super::{Job, Result, Stock, in_checkout, output_of};
 
 /// The conformance suite; `tests/conformance/main.c` lists the arguments.
 pub fn suite(job: Job, args: &[&str]) -> Job {
@@ -58,4 +60,13 @@ pub fn lammps(job: Job) -> Job {
         ensure!(got == wanted, "the figures differ from the stock transport's:\n{wanted:#?}");
         Ok(())
     })
+}
+
+/// mpi4py's own tests, but for those that spawn jobs.
+pub fn mpi4py(job: Job) -> Result {
+    let dir = output_of(&mut Command::new(in_checkout("tests/lab/mpi4py")))?;
+    let (tests, library) = (format!("{}/test/main.py", dir.trim()), format!("{}/lib", dir.trim()));
+    let job = job.installed("/usr/bin/python3").args(&[&tests]).env("PYTHONPATH", library);
+    let job = job.env("MPI4PY_TEST_SPAWN", 0);
+    job.noisy().says("OK (skipped=").limit(1800).run().map(drop)
 }

@@ -75,6 +75,18 @@ fn killed_at_start(job: &Job) -> Job {
     everyone(job, 3).private_shm("size=64m").in_each_rank(rank).driver(driver)
 }
 
+/// Kills launcher and ranks amid their traffic. The next job gets the same queue pair numbers and ports.
+fn after_a_killed_job(job: &Job) -> Job {
+    let driver = r#"
+        "$@" >/dev/null 2>&1 &
+        until [ -e running ]; do kill -0 $!; sleep 0.1; done
+        disown
+        kill -KILL $! $(cat pid.*)
+        touch stop
+        "$@""#;
+    passing(job, "until_stopped", &[]).driver(driver)
+}
+
 /// More peers over TCP than descriptors for them.
 fn out_of_descriptors(job: &Job) -> Job {
     let job = job.clone().program("everyone").args(&["1"]).ranks(24).private_shm("ro");
@@ -104,6 +116,20 @@ fn under_slurm(settings: &str) -> Result {
     let driver = format!("'{}' bash -e jobs.sh", in_checkout("tests/lab/slurm").display());
     let job = passing(&Job::new(Mx), "until_stopped", &[]).private_shm("size=256m");
     job.file("jobs.sh", script).driver(&driver).run().map(drop)
+}
+
+/// What runs over verbs, where `/dev/shm` plays no part.
+pub(super) fn in_guest(route: &Route) -> Vec<(&'static str, Job)> {
+    let each_in = |wrapper: &[&str]| everyone(&route.job, 3).wrapper(wrapper);
+    let crowd = passing(&route.job, "everyone", &["1", "2000"]).ranks(8);
+    vec![
+        ("pid_namespaces", each_in(&["unshare", "-pf", "--mount-proc", "setarch", "-R"])),
+        ("ipc_namespaces", each_in(&["unshare", "--ipc"])),
+        ("dev_shm_read_only", everyone(&route.job, 3).private_shm("ro")),
+        ("48_descriptors", crowd.wrapper(&["prlimit", "--nofile=48"])),
+        ("address_space_limit", each_in(&["prlimit", "--as=402653184"])),
+        ("after_a_killed_job", after_a_killed_job(&route.job)),
+    ]
 }
 
 pub fn trials() -> Vec<Trial> {

@@ -1,12 +1,13 @@
 //! Random traffic for a long time, with packets lost and ranks paused, and every byte verified.
 
+use super::{Route, over_verbs};
 use crate::harness::*;
 
 const LOSE_PACKETS: &str = "
     for host in a b; do
         ip netns exec $host nft 'add table inet loss
             add chain inet loss in { type filter hook input priority 0; }
-            add rule inet loss in iifname eth0 numgen random mod 100 < 1 drop'
+            add rule inet loss in iifname eth0 numgen random mod 100 < 1 counter drop'
     done";
 
 const PAUSE_RANKS: &str = r#"
@@ -16,22 +17,41 @@ const PAUSE_RANKS: &str = r#"
         kill -STOP $pid 2>/dev/null || continue
         sleep 0.$((RANDOM % 5))$((RANDOM % 10))
         kill -CONT $pid 2>/dev/null || true
+        pauses=$((pauses + 1))
     done
+    echo "${pauses:+paused ranks $pauses times}"
     wait $launcher"#;
 
-/// `FERRULE_SOAK_SECONDS` replaces the usual length.
-fn endure(job: Job, usual_minutes: u32) -> Job {
+/// `FERRULE_SOAK_SECONDS` replaces the usual length. The command `lost` proves that packets were.
+fn endure(job: Job, usual_minutes: u32, lost: &str) -> Job {
     let given = std::env::var("FERRULE_SOAK_SECONDS").ok().and_then(|text| text.parse().ok());
     let seconds: u32 = given.unwrap_or(60 * usual_minutes);
     let job = suite(job, &["random", "--seconds", &seconds.to_string()]).limit(seconds + 600);
-    job.in_each_rank("echo $$ >pid.$RANK").driver(PAUSE_RANKS)
+    let driver = format!("{PAUSE_RANKS}\n{lost} || echo 'no packet was lost' >&2");
+    job.in_each_rank("echo $$ >pid.$RANK").driver(&driver).prints("paused")
+}
+
+/// Odd and even ranks are at the two ends of the lossy cable. A guest may stall for seconds, so
+/// mvapi retries without end.
+fn cabled(Route { name, job }: Route) -> Job {
+    let device = format!("export OMPI_MCA_btl_{name}_if_include=rxe$((RANK % 2))");
+    let job =
+        job.ranks(3).mcas(&[("btl_mvapi_ib_retry_count", "7"), ("btl_mvapi_ib_timeout", "11")]);
+    endure(job.in_each_rank(&device), 10, "tc -s qdisc show | grep -q 'dropped [1-9]'")
+        .args(&["--scale", "0.05"])
 }
 
 pub fn trials() -> Vec<Trial> {
-    let mut trials = Vec::new();
+    let netem = "for end in veth0 veth1; do tc qdisc add dev $end root netem loss 1%; done";
+    let mut guest = Guest::new().options(&["-n", "pair"]).setup(netem);
+    for route in over_verbs() {
+        guest = guest.job(format!("soak::survive::{}::endurance", route.name), cabled(route));
+    }
+    let mut trials = guest.trials();
     for transport in [Mx, Portals4] {
         let job = Job::new(transport).ranks(4).two_hosts(LOSE_PACKETS).links(&["shm", "tcp"]);
-        trials.push(endure(job, 30).trial(format!("soak::survive::{transport}::endurance")));
+        let job = endure(job, 30, "nft list ruleset | grep -q 'packets [1-9]'");
+        trials.push(job.trial(format!("soak::survive::{transport}::endurance")));
     }
     trials
 }

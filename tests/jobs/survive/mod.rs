@@ -1,10 +1,12 @@
 //! Jobs of the kinds that break transports. Each has to run correctly and silently with no flags,
 //! or end promptly with the cause. Never a hang, a crash or wrong data.
 
+mod code;
 mod containers;
 mod endurance;
 mod outside;
 mod programs;
+mod verbs;
 
 use crate::harness::*;
 
@@ -28,6 +30,14 @@ fn on_two_hosts() -> Vec<Route> {
     ]
 }
 
+/// For the guest. Debian 13's libpsm2 needs AVX, which the guest lacks, and sessions open it
+/// whichever PML is named.
+fn over_verbs() -> [Route; 2] {
+    let job =
+        |transport| Job::new(transport).mcas(&[("pml", "ob1"), ("mtl", "^psm2,ofi")]).limit(300);
+    [Route { name: "mvapi", job: job(Mvapi) }, Route { name: "ofud", job: job(Ofud) }]
+}
+
 fn everywhere() -> impl Iterator<Item = Route> {
     on_one_host().into_iter().chain(on_two_hosts())
 }
@@ -38,6 +48,13 @@ fn passing(job: &Job, program: &str, args: &[&str]) -> Job {
 }
 
 pub fn trials() -> Vec<Trial> {
-    let areas = [containers::trials, programs::trials, outside::trials, endurance::trials];
+    let areas = [
+        containers::trials,
+        programs::trials,
+        verbs::trials,
+        outside::trials,
+        code::trials,
+        endurance::trials,
+    ];
     areas.iter().flat_map(|trials| trials()).collect()
 }

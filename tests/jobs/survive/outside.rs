@@ -67,6 +67,12 @@ pub fn trials() -> Vec<Trial> {
             trials.push(scalapack(&job, driver).trial(name));
         }
         trials.push(gromacs(&job).trial(format!("soak::survive::{name}::gromacs")));
+        for ranks in [2, 3] {
+            let job = job.clone().ranks(ranks);
+            trials.push(trial(format!("soak::survive::{name}::mpi4py_{ranks}_ranks"), || {
+                mpi4py(job)
+            }));
+        }
     }
     trials
 }

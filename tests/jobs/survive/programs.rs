@@ -51,7 +51,7 @@ fn inherited(outcome: &Outcome) -> Result<u32> {
 
 /// `mpirun` is told to let the job go on, so that it is Ferrule that ends it and names the rank.
 fn casualty(job: &Job) -> Job {
-    let job = job.clone().ranks(3).program("casualty").limit(60);
+    let job = job.clone().ranks(3).program("casualty");
     let linger = r#"[ $RANK != 2 ] || { "$@" & wait $! 2>/dev/null || true; exec sleep 600; }"#;
     job.in_each_rank(linger).fails_with("rank 2")
 }
@@ -61,7 +61,7 @@ fn tolerant(job: &Job) -> Job {
     // The status of a job that lost a rank is the launcher's affair.
     let job = job.mpirun_args(&["--with-ft", "ulfm"]).driver(r#""$@" 2>&1 || true"#);
     // There is no summary without MPI_Finalize, but no other transport is named either.
-    job.links(&[]).limit(60).prints("rank 0 survived").prints("rank 1 survived")
+    job.links(&[]).prints("rank 0 survived").prints("rank 1 survived")
 }
 
 fn spawn(job: &Job, ompi: OpenMpi, times: u32) -> Job {
@@ -73,11 +73,12 @@ fn steady(job: &Job, what: &str, rounds: u32) -> Job {
 }
 
 /// Cases that need nothing but the suite and `tests/programs`.
-fn for_any_link(job: &Job) -> Vec<(&'static str, Job)> {
-    let interrupted = ["--interrupt", "--scale", "0.05", "--skip", "windows.dynamic"];
+fn for_any_link(job: &Job, scale: &str) -> Vec<(&'static str, Job)> {
+    let interrupted = ["--interrupt", "--scale", scale, "--skip", "windows.dynamic"];
     vec![
         ("no_traffic", passing(job, "everyone", &[]).ranks(4).links(&[])),
-        ("sessions", passing(job, "session", &[]).ompi(V5).ranks(3)),
+        ("sessions", passing(job, "session", &["1"]).ompi(V5).ranks(3)),
+        ("mpi_started_again", passing(job, "session", &["3"]).ompi(V5).ranks(3)),
         ("later_session_with_threads", passing(job, "late_session", &[]).ompi(V5)),
         ("fork_and_system", forks(job)),
         ("timer_signals", suite(job.clone(), &interrupted)),
@@ -86,7 +87,7 @@ fn for_any_link(job: &Job) -> Vec<(&'static str, Job)> {
 }
 
 fn quick(job: &Job) -> Vec<(&'static str, Job)> {
-    let mut cases = for_any_link(job);
+    let mut cases = for_any_link(job, "0.05");
     cases.extend([
         ("python_multiprocessing", python(job)),
         ("flood_levels_off", steady(job, "flood", 400)),
@@ -111,6 +112,38 @@ fn long(job: &Job) -> Vec<(&'static str, Job)> {
         ("persistent_requests_level_off", steady(job, "persistent", 100_000)),
         ("communicators_level_off", steady(job, "communicators", 100_000)),
     ]
+}
+
+/// What runs over verbs. The guest is too slow for gigabytes, so small limits split messages as
+/// the adapter's would.
+pub(super) fn in_guest(route: &Route) -> Vec<(&'static str, Job)> {
+    let (name, job) = (route.name, &route.job);
+    let split = |layout| {
+        let limits = [
+            ("btl_mvapi_max_transfer_size", "64k"),
+            (&format!("btl_{name}_get_limit"), "256k"),
+            (&format!("btl_{name}_put_limit"), "256k"),
+        ];
+        let lengths = ["65528", "65544", "262136", "262152", "524280", "524296", "3000000"];
+        passing(job, "huge", &[layout]).args(&lengths).mcas(&limits)
+    };
+    let settings =
+        format!("OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,{name} OMPI_MCA_btl_{name}_summary=1");
+    let mut cases = for_any_link(job, "0.01");
+    cases.extend([
+        ("split_messages", split("contiguous")),
+        ("split_strided_messages", split("strided")),
+        ("fault_tolerance", tolerant(job)),
+        ("idle_sleep", passing(job, "idle", &[]).mca(&format!("btl_{name}_idle_sleep"), 50_000)),
+        ("spawn_ompi4", spawn(job, V4, 3).limit(600)),
+        ("spawn_ompi5", spawn(job, V5, 4).limit(600)),
+        ("python_multiprocessing", python(job)),
+        ("no_mpirun", singleton(job, &settings)),
+        ("flood_levels_off", steady(job, "flood", 60)),
+        ("persistent_requests_level_off", steady(job, "persistent", 600)),
+        ("communicators_level_off", steady(job, "communicators", 1000)),
+    ]);
+    cases
 }
 
 pub fn trials() -> Vec<Trial> {

@@ -1,0 +1,55 @@
+//! The code itself: under valgrind, and built for another architecture.
+
+use std::process::Command;
+
+use super::{Route, everywhere};
+use crate::harness::*;
+
+/// Open MPI leaks by itself, so a leak counts only if Ferrule is on its stack. Any other report
+/// counts, unless it is of the loader, which reads `$ORIGIN` a word at a time.
+fn is_ours(report: &str) -> bool {
+    if report.contains("in loss record") {
+        return report.contains("ferrule") || report.contains(".rs:");
+    }
+    report.contains(" at 0x") && !report.contains("is_dst")
+}
+
+fn under_valgrind(job: &Job) -> Job {
+    let valgrind = [
+        "valgrind",
+        "--fair-sched=yes",
+        "--leak-check=full",
+        "--show-leak-kinds=definite,indirect",
+        "--num-callers=40",
+        "--keep-debuginfo=yes",
+        "--log-file=valgrind.%q{OMPI_COMM_WORLD_RANK}",
+    ];
+    let cases = ["--scale", "0.05", "--threads", "--skip", "windows.dynamic"];
+    // hwloc says that it notices valgrind.
+    suite(job.clone(), &cases).noisy().wrapper(&valgrind).limit(3600).check(|outcome| {
+        for rank in 0..2 {
+            let log = outcome.read(&format!("valgrind.{rank}"))?;
+            ensure!(log.contains("LEAK SUMMARY"), "valgrind did not look for leaks");
+            let ours: Vec<_> = log.split("== \n").filter(|report| is_ours(report)).collect();
+            ensure!(ours.is_empty(), "valgrind found, in rank {rank}:\n{}", ours.join("\n"));
+        }
+        Ok(())
+    })
+}
+
+fn cross_build() -> Result {
+    require_program("aarch64-linux-gnu-gcc")?;
+    let files = output_of(&mut Command::new(in_checkout("tests/lab/aarch64")))?;
+    ensure!(files.matches(": AArch64").count() == 6, "not all is built for aarch64:\n{files}");
+    Ok(())
+}
+
+pub fn trials() -> Vec<Trial> {
+    let checked = |Route { name, job }| {
+        trial(format!("soak::survive::{name}::valgrind"), move || {
+            require_program("valgrind")?;
+            under_valgrind(&job).run().map(drop)
+        })
+    };
+    everywhere().map(checked).chain([trial("soak::survive::aarch64", cross_build)]).collect()
+}
