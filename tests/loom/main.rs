@@ -6,6 +6,7 @@
 
 #[path = "../../src/link/shm/claim.rs"]
 mod claim;
+mod explore;
 #[path = "../../src/link/shm/inbox.rs"]
 mod inbox;
 #[path = "../../src/link/shm/layout.rs"]
@@ -17,12 +18,11 @@ mod piece;
 mod ring;
 
 use std::collections::VecDeque;
-use std::sync::atomic::Ordering::{Acquire, Release};
 
 use inbox::Inbox;
 use layout::{Geometry, View};
 use loom::thread;
-use memory::{Model, Shared, Weaken};
+use memory::{Model, Shared};
 use piece::{Kind, LINE, Piece};
 use ring::{Consumer, Dimensions, Producer};
 
@@ -71,7 +71,8 @@ fn hand_over(memory: Shared) {
     assert_eq!(receive(), first);
     consumer.reset();
     view.free_ring(0);
-    assert_eq!(second.join().unwrap(), receive());
+    let early = receive();
+    assert_eq!(second.join().unwrap(), early.or_else(receive));
 }
 
 /// Two senders, one of which sends twice, so that cells can be used again.
@@ -102,22 +103,22 @@ fn inbox_traffic(memory: Shared) {
 
 #[test]
 fn a_ring_delivers_whole_pieces_in_order() {
-    Model::check(RING.size(), Weaken::Nothing, ring_traffic);
+    Model::check("ring.rs", RING.size(), ring_traffic);
 }
 
 #[test]
 fn a_ring_has_one_sender_at_a_time() {
-    Model::check(SEGMENT.size(), Weaken::Nothing, hand_over);
+    Model::check("layout.rs", SEGMENT.size(), hand_over);
 }
 
 #[test]
 fn an_inbox_delivers_each_piece_once_and_in_its_senders_order() {
-    Model::check(Inbox::size(1), Weaken::Nothing, inbox_traffic);
+    Model::check("inbox.rs", Inbox::size(1), inbox_traffic);
 }
 
 #[test]
 fn each_unit_of_a_get_is_taken_once_and_none_by_a_stale_request() {
-    Model::check(LINE, Weaken::Nothing, |memory| {
+    Model::check("claim.rs", LINE, |memory| {
         let (stale, claim) = (claim::Claim::new(memory, 1), claim::Claim::new(memory, 2));
         claim.offer(4);
         let owner = thread::spawn(move || {
@@ -129,27 +130,4 @@ fn each_unit_of_a_get_is_taken_once_and_none_by_a_stale_request() {
         units.sort_unstable();
         assert_eq!(units, [0, 1, 2, 3]);
     });
-}
-
-macro_rules! needed {
-    ($($name:ident: $size:expr, $traffic:ident, $at:expr, $order:ident;)*) => {$(
-        #[test]
-        #[should_panic]
-        fn $name() {
-            Model::check($size, Weaken::At($at, $order), $traffic);
-        }
-    )*};
-}
-
-needed! {
-    a_slot_needs_its_release: RING.size(), ring_traffic, 2 * LINE, Release;
-    a_slot_needs_its_acquire: RING.size(), ring_traffic, 2 * LINE, Acquire;
-    the_report_needs_its_release: RING.size(), ring_traffic, 0, Release;
-    the_report_needs_its_acquire: RING.size(), ring_traffic, 0, Acquire;
-    a_free_ring_needs_its_release: SEGMENT.size(), hand_over, 2 * LINE, Release;
-    a_free_ring_needs_its_acquire: SEGMENT.size(), hand_over, 2 * LINE, Acquire;
-    the_list_needs_its_release: Inbox::size(1), inbox_traffic, 0, Release;
-    the_list_needs_its_acquire: Inbox::size(1), inbox_traffic, 0, Acquire;
-    the_bitmap_needs_its_release: Inbox::size(1), inbox_traffic, 2 * LINE, Release;
-    the_bitmap_needs_its_acquire: Inbox::size(1), inbox_traffic, 2 * LINE, Acquire;
 }

@@ -5,15 +5,8 @@ use std::sync::atomic::Ordering;
 use loom::cell::UnsafeCell;
 use loom::sync::atomic::AtomicU64;
 
+use super::explore::{granted, needs_each_ordering};
 use super::piece::LINE;
-
-/// Which orderings the model drops, to show that the code needs them.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Weaken {
-    Nothing,
-    /// That of accesses to the word at this offset.
-    At(usize, Ordering),
-}
 
 struct Line {
     /// Only the first two words of a line are ever used as atomics.
@@ -26,17 +19,14 @@ unsafe impl Sync for Line {}
 
 pub struct Model {
     lines: Vec<Line>,
-    weaken: Weaken,
 }
 
 impl Model {
-    /// Runs `test` on new memory in every interleaving. It joins its threads before it returns.
-    pub fn check(size: usize, weaken: Weaken, test: fn(Shared)) {
-        let mut explorer = loom::model::Builder::new();
-        explorer.preemption_bound = Some(3);
-        explorer.check(move || {
+    /// Explores `test` on new memory. It joins its threads before it returns.
+    pub fn check(file: &str, size: usize, test: fn(Shared)) {
+        needs_each_ordering(file, move || {
             let line = |_| Line { words: Default::default(), bytes: UnsafeCell::new([0; LINE]) };
-            let model = Self { lines: (0..size.div_ceil(LINE)).map(line).collect(), weaken };
+            let model = Self { lines: (0..size.div_ceil(LINE)).map(line).collect() };
             let model = Box::into_raw(Box::new(model));
             // SAFETY: the model is freed only after the test and its threads are over.
             unsafe {
@@ -60,38 +50,43 @@ impl Shared {
         Self { start: self.start + at, len, ..self }
     }
 
+    #[track_caller]
     fn word(self, at: usize, order: Ordering) -> (&'static AtomicU64, Ordering) {
         let at = self.part(at, 8).start;
-        let order =
-            if self.model.weaken == Weaken::At(at, order) { Ordering::Relaxed } else { order };
-        (&self.model.lines[at / LINE].words[at % LINE / 8], order)
+        (&self.model.lines[at / LINE].words[at % LINE / 8], granted(order))
     }
 
+    #[track_caller]
     pub fn load(self, at: usize, order: Ordering) -> u64 {
         let (word, order) = self.word(at, order);
         word.load(order)
     }
 
+    #[track_caller]
     pub fn store(self, at: usize, value: u64, order: Ordering) {
         let (word, order) = self.word(at, order);
         word.store(value, order);
     }
 
+    #[track_caller]
     pub fn swap(self, at: usize, value: u64, order: Ordering) -> u64 {
         let (word, order) = self.word(at, order);
         word.swap(value, order)
     }
 
+    #[track_caller]
     pub fn fetch_add(self, at: usize, value: u64, order: Ordering) -> u64 {
         let (word, order) = self.word(at, order);
         word.fetch_add(value, order)
     }
 
+    #[track_caller]
     pub fn fetch_and(self, at: usize, value: u64, order: Ordering) -> u64 {
         let (word, order) = self.word(at, order);
         word.fetch_and(value, order)
     }
 
+    #[track_caller]
     pub fn compare_exchange(
         self,
         at: usize,
