@@ -52,7 +52,7 @@ fn limits(job: &Job) -> Vec<(&'static str, Job)> {
 }
 
 /// Kills launcher and ranks while a segment still has its name, and then at other moments of
-/// start-up. The next job has to run, and to leave `/dev/shm` empty.
+/// start-up. The next job has to run, and to free the memory that they held.
 fn killed_at_start(job: &Job) -> Job {
     let driver = r#"
         kill_job() {
@@ -70,21 +70,24 @@ fn killed_at_start(job: &Job) -> Job {
             sleep $delay
             kill_job
         done
-        "$@""#;
+        "$@"
+        find /dev/shm -mindepth 1 -size +0 -printf 'left behind: %p\n' >&2"#;
     let rank = "echo $$ >started.$RANK; while [ $RANK = 2 ] && [ -e hold ]; do sleep 0.1; done";
     everyone(job, 3).private_shm("size=64m").in_each_rank(rank).driver(driver)
 }
 
-/// Kills launcher and ranks amid their traffic. The next job gets the same queue pair numbers and ports.
+/// Kills launcher and ranks amid their traffic, which may leave nothing in `/dev/shm`. In the
+/// guest, the next job gets the same queue pair numbers and ports.
 fn after_a_killed_job(job: &Job) -> Job {
     let driver = r#"
         "$@" >/dev/null 2>&1 &
         until [ -e running ]; do kill -0 $!; sleep 0.1; done
         disown
-        kill -KILL $! $(cat pid.*)
+        kill -KILL $! $(cat pid.*) 2>/dev/null || true
+        find /dev/shm -mindepth 1 -printf 'left behind: %p\n' >&2
         touch stop
         "$@""#;
-    passing(job, "until_stopped", &[]).driver(driver)
+    passing(job, "until_stopped", &[]).private_shm("size=256m").driver(driver)
 }
 
 /// More peers over TCP than descriptors for them.
@@ -93,28 +96,37 @@ fn out_of_descriptors(job: &Job) -> Job {
     job.wrapper(&["prlimit", "--nofile=36"]).fails_with("ulimit -n")
 }
 
-/// Ferrule is chosen by variables alone. Two jobs run at once, one is cancelled, and the other
-/// goes on to its end.
-fn under_slurm(settings: &str) -> Result {
+/// A seccomp filter refuses reads of other processes. `mx.rs` has the same for the BTL.
+fn cma_refused() -> Result {
+    let filter = V4.compile("without_cma")?.display().to_string();
+    let job = suite(Job::new(Portals4).ranks(3), &["--scale", "0.5", "sizes", "random"]);
+    job.wrapper(&[&filter, "EPERM"]).run().map(drop)
+}
+
+/// Ferrule is chosen by variables alone. Two jobs run at once, one is cancelled, and the other,
+/// which is a batch script, goes on to its end.
+fn under_slurm(transport: Transport, settings: &str) -> Result {
     require_program("slurmd")?;
     let script = format!(
         r#"
         export OMPI_MCA_mca_base_component_path='{components}:SYSTEM_DEFAULT' {settings}
         export OMPI_MCA_mpi_yield_when_idle=1
         mkdir kept cancelled
-        srun --mpi=pmix -n 2 -J kept -D kept '{program}' & kept=$!
+        sbatch -Q --wait -n 2 -D kept -o ../batch.out -e ../batch.err \
+            --wrap "srun --mpi=pmix '{program}'" & kept=$!
         srun --mpi=pmix -n 2 -J cancelled -D cancelled '{program}' 2>cancelled/log & cancelled=$!
         until [ -e kept/running -a -e cancelled/running ]; do kill -0 $kept $cancelled; sleep 0.1; done
         scancel -n cancelled
         if wait $cancelled; then echo 'the cancelled job succeeded' >&2; fi
         touch kept/stop
-        wait $kept
+        wait $kept || echo 'the batch job failed' >&2
+        cat batch.out; cat batch.err >&2
         find /dev/shm -mindepth 1 -printf 'left behind: %p\n' >&2"#,
         components = V4.components()?.display(),
         program = V4.compile("until_stopped")?.display(),
     );
     let driver = format!("'{}' bash -e jobs.sh", in_checkout("tests/lab/slurm").display());
-    let job = passing(&Job::new(Mx), "until_stopped", &[]).private_shm("size=256m");
+    let job = passing(&Job::new(transport), "until_stopped", &[]).private_shm("size=256m");
     job.file("jobs.sh", script).driver(&driver).run().map(drop)
 }
 
@@ -139,6 +151,7 @@ pub fn trials() -> Vec<Trial> {
             let job = job.clone().ompi(ompi);
             let mut cases = [namespaces(&job), limits(&job)].concat();
             cases.push(("killed_at_start", killed_at_start(&job)));
+            cases.push(("after_a_killed_job", after_a_killed_job(&job)));
             cases.push(("out_of_descriptors", out_of_descriptors(&job)));
             // The links are the same code under both series, so one of them is left to the soak.
             let area = if ompi == V4 { "survive" } else { "soak::survive" };
@@ -148,11 +161,12 @@ pub fn trials() -> Vec<Trial> {
         }
     }
     trials.extend([
+        trial("survive::portals4_shm::cma_refused", cma_refused),
         trial("soak::survive::mx_shm::slurm", || {
-            under_slurm("OMPI_MCA_btl=self,mx OMPI_MCA_btl_mx_summary=1")
+            under_slurm(Mx, "OMPI_MCA_btl=self,mx OMPI_MCA_btl_mx_summary=1")
         }),
         trial("soak::survive::portals4_shm::slurm", || {
-            under_slurm("OMPI_MCA_mtl=portals4 OMPI_MCA_mtl_portals4_summary=1")
+            under_slurm(Portals4, "OMPI_MCA_mtl=portals4 OMPI_MCA_mtl_portals4_summary=1")
         }),
     ]);
     trials

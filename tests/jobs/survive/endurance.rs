@@ -43,13 +43,15 @@ fn cabled(Route { name, job }: Route) -> Job {
 
 pub fn trials() -> Vec<Trial> {
     let netem = "for end in veth0 veth1; do tc qdisc add dev $end root netem loss 1%; done";
-    let mut guest = Guest::new().options(&["-n", "pair"]).setup(netem);
+    let mut trials = Vec::new();
+    // Each has a guest of its own, so that all four can run at once.
     for route in over_verbs() {
-        guest = guest.job(format!("soak::survive::{}::endurance", route.name), cabled(route));
+        let guest = Guest::new().options(&["-n", "pair"]).setup(netem);
+        let name = format!("soak::survive::{}::endurance", route.name);
+        trials.extend(guest.job(name, cabled(route)).trials());
     }
-    let mut trials = guest.trials();
-    for transport in [Mx, Portals4] {
-        let job = Job::new(transport).ranks(4).two_hosts(LOSE_PACKETS).links(&["shm", "tcp"]);
+    for (transport, links) in [(Mx, &["shm", "tcp"][..]), (Portals4, &["shm", "tcp", "portals4"])] {
+        let job = Job::new(transport).ranks(4).two_hosts(LOSE_PACKETS).links(links);
         let job = endure(job, 30, "nft list ruleset | grep -q 'packets [1-9]'");
         trials.push(job.trial(format!("soak::survive::{transport}::endurance")));
     }

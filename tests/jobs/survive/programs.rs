@@ -72,15 +72,23 @@ fn steady(job: &Job, what: &str, rounds: u32) -> Job {
     passing(job, "steady", &[what, &rounds.to_string()]).limit(900)
 }
 
+/// Nothing tells the ranks to yield but `mpirun` itself. `make bench` has the times.
+fn crowded(job: &Job) -> Job {
+    let job = suite(job.clone(), &["--scale", "0.05", "collectives"]).ranks(10).limit(300);
+    job.without_mca("mpi_yield_when_idle")
+}
+
 /// Cases that need nothing but the suite and `tests/programs`.
 fn for_any_link(job: &Job, scale: &str) -> Vec<(&'static str, Job)> {
     let interrupted = ["--interrupt", "--scale", scale, "--skip", "windows.dynamic"];
+    let threads = ["--threads", "--scale", scale, "threads"];
     vec![
         ("no_traffic", passing(job, "everyone", &[]).ranks(4).links(&[])),
         ("sessions", passing(job, "session", &["1"]).ompi(V5).ranks(3)),
         ("mpi_started_again", passing(job, "session", &["3"]).ompi(V5).ranks(3)),
         ("later_session_with_threads", passing(job, "late_session", &[]).ompi(V5)),
         ("fork_and_system", forks(job)),
+        ("threads_before_any_connection", suite(job.clone(), &threads).ranks(3)),
         ("timer_signals", suite(job.clone(), &interrupted)),
         ("dead_rank_is_named", casualty(job)),
     ]
@@ -90,6 +98,7 @@ fn quick(job: &Job) -> Vec<(&'static str, Job)> {
     let mut cases = for_any_link(job, "0.05");
     cases.extend([
         ("python_multiprocessing", python(job)),
+        ("five_ranks_a_core", crowded(job)),
         ("flood_levels_off", steady(job, "flood", 400)),
         ("persistent_requests_level_off", steady(job, "persistent", 2000)),
         ("communicators_level_off", steady(job, "communicators", 2000)),
@@ -150,10 +159,18 @@ pub fn trials() -> Vec<Trial> {
     let mut trials = Vec::new();
     for Route { name, job } in everywhere() {
         let mut cases = quick(&job);
-        if name.starts_with("mx") {
-            cases.push(("fault_tolerance", tolerant(&job)));
-            cases.push(("idle_sleep", passing(&job, "idle", &[]).mca("btl_mx_idle_sleep", 2000)));
-        }
+        let idle = passing(&job, "idle", &[]);
+        cases.extend(if name.starts_with("mx") {
+            [
+                ("idle_sleep", idle.mca("btl_mx_idle_sleep", 2000)),
+                ("fault_tolerance", tolerant(&job)),
+            ]
+        } else {
+            [
+                ("idle_sleep", idle.mca("mtl_portals4_idle_sleep", 2000)),
+                ("1_tib_is_refused", job.clone().program("terabyte").fails_with("below 1 TiB")),
+            ]
+        });
         for (case, job) in cases {
             trials.push(job.trial(format!("survive::{name}::{case}")));
         }
