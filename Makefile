@@ -39,8 +39,8 @@ WIDE_ATOMICS = $(if $(findstring x86_64,$(shell $(CC) -dumpmachine)),-mcx16)
 SHIM_CFLAGS = -std=gnu11 -Wall -Wextra -Werror -fPIC -fvisibility=hidden -Iinclude \
 	$(OMPI_INCLUDES:%=-isystem %) $(WIDE_ATOMICS) $(CFLAGS)
 # The library keeps pointers into a shim, so neither is ever unloaded. Lazy binding lets a shim
-# load into the wrong Open MPI far enough to refuse it.
-SHIM_LDFLAGS = -shared -L$(OUT) -lferrule -Wl,-rpath,'$$ORIGIN',-z,nodelete,-z,lazy $(LDFLAGS)
+# load into the wrong Open MPI far enough to refuse it. scripts/lib/pmix.sh uses the second path.
+SHIM_LDFLAGS = -shared -L$(OUT) -lferrule -Wl,-rpath,'$$ORIGIN:$$ORIGIN/ferrule',-z,nodelete,-z,lazy $(LDFLAGS)
 LIB_LDFLAGS := -Clink-arg=-Wl,-soname,libferrule.so,-z,nodelete
 
 .PHONY: includes build lib shims header docs deps lint unit quick test soak clean FORCE

@@ -4,7 +4,7 @@
 COMPONENT_DIR ?=
 # A root to stage the files under.
 DESTDIR ?=
-# 1 allows commenting out a line of PMIx's configuration that hides all components (Debian 13).
+# 1 comments out the line of PMIx's configuration that hides all components (Debian 13).
 EDIT_CONFIG ?= 0
 
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)

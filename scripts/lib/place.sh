@@ -41,12 +41,8 @@ installed_paths() {
   sed -n 's/^file=[^ ]* //p' "$manifest" | sort -u | while read -r path; do realpath -ms "$dir/$path"; done
 }
 
-# The file in which PMIx, and through it mpirun, sets Open MPI's search path; Debian 13 has one.
-pmix_file() {
-  local library
-  [[ $ompi_version == 5.* ]] || return 0
-  library=$(ldd "$ompi_bin/ompi_info" | awk '/libpmix/ { print $3 }')
-  [[ ! $library ]] || grep -slE "^($edit_mark)?mca_base_component_path *=" \
-    "$(realpath -m "$(realpath "$library")/../../share/pmix-mca-params.conf")" || true
+# Removes a file of Ferrule's, and with it the directory that was made for that file alone.
+remove() {
+  rm "$DESTDIR$1"
+  [[ $1 != */ferrule/libferrule.so || ${1%/*} == "$dir" ]] || rmdir --ignore-fail-on-non-empty "$DESTDIR${1%/*}"
 }
-edit_mark='# Disabled by Ferrule: '

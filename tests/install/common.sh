@@ -19,6 +19,7 @@ said() { grep -qE -- "$1" "$work/said" || fail "no \"$1\" in: $(<"$work/said")";
 
 # carries COMMAND...: this job moves its data through Ferrule's shared memory.
 carries() { OMPI_MCA_btl_mx_summary=1 says 'link=shm sent=[1-9]' "$@"; }
+is_quiet() { ! grep -v '^ferrule: summary\|passed' "$work/said" || fail "a healthy job printed that"; }
 
 # Changes to these directories last only as long as the namespace, and show in $work/layers.
 overlay() {
@@ -30,6 +31,15 @@ overlay() {
     mount -t overlay -o "lowerdir=$dir,upperdir=$work/layers/upper$dir,workdir=$work/layers/work$dir" \
       overlay "$dir"
   done
+}
+
+# Makes $work/altered, the bin directory of an Open MPI whose ompi_info is edited by this sed script.
+altered_open_mpi() {
+  mkdir "$work/altered"
+  printf '#!/bin/sh\nexec mpicc "$@"\n' >"$work/altered/mpicc"
+  printf '#!/bin/sh\nexec mpirun "$@"\n' >"$work/altered/mpirun"
+  printf '#!/bin/bash\nompi_info "$@" | sed %q\n' "$1" >"$work/altered/ompi_info"
+  chmod +x "$work"/altered/*
 }
 
 as_user() { setpriv --reuid 65534 --regid 65534 --clear-groups env HOME="$work/home" "$@"; }

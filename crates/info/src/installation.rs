@@ -154,9 +154,13 @@ pub struct RankView {
 }
 
 impl RankView {
-    pub fn searches(&self, directory: &Path) -> bool {
-        let wanted = fs::canonicalize(directory).ok();
+    /// On Debian 13, a build in Open MPI's directory has copies where the ranks look instead.
+    pub fn reaches(&self, build: &Build, open_mpi: &OpenMpi) -> bool {
+        let wanted = fs::canonicalize(&build.directory).ok();
+        let copied =
+            || self.components().iter().any(|it| matches!(it.state, State::Ready | State::Misfit));
         self.path.iter().any(|entry| fs::canonicalize(entry).ok() == wanted)
+            || build.directory == open_mpi.component_dir && copied()
     }
 
     /// Whether pml/ucx is there and not left out.

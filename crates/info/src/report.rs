@@ -40,7 +40,7 @@ impl Report {
         let (components, host) = (view.components(), Machine::look()?);
         let mut problems = host_problems(&host);
         let mut options = Vec::new();
-        if let Some(build) = ferrule.as_ref().filter(|build| !view.searches(&build.directory)) {
+        if let Some(build) = ferrule.as_ref().filter(|build| !view.reaches(build, &open_mpi)) {
             let path = search_path(build, &open_mpi);
             problems.push(hidden(build, &view, &path));
             options = vec!["--mca".into(), PATH_PARAMETER.into(), path];
