@@ -2,8 +2,11 @@
  * Open MPI's loader checks neither. This file uses only what is alike in every series. */
 #include "shim.h"
 
+#include <dlfcn.h>
+#include <limits.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "ompi/communicator/communicator.h"
 #include "ompi/proc/proc.h"
@@ -58,10 +61,28 @@ bool shim_attach(void)
     return ferrule_attach(shim_services());
 }
 
+/* Writes this shim's directory as a setting of make, unless it is Open MPI's own: only the others
+ * get a modulefile. */
+static void name_directory(char *setting, size_t size)
+{
+    Dl_info self;
+    const char *end = dladdr(misfit, &self) ? strrchr(self.dli_fname, '/') : NULL;
+    if (end == NULL)
+        return;
+    char modulefile[PATH_MAX];
+    int length = (int)(end - self.dli_fname);
+    snprintf(modulefile, sizeof modulefile, "%.*s/modulefile", length, self.dli_fname);
+    if (access(modulefile, F_OK) == 0)
+        snprintf(setting, size, " COMPONENT_DIR='%.*s'", length, self.dli_fname);
+}
+
 void shim_explain_misfit(const char *component)
 {
+    char directory[PATH_MAX] = "";
+    name_directory(directory, sizeof directory);
     fprintf(stderr,
             "%s: not used: it was built for Open MPI %d.%d.%d, but %s. Rebuild it in Ferrule's "
-            "source with: make install MPICC=\"$(command -v mpicc)\"\n",
-            component, OMPI_MAJOR_VERSION, OMPI_MINOR_VERSION, OMPI_RELEASE_VERSION, misfit);
+            "source with: make install MPICC=\"$(command -v mpicc)\"%s\n",
+            component, OMPI_MAJOR_VERSION, OMPI_MINOR_VERSION, OMPI_RELEASE_VERSION, misfit,
+            directory);
 }
