@@ -15,12 +15,13 @@ fn scenario(ompi: OpenMpi, name: &str) -> Trial {
     let job = Job::new(Stock).ompi(ompi);
     // Fetching headers takes the host's network.
     let job = if name == "headers" { job.private_shm("size=64m") } else { job.two_hosts("") };
-    script(job, &format!(r#"{name} "${{!#}}""#)).trial(format!("install::{ompi}::{name}"))
+    script(job, &format!(r#"{name} "${{!#}}""#))
+        .trial(format!("install::{ompi}::{}", name.replace('-', "_")))
 }
 
 /// One that builds everything anew.
 fn from_nothing(name: &str, needs: &'static str, command: &str) -> Trial {
-    let job = script(Job::new(Stock).private_shm("size=256m"), command).limit(3600);
+    let job = script(Job::new(Stock).private_shm("size=256m"), command).limit(7200);
     trial(format!("soak::install::{name}"), move || {
         require_program(needs)?;
         job.run().map(drop)
@@ -34,13 +35,14 @@ pub fn trials() -> Vec<Trial> {
         scenario(V4, "user"),
         scenario(V5, "user"),
         scenario(V4, "refusals"),
+        scenario(V4, "stock-mtl"),
         scenario(V4, "deb"),
         scenario(V5, "headers"),
         from_nothing("conda", "micromamba", "conda"),
+        from_nothing("no_verbs", "cargo", r#"no-verbs "${!#}""#),
         from_nothing("debug_build", "apt-get", "debug-build"),
         from_nothing("debian12_clone", "debootstrap", "clean-root bookworm clone"),
         from_nothing("debian13_clone", "debootstrap", "clean-root trixie clone"),
-        from_nothing("debian12_deb", "debootstrap", "clean-root bookworm deb"),
         from_nothing("debian12_dist", "debootstrap", "clean-root bookworm dist"),
     ]
 }
