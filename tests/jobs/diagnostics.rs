@@ -102,6 +102,20 @@ fn broken_pair(verdict: &str) -> Job {
     has_row(has_row(job, "0 on a 1 on a shm"), "0 on a 2 on ? BROKEN").fails_with("")
 }
 
+/// `ferrule-info` on a host with Soft-RoCE, where it is installed in a directory of its own.
+fn rdma_ports() -> Vec<Trial> {
+    let driver = format!(
+        "make -s -C '{}' -o build -o target/tool/ferrule-info install COMPONENT_DIR=$TMPDIR/dir
+         OMPI_MCA_opal_mca_base_component_path=$TMPDIR/dir:SYSTEM_DEFAULT $TMPDIR/dir/bin/ferrule-info",
+        in_checkout("").display()
+    );
+    let job = Job::new(Stock).installed("true").driver(&driver).limit(900);
+    let job = has_row(job, "RDMA port rxe0:1 active, Ethernet");
+    let job = has_row(job, "GID 1 0000:0000:0000:0000:0000:ffff:").prints("RoCE v2");
+    let job = job.prints("--mca btl self,mx,mvapi ./app");
+    Guest::new().job("soak::diagnostics::rdma_ports", job).trials()
+}
+
 pub fn trials() -> Vec<Trial> {
     let mut trials = vec![
         idle_under_ucx().trial("diagnostics::idle_under_ucx"),
@@ -126,5 +140,6 @@ pub fn trials() -> Vec<Trial> {
             pairs(ompi).trial(name("pairs")),
         ]);
     }
+    trials.extend(rdma_ports());
     trials
 }

@@ -141,3 +141,32 @@ fn gids(port: &Path) -> Vec<Gid> {
     gids.sort_by_key(|gid| gid.index);
     gids
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ports_are_listed_with_the_gids_in_use() {
+        let class = std::env::temp_dir().join(format!("ferrule-ports-{}", std::process::id()));
+        let gid = "fe80:0000:0000:0000:0002:c903:0001:0203";
+        for (file, line) in [
+            ("1/state", "4: ACTIVE"),
+            ("1/gids/10", gid),
+            ("1/gids/2", gid),
+            ("1/gids/3", "fe80:0000:0000:0000:0000:0000:0000:0000"),
+            ("1/gid_attrs/types/2", "RoCE v2"),
+            ("2/state", "1: DOWN"),
+        ] {
+            let file = class.join("mlx5_0/ports").join(file);
+            fs::create_dir_all(file.parent().unwrap()).unwrap();
+            fs::write(file, format!("{line}\n")).unwrap();
+        }
+        let ports = rdma_ports(&class);
+        fs::remove_dir_all(class).unwrap();
+        let states: Vec<_> = ports.iter().map(|port| (&*port.name, port.active)).collect();
+        assert_eq!(states, [("mlx5_0:1", true), ("mlx5_0:2", false)]);
+        let gids: Vec<_> = ports[0].gids.iter().map(|gid| (gid.index, &*gid.kind)).collect();
+        assert_eq!(gids, [(2, "RoCE v2"), (10, "")]);
+    }
+}
