@@ -62,9 +62,13 @@ pub(crate) fn until_a_panic(scenario: impl FnOnce()) {
     MAY_PANIC.set(false);
 }
 
-/// Leaves [`until_the_job_ends`], if this thread is inside it.
+/// Whether this thread is inside [`until_the_job_ends`].
+pub(crate) fn is_running() -> bool {
+    MAY_END.get()
+}
+
 pub(crate) fn end_scenario() {
-    if MAY_END.get() {
+    if is_running() {
         resume_unwind(Box::new(Ended));
     }
 }

@@ -39,6 +39,10 @@ pub fn print(message: &str) {
 
 /// Prints `message`, unless a rank of this host has already.
 pub fn warn(message: &str) {
+    #[cfg(any(test, fuzzing))]
+    if crate::fuzz::is_running() {
+        return;
+    }
     if is_first_to_say(message) {
         print(message);
     }
