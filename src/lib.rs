@@ -11,6 +11,7 @@ pub mod node;
 pub mod ompi;
 pub mod params;
 pub mod portals;
+mod primitives;
 pub mod proto;
 pub mod rma;
 pub mod stats;

@@ -4,10 +4,12 @@ use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::ptr;
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use parking_lot::Mutex;
+pub use crate::primitives::this_thread;
+use crate::primitives::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize, Mutex};
+use crate::primitives::{sleep, spin_loop, yield_now};
 
 static ALWAYS: AtomicBool = AtomicBool::new(true);
 static THREADED: AtomicPtr<AtomicBool> = AtomicPtr::new(ptr::from_ref(&ALWAYS).cast_mut());
@@ -91,9 +93,9 @@ impl<T> Lock<T> {
         let mut tries = 0;
         while self.held.load(Ordering::Relaxed) || !self.seize() {
             match tries {
-                ..50 => std::hint::spin_loop(),
-                50..100 => std::thread::yield_now(),
-                _ => std::thread::sleep(Duration::from_micros(20)),
+                ..50 => spin_loop(),
+                50..100 => yield_now(),
+                _ => sleep(Duration::from_micros(20)),
             }
             tries = u8::saturating_add(tries, 1);
         }
@@ -142,13 +144,6 @@ impl<T> Drop for Guard<'_, T> {
     fn drop(&mut self) {
         self.lock.held.store(false, Ordering::Release);
     }
-}
-
-/// A number for the calling thread, which is never 0 and which no other living thread has.
-#[inline(always)]
-pub fn this_thread() -> usize {
-    // SAFETY: the call has no conditions.
-    unsafe { libc::pthread_self() as usize }
 }
 
 /// Lets one thread at a time do something, which it may start again from within.
@@ -210,33 +205,22 @@ impl Amount {
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+/// A pointer that one thread sets and others follow. All zero, it is null.
+#[repr(transparent)]
+pub struct Published<T>(AtomicPtr<T>);
 
-    #[test]
-    fn contending_threads_lose_no_update() {
-        let (lock, turn, turns) = (Lock::new(0), Turn::free(), Lock::new(0));
-        std::thread::scope(|scope| {
-            for _ in 0..8 {
-                scope.spawn(|| {
-                    for round in 0..2000 {
-                        let mut count = lock.lock();
-                        let seen = *count;
-                        if round % 500 == 0 {
-                            std::thread::yield_now();
-                        }
-                        *count = seen + 1;
-                        drop(count);
-                        turn.take(|| {
-                            let nested = turn.take(|| *turns.try_lock().unwrap() += 1);
-                            assert!(nested.is_some());
-                        });
-                    }
-                });
-            }
-        });
-        assert_eq!(*lock.lock(), 16_000);
-        assert!(*turns.lock() > 0);
+impl<T> Published<T> {
+    pub const fn null() -> Self {
+        Self(AtomicPtr::new(ptr::null_mut()))
+    }
+
+    /// Whoever gets the pointer sees all that the caller has written.
+    pub fn set(&self, pointer: *const T) {
+        self.0.store(pointer.cast_mut(), Ordering::Release);
+    }
+
+    #[inline(always)]
+    pub fn get(&self) -> *const T {
+        self.0.load(Ordering::Acquire)
     }
 }

@@ -2,24 +2,24 @@
 //! provider, with the MTL as the taker of its events. They are dropped if no such MTL runs.
 
 use std::ptr;
-use std::sync::atomic::{AtomicPtr, Ordering};
 
 use super::Mtl;
 use crate::link::{Fault, Landing, PeerId};
 use crate::portals::builtin::Builtin;
+use crate::sync::Published;
 
 type Running = Mtl<Builtin>;
 
-static RUNNING: AtomicPtr<Running> = AtomicPtr::new(ptr::null_mut());
+static RUNNING: Published<Running> = Published::null();
 
 pub(super) fn deliver_to(mtl: Option<&'static Running>) {
-    RUNNING.store(mtl.map_or(ptr::null(), ptr::from_ref).cast_mut(), Ordering::Release);
+    RUNNING.set(mtl.map_or(ptr::null(), ptr::from_ref));
 }
 
 #[inline(always)]
 fn running() -> Option<&'static Running> {
-    // SAFETY: `deliver_to` stored null or a static reference, with Release.
-    unsafe { RUNNING.load(Ordering::Acquire).as_ref() }
+    // SAFETY: `deliver_to` stored null or a static reference.
+    unsafe { RUNNING.get().as_ref() }
 }
 
 #[inline(always)]

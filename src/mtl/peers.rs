@@ -1,14 +1,14 @@
 //! What the MTL keeps for each peer in use, and for each communicator.
 
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicPtr, Ordering};
 
 use rustc_hash::FxHashMap;
 
 use super::credit::{Account, Budget};
 use super::wire;
 use crate::portals::{Envelope, Process, Selector};
+use crate::sync::Published;
 
 pub struct Peer {
     pub(super) process: Process,
@@ -37,7 +37,7 @@ pub struct Comm {
     /// This process's rank, as header data.
     header: u64,
     /// By rank in the remote group; null until first use.
-    peers: Box<[AtomicPtr<Peer>]>,
+    peers: Box<[Published<Peer>]>,
 }
 
 impl Comm {
@@ -54,14 +54,13 @@ impl Comm {
     /// The peer of that rank, if it has been remembered.
     #[inline(always)]
     pub fn peer(&self, rank: i32) -> Option<&Peer> {
-        // Pairs with the Release in `remember`.
-        let peer = self.peers.get(rank as usize)?.load(Ordering::Acquire);
+        let peer = self.peers.get(rank as usize)?.get();
         // SAFETY: it is null or came from `remember`, and the MTL outlives the communicator.
         unsafe { peer.as_ref() }
     }
 
     pub fn remember(&self, rank: i32, peer: &Peer) {
-        self.peers[rank as usize].store(ptr::from_ref(peer).cast_mut(), Ordering::Release);
+        self.peers[rank as usize].set(peer);
     }
 
     #[inline(always)]

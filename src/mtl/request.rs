@@ -3,13 +3,13 @@
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr;
-use std::sync::atomic::{AtomicI32, Ordering};
 
 use super::receive::Posted;
 use crate::ompi::mtl::{RawRequest, RawStatus, RequestHead};
 use crate::ompi::shim::shim;
 use crate::ompi::{self, SUCCESS, layout};
 use crate::portals::{Failure, Selector};
+use crate::sync::Amount;
 
 /// An `mca_mtl_request_t` and the bytes that Open MPI reserves after it, which arrive dirty.
 #[repr(C)]
@@ -144,7 +144,7 @@ impl Request {
 }
 
 /// A thread that waits in a blocking send.
-pub struct Blocked(*const AtomicI32);
+pub struct Blocked(*const Amount);
 
 // SAFETY: it points to an atomic, which its thread keeps until it is released.
 unsafe impl Send for Blocked {}
@@ -153,21 +153,20 @@ impl Blocked {
     /// Makes progress until what `start` began is released, and returns its error code.
     #[inline(never)]
     pub fn wait(start: impl FnOnce(Self)) -> c_int {
-        const WAITING: c_int = -1;
-        let outcome = AtomicI32::new(WAITING);
+        const WAITING: usize = usize::MAX;
+        let outcome = Amount::new(WAITING);
         start(Self(&outcome));
         loop {
-            // Pairs with the Release in `release`.
-            match outcome.load(Ordering::Acquire) {
+            match outcome.get() {
                 WAITING => (shim().progress)(),
-                code => return code,
+                code => return code as c_int,
             }
         }
     }
 
     pub fn release(self, outcome: Result<(), Failure>) {
         // SAFETY: `wait` does not return before this store.
-        unsafe { (*self.0).store(outcome.map_or_else(code, |()| SUCCESS), Ordering::Release) }
+        unsafe { (*self.0).replace(outcome.map_or_else(code, |()| SUCCESS) as usize) };
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 use std::ptr;
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -11,7 +11,7 @@ use super::Options;
 use crate::link::{Host, PeerId};
 use crate::ompi::shim::shim;
 use crate::ompi::{self, HOST, entry};
-use crate::sync::{Turn, threaded};
+use crate::sync::{Published, Turn, threaded};
 
 /// A port, whatever its link.
 pub trait Polled: Sync {
@@ -24,10 +24,10 @@ pub trait Polled: Sync {
 /// The ports, as a list that can grow while another thread walks it.
 struct Entry {
     port: &'static dyn Polled,
-    next: AtomicPtr<Entry>,
+    next: Published<Entry>,
 }
 
-static FIRST: AtomicPtr<Entry> = AtomicPtr::new(ptr::null_mut());
+static FIRST: Published<Entry> = Published::null();
 /// One thread polls at a time, which keeps deliveries in order. Its callbacks may poll again.
 static POLLER: Turn = Turn::free();
 /// Whether [`attend`] has a job: naps are on, or a dump can be asked for.
@@ -38,15 +38,15 @@ static CLOSING: AtomicBool = AtomicBool::new(false);
 
 #[inline(always)]
 fn entries() -> impl Iterator<Item = &'static Entry> {
-    // SAFETY: `add` stored each entry with Release, and only `stop` frees them.
-    let follow = |next: &AtomicPtr<Entry>| unsafe { next.load(Ordering::Acquire).as_ref() };
+    // SAFETY: `add` made each entry, and only `stop` frees them.
+    let follow = |next: &Published<Entry>| unsafe { next.get().as_ref() };
     std::iter::successors(follow(&FIRST), move |entry| follow(&entry.next))
 }
 
 /// The node's lock keeps two threads from adding at once.
 pub fn add(port: &'static dyn Polled) {
-    let entry = Box::into_raw(Box::new(Entry { port, next: AtomicPtr::default() }));
-    entries().last().map_or(&FIRST, |last| &last.next).store(entry, Ordering::Release);
+    let entry = Box::into_raw(Box::new(Entry { port, next: Published::null() }));
+    entries().last().map_or(&FIRST, |last| &last.next).set(entry);
 }
 
 pub fn start() {
@@ -56,10 +56,11 @@ pub fn start() {
 
 pub fn stop() {
     (shim().set_progress)(progress, false);
-    let mut next = FIRST.swap(ptr::null_mut(), Ordering::Acquire);
+    let mut next = FIRST.get();
+    FIRST.set(ptr::null());
     while !next.is_null() {
         // SAFETY: `add` made the box, and MPI is finalizing, so that no other thread polls.
-        next = unsafe { Box::from_raw(next) }.next.into_inner();
+        next = unsafe { Box::from_raw(next.cast_mut()) }.next.get();
     }
 }
 

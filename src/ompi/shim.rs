@@ -1,11 +1,10 @@
 //! The table through which the library calls Open MPI, so that it links against none of it.
 
 use std::ffi::{c_char, c_int, c_void};
-use std::ptr;
-use std::sync::atomic::{AtomicPtr, Ordering};
 
 use super::layout;
 use crate::link::ProcName;
+use crate::sync::Published;
 
 /// What Open MPI knows of this process.
 #[repr(C)]
@@ -82,7 +81,7 @@ pub struct Shim {
 /// What [`Shim::stamp`] has to be.
 pub(crate) const STAMP: u64 = layout::STAMP.wrapping_mul(31).wrapping_add(size_of::<Shim>() as u64);
 
-static SHIM: AtomicPtr<Shim> = AtomicPtr::new(ptr::null_mut());
+static SHIM: Published<Shim> = Published::null();
 
 /// Keeps `shim` if it was built with the library's layouts.
 ///
@@ -93,7 +92,7 @@ pub unsafe fn attach(shim: *const Shim) -> bool {
     let stamp = unsafe { (*shim).stamp };
     let fits = stamp == STAMP;
     if fits {
-        SHIM.store(shim.cast_mut(), Ordering::Release);
+        SHIM.set(shim);
     }
     fits
 }
@@ -101,8 +100,8 @@ pub unsafe fn attach(shim: *const Shim) -> bool {
 /// The services, if the library runs inside Open MPI.
 #[inline(always)]
 pub fn attached() -> Option<&'static Shim> {
-    // SAFETY: `attach` stored a table that lives for good, with Release.
-    unsafe { SHIM.load(Ordering::Acquire).as_ref() }
+    // SAFETY: `attach` stored a table that lives for good.
+    unsafe { SHIM.get().as_ref() }
 }
 
 #[inline(always)]

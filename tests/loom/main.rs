@@ -1,6 +1,7 @@
-//! The real code of the shared-memory ring, its hand-over, the inbox and the claim word, in every
-//! interleaving and with the weakest memory that its orderings allow. Each Acquire and Release is
-//! shown to be needed.
+//! The real code of what processes and threads share, in every interleaving and with the weakest
+//! memory that its orderings allow. The orderings are then weakened, to show that they are needed.
+//!
+//! The scenarios for shared memory are here.
 
 #![allow(dead_code)]
 
@@ -14,8 +15,14 @@ mod layout;
 mod memory;
 #[path = "../../src/link/shm/piece.rs"]
 mod piece;
+mod primitives;
+#[path = "../../src/link/rc/released.rs"]
+mod released;
 #[path = "../../src/link/shm/ring.rs"]
 mod ring;
+#[path = "../../src/sync.rs"]
+mod sync;
+mod threads;
 
 use std::collections::VecDeque;
 

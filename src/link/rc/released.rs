@@ -6,9 +6,9 @@
 #![forbid(unsafe_code)]
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 
-const ENTRIES: usize = 1024;
+use crate::primitives::AtomicUsize;
 
 struct Entry {
     /// One more than the number of the entry that is here whole.
@@ -17,12 +17,12 @@ struct Entry {
     end: AtomicUsize,
 }
 
-pub struct Log {
+pub struct Log<const ENTRIES: usize = 1024> {
     count: AtomicUsize,
     entries: [Entry; ENTRIES],
 }
 
-impl Log {
+impl<const ENTRIES: usize> Log<ENTRIES> {
     pub const fn new() -> Self {
         const fn zero() -> AtomicUsize {
             AtomicUsize::new(0)
@@ -60,25 +60,5 @@ impl Log {
             }
             released(range);
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_reader_gets_each_range_or_else_everything() {
-        let (log, mut place) = (Log::new(), 0);
-        let mut read = |count: usize| {
-            (0..count).for_each(|at| log.record(at, 1));
-            let mut ranges = Vec::new();
-            log.read(&mut place, |range| ranges.push((range.start, range.end)));
-            ranges
-        };
-        assert_eq!(read(2), [(0, 1), (1, 2)]);
-        assert_eq!(read(ENTRIES).len(), ENTRIES);
-        assert_eq!(read(ENTRIES + 1), [(0, usize::MAX)]);
-        assert_eq!(read(1), [(0, 1)]);
     }
 }
