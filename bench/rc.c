@@ -1,15 +1,21 @@
 /* Two ranks on one Soft-RoCE device: MPI beside bare RC verbs, in alternating rounds.
- * Prints "name value" lines. x86-64 only, as it counts instructions by single-stepping. */
+ * Prints "name value" lines. x86-64 only, as it counts instructions by single-stepping.
+ *
+ *   rc time    latency and bandwidth, and their ratios to bare verbs' in the same round
+ *   rc count   instructions, posts and pinned memory */
+#include <fcntl.h>
 #include <infiniband/verbs.h>
 #include <mpi.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 #include <x86intrin.h>
 
-enum { ROUNDS = 15, TRIPS = 400, WINDOW = 4, MIB = 1 << 20, STEPPED = 33, IPV4_GID = 1 };
+enum { ROUNDS = 101, TRIPS = 128, STREAMS = 11, WINDOW = 4, MIB = 1 << 20, STEPPED = 64, IPV4_GID = 1 };
 #define NEED(condition) ((condition) ? (void)0 : (perror(#condition), exit(1)))
 #define WORLD MPI_COMM_WORLD
 
@@ -136,16 +142,34 @@ static int ascending(const void *a, const void *b) {
 /* Prints the median. */
 static void say(const char *prefix, const char *name, double *values, int count) {
     qsort(values, count, sizeof *values, ascending);
-    if (rank == 0) printf("%s%s %.2f\n", prefix, name, values[count / 2]);
+    if (rank == 0) printf("%s%s %.3f\n", prefix, name, values[count / 2]);
 }
 
-int main(int argc, char **argv) {
-    MPI_Init(&argc, &argv);
-    MPI_Comm_rank(WORLD, &rank);
-    peer = 1 - rank;
-    NEED(memory = aligned_alloc(4096, WINDOW * MIB));
-    memset(memory, 1, WINDOW * MIB);
+static void compare(const char *name, double (*measure)(const struct way *), int rounds) {
+    double values[3][ROUNDS];
+    for (int round = -1; round < rounds; round++) {
+        double mpi = measure(ways), bare = measure(ways + 1);
+        if (round >= 0) values[0][round] = mpi, values[1][round] = bare, values[2][round] = mpi / bare;
+    }
+    say("", name, values[0], rounds), say("bare_", name, values[1], rounds), say("ratio_", name, values[2], rounds);
+}
 
+/* Means, so that work done in batches counts. No receive starts before its message has landed. */
+static void count_instructions(const struct way *way, atomic_int *answered) {
+    double send = 0, receive = 0;
+    for (int i = 0; i < STEPPED; i++) {
+        if (rank == 1) {
+            way->receive(8), way->send(8), *answered = 1;
+            continue;
+        }
+        send += instructions(way->send) / STEPPED;
+        while (!atomic_exchange(answered, 0)) usleep(100);
+        receive += instructions(way->receive) / STEPPED;
+    }
+    say(way->prefix, "instructions_send", &send, 1), say(way->prefix, "instructions_receive", &receive, 1);
+}
+
+static void count(void) {
     /* Soft-RoCE makes one write(2) for each post. */
     double at_start = figure("/proc/self/status", "VmPin:");
     latency(ways);
@@ -155,20 +179,26 @@ int main(int argc, char **argv) {
     say("", "kib_pinned_at_start", &at_start, 1), say("", "kib_pinned_for_peer", &for_peer, 1);
     say("", "posts_per_message", &posts, 1);
 
-    double lat[2][ROUNDS], rate[2][ROUNDS], sends[STEPPED], receives[STEPPED];
+    int board = open("/tmp/rc-board", O_RDWR | O_CREAT, 0600);
+    NEED(board >= 0 && !ftruncate(board, sizeof(atomic_int)));
+    atomic_int *answered = mmap(NULL, sizeof *answered, PROT_READ | PROT_WRITE, MAP_SHARED, board, 0);
+    NEED(answered != MAP_FAILED);
     bare_connect();
-    for (int round = 0; round < ROUNDS; round++)
-        for (int way = 0; way < 2; way++) lat[way][round] = latency(ways + way), rate[way][round] = bandwidth(ways + way);
     signal(SIGTRAP, on_step);
-    for (int way = 0; way < 2; way++) {
-        /* Each receive starts after its message has landed, so that no waiting is counted. */
-        for (int i = 0; i < STEPPED; i++) {
-            if (rank == 0) sends[i] = instructions(ways[way].send), usleep(20000), receives[i] = instructions(ways[way].receive);
-            else ways[way].receive(8), ways[way].send(8);
-        }
-        const char *prefix = ways[way].prefix;
-        say(prefix, "lat_8", lat[way], ROUNDS), say(prefix, "mbytes_1048576", rate[way], ROUNDS);
-        say(prefix, "instructions_send", sends, STEPPED), say(prefix, "instructions_receive", receives, STEPPED);
+    for (int way = 0; way < 2; way++) latency(ways + way), count_instructions(ways + way, answered);
+}
+
+int main(int argc, char **argv) {
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(WORLD, &rank);
+    peer = 1 - rank;
+    NEED(argc == 2 && (memory = aligned_alloc(4096, WINDOW * MIB)));
+    memset(memory, 1, WINDOW * MIB);
+    if (!strcmp(argv[1], "count")) {
+        count();
+    } else {
+        bare_connect();
+        compare("lat_8", latency, ROUNDS), compare("mbytes_1048576", bandwidth, STREAMS);
     }
     MPI_Finalize();
 }
