@@ -142,7 +142,7 @@ fn table<L: Link>(setup: &Setup, link: &L, tuning: Tuning) -> Result<ModuleTable
         get_local_registration_threshold: registration_threshold,
         put_local_registration_threshold: registration_threshold,
         add_procs: add_procs::<L>,
-        del_procs,
+        del_procs: del_procs::<L>,
         register,
         finalize: finalize::<L>,
         alloc: send::alloc::<L>,
@@ -203,15 +203,20 @@ unsafe extern "C" fn add_procs<L: Link>(
     })
 }
 
-/// An endpoint owns nothing, and its connection stays: another front end may share it, and the
-/// peer may still send.
-extern "C" fn del_procs(
-    _: *mut ModuleTable,
-    _: usize,
+/// An endpoint owns nothing. The link lets the peer go, unless the MTL may share the connection.
+unsafe extern "C" fn del_procs<L: Link>(
+    table: *mut ModuleTable,
+    count: usize,
     _: *const *const c_void,
-    _: *mut Endpoint,
+    endpoints: *mut Endpoint,
 ) -> c_int {
-    SUCCESS
+    entry(|| {
+        for index in (0..count).filter(|_| !crate::mtl::frames::are_taken()) {
+            // SAFETY: see the module's documentation; `endpoints` holds `count` of ours.
+            unsafe { Module::<L>::of(table).link.part(peer_of(*endpoints.add(index))) };
+        }
+        SUCCESS
+    })
 }
 
 /// Open MPI has put the callback into its own table, which is read for each message.

@@ -88,6 +88,12 @@ impl Span {
         // SAFETY: the length was just checked, and the caller of `new` lent the bytes for writing.
         unsafe { copy(bytes.as_ptr(), self.start, bytes.len()) };
     }
+
+    /// [`write`](Self::write), to the start of a slice.
+    #[inline(always)]
+    pub fn copy(bytes: &[u8], to: &mut [u8]) {
+        Self { start: to.as_mut_ptr(), len: to.len() }.write(bytes);
+    }
 }
 
 /// `memmove`, but without the call for the lengths of short messages.

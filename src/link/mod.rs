@@ -93,6 +93,10 @@ pub trait Link: Send + Sync + 'static {
         Atomics::Emulated
     }
 
+    /// Nobody here will use `peer` again. Later polls may free what the link holds for it, after
+    /// sending what is queued.
+    fn part(&self, _peer: PeerId) {}
+
     /// Whether closing now would lose nothing. Before closing, a link is polled for a bounded
     /// time until this holds.
     fn is_drained(&self) -> bool;

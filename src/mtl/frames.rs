@@ -22,6 +22,11 @@ fn running() -> Option<&'static Running> {
     unsafe { RUNNING.get().as_ref() }
 }
 
+/// Whether the MTL runs on the links.
+pub fn are_taken() -> bool {
+    running().is_some()
+}
+
 #[inline(always)]
 pub fn message(from: PeerId, tag: u8, bytes: &[u8]) {
     if let Some(mtl) = running() {

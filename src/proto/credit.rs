@@ -41,6 +41,15 @@ pub struct Window {
     pub threshold: u32,
 }
 
+/// When to post the free buffers again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Repost {
+    NotYet,
+    /// At the next poll, so that an answer to this packet leaves first.
+    Soon,
+    Now,
+}
+
 /// Spare receives for updates that return receive credits. A ring needs one more.
 pub const SPARES: u32 = 2;
 
@@ -143,11 +152,20 @@ impl Flow {
         if sound { Ok(()) } else { Err(Overpaid) }
     }
 
-    /// A data buffer of this side's own queue is free. Returns whether to post the free ones now.
+    /// A data buffer of this side's own queue is free.
     #[inline(always)]
-    pub fn buffer_freed(&mut self) -> bool {
+    pub fn buffer_freed(&mut self) -> Repost {
         self.spent += 1;
-        self.spent >= self.batch
+        if self.spent < self.batch {
+            Repost::NotYet
+        } else if self.spent + self.owed_receives >= self.receive_threshold {
+            // The peer runs short, and there may be no further poll for a long time.
+            Repost::Now
+        } else if self.spent == self.batch {
+            Repost::Soon
+        } else {
+            Repost::NotYet
+        }
     }
 
     /// Every free buffer has been posted.
@@ -190,6 +208,7 @@ mod tests {
         flow: Flow,
         posted: u32,
         unposted: u32,
+        repost_soon: bool,
         free_slots: u32,
         completions: VecDeque<(Stamp, Option<u32>)>,
         ring: VecDeque<(Stamp, u32)>,
@@ -212,6 +231,7 @@ mod tests {
                 flow,
                 posted,
                 unposted: 0,
+                repost_soon: false,
                 free_slots,
                 completions,
                 ring,
@@ -247,7 +267,7 @@ mod tests {
 
         /// Does one thing, if it can.
         fn step(&mut self, peer: &mut Self, choice: u8, goal: u32) -> Option<()> {
-            match choice % 6 {
+            match choice % 7 {
                 size @ (0 | 1) => {
                     let road = self.flow.road(size == 0).filter(|_| self.sent < goal)?;
                     let stamp = self.flow.stamp(road);
@@ -274,14 +294,17 @@ mod tests {
                         self.flow.accept(stamp, Road::Spare).unwrap();
                     }
                 },
+                5 => std::mem::take(&mut self.repost_soon).then(|| self.repost())?,
                 _ if self.lent.pop_front()? == Road::Ring => {
                     self.free_slots += 1;
                     self.flow.slots_freed(1);
                 }
                 _ => {
                     self.unposted += 1;
-                    if self.flow.buffer_freed() {
-                        self.repost();
+                    match self.flow.buffer_freed() {
+                        Repost::NotYet => {}
+                        Repost::Soon => self.repost_soon = true,
+                        Repost::Now => self.repost(),
                     }
                 }
             }
@@ -316,7 +339,7 @@ mod tests {
             for (first, choice, times) in schedule {
                 (0..times).for_each(|_| _ = step(first, choice));
             }
-            while (0..12).filter_map(|turn| step(turn < 6, turn)).count() > 0 {}
+            while (0..14).filter_map(|turn| step(turn < 7, turn)).count() > 0 {}
             prop_assert_eq!((y.received, x.received), (a.2, b.2));
         }
     }

@@ -1,6 +1,7 @@
 //! A device's asynchronous events.
 
 use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use rdma_sys::ibv_event_type::*;
 use rdma_sys::*;
@@ -53,6 +54,10 @@ impl Port {
         let ours = || unsafe { about.port_num } == i32::from(self.number);
         // SAFETY: used for queue pair events only, whose object lives until they are acknowledged.
         let failed = |cause| Event::QpFailed(unsafe { (*about.qp).qp_num }, cause);
+        if is(IBV_EVENT_QP_LAST_WQE_REACHED) {
+            // SAFETY: as for `failed`, and each queue pair's context is a flag that outlives it.
+            unsafe { &*(*about.qp).qp_context.cast::<AtomicBool>() }.store(true, Ordering::Release);
+        }
         Some(match () {
             () if is(IBV_EVENT_PORT_ERR) && ours() => Event::PortDown,
             () if is(IBV_EVENT_PORT_ACTIVE) && ours() => Event::PortUp,

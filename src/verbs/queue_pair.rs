@@ -2,6 +2,7 @@
 
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use rdma_sys::ibv_qp_attr_mask as Mask;
 use rdma_sys::ibv_qp_state::*;
@@ -131,6 +132,8 @@ pub struct Qp {
     sizes: QpSizes,
     port: Arc<Port>,
     srq: Option<Arc<Srq>>,
+    /// The queue pair's context, which [`Port::next_event`] sets.
+    took_last_receive: Arc<AtomicBool>,
     _cqs: [Arc<Cq>; 2],
 }
 
@@ -171,8 +174,10 @@ impl Qp {
         srq: Option<&Arc<Srq>>,
         mut sizes: QpSizes,
     ) -> Result<Self> {
+        let took_last_receive = Arc::new(AtomicBool::new(false));
         let handle = loop {
             let mut init = ibv_qp_init_attr {
+                qp_context: Arc::as_ptr(&took_last_receive).cast_mut().cast(),
                 send_cq: send_cq.handle.raw(),
                 recv_cq: receive_cq.handle.raw(),
                 srq: srq.map_or(ptr::null_mut(), |srq| srq.handle.raw()),
@@ -201,7 +206,8 @@ impl Qp {
         // SAFETY: the call succeeded.
         let number = unsafe { (*handle.raw()).qp_num };
         let _cqs = [send_cq.clone(), receive_cq.clone()];
-        Ok(Self { handle, number, sizes, port: port.clone(), srq: srq.cloned(), _cqs })
+        let (port, srq) = (port.clone(), srq.cloned());
+        Ok(Self { handle, number, sizes, port, srq, took_last_receive, _cqs })
     }
 
     #[inline(always)]
@@ -287,6 +293,13 @@ impl Qp {
     /// Stops the queue pair for good. What it holds completes as flushed.
     pub fn halt(&self) -> Result<()> {
         self.enter(IBV_QPS_ERR, &mut Blank::blank(), Mask(0))
+    }
+
+    /// Whether a halted queue pair may still hold receives of a shared queue, which would be lost
+    /// with it. The answer changes in [`Port::next_event`], and never on some devices.
+    pub fn may_hold_shared_receives(&self) -> bool {
+        // Acquire pairs with the store in `Port::interpret`.
+        self.shares_receives() && !self.took_last_receive.load(Ordering::Acquire)
     }
 
     /// Whether the adapter promises to place the bytes of an incoming write in order.

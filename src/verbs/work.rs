@@ -114,6 +114,20 @@ impl Work {
         self
     }
 
+    /// Makes a send or write of one piece into another, which is inline and not empty. That is
+    /// cheaper than a new request. With an address and its key it is a write.
+    #[inline(always)]
+    pub fn reuse(&mut self, id: u64, local: Sge, to: Option<(u64, u32)>, signalled: bool) {
+        use ibv_send_flags as Flag;
+        let request = &mut self.request;
+        (request.wr_id, request.opcode, self.parts[0]) = (id, IBV_WR_SEND, local);
+        request.send_flags =
+            Flag::IBV_SEND_INLINE.0 | if signalled { Flag::IBV_SEND_SIGNALED.0 } else { 0 };
+        if let Some((remote_addr, rkey)) = to {
+            (request.opcode, request.wr.rdma) = (IBV_WR_RDMA_WRITE, rdma_t { remote_addr, rkey });
+        }
+    }
+
     /// Links the requests, and returns the first, or null.
     #[inline(always)]
     pub(super) fn chain(all: &mut [Self]) -> *mut ibv_send_wr {

@@ -5,12 +5,13 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Instant;
 
+use super::assembly::Incoming;
 use super::plan::{Lane, Plan};
-use super::receive::Incoming;
 use super::ring::{RemoteRing, Ring};
 use super::send::SendQueue;
-use super::wire::{Hello, Place};
+use super::wire::{HIGH, Hello, Place};
 use crate::link::{Access, PeerId};
 use crate::proto::credit::Flow;
 use crate::proto::switchboard::Serial;
@@ -138,6 +139,26 @@ pub enum Ending {
     Explained(String),
 }
 
+pub enum Phase {
+    /// The callee sends nothing before the caller's first packet, as iWARP demands. That packet
+    /// also shows that the caller is ready to receive.
+    Answered,
+    Open,
+    /// This side's farewell is under way.
+    Leaving,
+    Over(Box<Over>),
+}
+
+/// A connection that is halted and not yet freed.
+pub struct Over {
+    pub why: Ending,
+    pub was_open: bool,
+    pub since: Instant,
+    /// Whether its last completion has been made, and whether it has been fetched.
+    pub still: bool,
+    pub emptied: bool,
+}
+
 pub struct Connection {
     pub end: Endpoint,
     pub peer: PeerId,
@@ -146,20 +167,20 @@ pub struct Connection {
     /// The most bytes in a packet that this side sends.
     pub packet_size: usize,
     pub fence: Place,
-    /// The callee sends nothing before the caller's first packet, as iWARP demands. That packet
-    /// also shows that the caller is ready to receive.
-    pub opened: bool,
-    pub ending: Option<Ending>,
+    pub phase: Phase,
     /// Whether it is on the list of connections that may have something to send.
     pub touched: bool,
     /// Whether something waits for a credit or a token.
     pub waiting: bool,
-    pub said_farewell: bool,
-    /// Packets that wait for the sink, or that it holds.
+    /// Whether frames wait, or may: it has not had its first turn.
+    pub behind: bool,
+    /// Packets that the sink holds.
     pub lent: u32,
-    pub unposted: Vec<Receive>,
+    /// The numbers of free receive buffers.
+    pub unposted: Vec<u32>,
     pub incoming: Incoming,
-    pub short_messages: u32,
+    /// Short messages still to come before the peer is offered a ring, or 0 for never.
+    pub until_ring: u32,
     pub ring: Option<Ring>,
     pub ring_unannounced: bool,
     pub remote_ring: RemoteRing,
@@ -175,25 +196,24 @@ impl Connection {
             flow: Flow::new(lane.window, hello.receives.into()),
             sends: SendQueue {
                 depth,
-                inline: end.qp.sizes().inline as usize,
+                inline: end.qp.sizes().inline.min(hello.buffer_size.get()) as usize,
                 // The caller's first packet is request 0.
                 posted: called.into(),
                 completed: 0,
-                unsignalled: called.into(),
+                until_signal: SendQueue::signal_every(depth) - u32::from(called),
                 reads_left: plan.tuning.reads_out.min(hello.reads_in).into(),
                 pending: VecDeque::with_capacity(depth as usize),
             },
             packet_size: lane.buffer_size.min(hello.buffer_size.get() as usize),
             fence: hello.fence,
-            opened: called,
-            ending: None,
+            phase: if called { Phase::Open } else { Phase::Answered },
             touched: false,
             waiting: false,
-            said_farewell: false,
+            behind: true,
             lent: 0,
             unposted: Vec::with_capacity(lane.receives as usize),
             incoming: Incoming::Nothing,
-            short_messages: 0,
+            until_ring: if end.lane == HIGH { plan.ring_threshold } else { 0 },
             ring: None,
             ring_unannounced: false,
             remote_ring: RemoteRing::default(),
@@ -203,7 +223,7 @@ impl Connection {
 
     #[inline(always)]
     pub fn is_usable(&self) -> bool {
-        self.opened && self.ending.is_none()
+        matches!(self.phase, Phase::Open)
     }
 
     pub fn pinned(&self) -> usize {

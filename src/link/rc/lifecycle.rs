@@ -9,9 +9,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::STATS;
-use super::connection::{Connection, Ending, Endpoint};
+use super::assembly::Incoming;
+use super::connection::{Connection, Ending, Endpoint, Over, Phase};
 use super::dialer::{News, Order};
-use super::receive::Incoming;
 use super::send::Pending;
 use super::state::{State, Step};
 use super::wire::{Hello, What, kind};
@@ -20,21 +20,39 @@ use crate::verbs::{Event, Fabric};
 
 /// How long closing waits for the adapters to confirm what was sent.
 const CLOSE_LIMIT: Duration = Duration::from_secs(5);
+/// How long a halted queue pair is given to hand back a shared queue's receives. Adapters say when
+/// it has, but the Soft-RoCE of older kernels does not.
+const HAND_BACK_LIMIT: Duration = Duration::from_secs(1);
 
 impl State {
+    /// Does what was put off until the next poll. No completion waits in the batch.
+    pub fn do_chores(&mut self) {
+        while let Some(index) = self.restock.pop() {
+            self.repost(index);
+        }
+        if self.dialer.has_news() {
+            self.read_news();
+        }
+        if !self.parting.is_empty() {
+            self.see_off();
+        }
+        if !self.ending.is_empty() {
+            self.bury();
+        }
+        self.has_chores = !self.parting.is_empty() || !self.ending.is_empty();
+    }
+
+    /// Returns whether there was any.
     #[cold]
-    pub fn read_news(&mut self) {
-        for news in self.dialer.take_news() {
+    pub fn read_news(&mut self) -> bool {
+        let all = self.dialer.take_news();
+        let any = !all.is_empty();
+        for news in all {
             match news {
-                News::Disconnected { qp, serial } => {
-                    let index = self.by_qp.get(&qp).copied();
-                    if let Some(index) =
-                        index.filter(|&it| self.connections[it].end.serial == serial)
-                    {
-                        self.end(
-                            index,
-                            Ending::Vague("it disconnected, so it has probably died".into()),
-                        );
+                News::Disconnected(serial) => {
+                    if let Some(index) = self.with_serial(serial) {
+                        let cause = "it disconnected, so it has probably died";
+                        self.end(index, Ending::Vague(cause.into()));
                     }
                 }
                 News::Connected { end, hello, called } => self.adopt(end, &hello, called),
@@ -45,6 +63,7 @@ impl State {
                 News::Device(event) => self.on_event(event),
             }
         }
+        any
     }
 
     fn adopt(&mut self, end: Endpoint, hello: &Hello, called: bool) {
@@ -55,11 +74,13 @@ impl State {
         let connection = Connection::new(&self.common.plan, end, id, hello, called);
         STATS.connections.add(1);
         STATS.bytes_pinned.add(connection.pinned());
-        let qp = connection.end.qp.number();
+        let (qp, serial) = (connection.end.qp.number(), connection.end.serial as usize);
         let index = self.connections.insert(connection);
         self.by_qp.insert(qp, index);
+        self.by_serial.resize(self.by_serial.len().max(serial + 1), None);
+        self.by_serial[serial] = Some(index as u32);
         if called || hello.sender() != self.host.me() {
-            self.route(id, lane).connection = Some(index);
+            self.reroute(id, lane, Some(index));
         }
         self.touch(index);
         if let Some(queue) = self.shared.get_mut(lane) {
@@ -111,42 +132,79 @@ impl State {
     #[cold]
     pub fn end(&mut self, index: usize, why: Ending) {
         let connection = &mut self.connections[index];
-        match (&connection.ending, &why) {
-            (None, _) => {
-                // It fails only if the adapter has stopped the queue pair itself.
-                _ = connection.end.qp.halt();
-                self.ending.push(index);
+        if let Phase::Over(over) = &mut connection.phase {
+            if let (Ending::Vague(_), Ending::Explained(_)) = (&over.why, &why) {
+                over.why = why;
             }
-            (Some(Ending::Vague(_)), Ending::Explained(_)) => {}
-            _ => return,
+            return;
         }
-        connection.ending = Some(why);
+        // It fails only if the adapter has stopped the queue pair itself.
+        _ = connection.end.qp.halt();
+        let was_open = !matches!(connection.phase, Phase::Answered);
+        let over = Over { why, was_open, since: Instant::now(), still: false, emptied: false };
+        connection.phase = Phase::Over(Box::new(over));
+        self.ending.push(index);
+        self.has_chores = true;
     }
 
-    /// Frees the ended connections that the sink has finished with.
+    /// Marks the ended connections that can cause no further completion. Their next poll is the
+    /// last that they need.
+    fn settle(&mut self) {
+        for &index in &self.ending {
+            let Connection { end, phase: Phase::Over(over), .. } = &mut self.connections[index]
+            else {
+                continue;
+            };
+            over.still =
+                !end.qp.may_hold_shared_receives() || over.since.elapsed() > HAND_BACK_LIMIT;
+        }
+    }
+
+    /// A poll has left nothing in this completion queue.
     #[cold]
-    pub fn bury(&mut self, oldest: usize) {
-        for index in self.ending.drain(..oldest).collect::<Vec<_>>() {
-            if self.connections[index].lent > 0 {
+    pub fn emptied(&mut self, cq: usize) {
+        for &index in &self.ending {
+            if let Connection { end, phase: Phase::Over(over), .. } = &mut self.connections[index] {
+                over.emptied |= over.still && Arc::ptr_eq(&end.claim.queue, &self.cqs[cq]);
+            }
+        }
+    }
+
+    /// Frees the ended connections that the sink has had all of. Adapters discard the completions
+    /// of a queue pair that is destroyed.
+    #[cold]
+    fn bury(&mut self) {
+        self.settle();
+        for index in std::mem::take(&mut self.ending) {
+            let Connection { phase, lent, .. } = &self.connections[index];
+            let emptied = matches!(phase, Phase::Over(over) if over.emptied);
+            if !emptied || *lent > 0 || self.peek_written(index).is_some() {
                 self.ending.push(index);
                 continue;
             }
             let connection = self.connections.remove(index);
             STATS.bytes_pinned.sub(connection.pinned());
-            let Connection { end, peer, sends, opened, ending, incoming, .. } = connection;
+            let Connection { end, peer, sends, phase, incoming, .. } = connection;
             self.touched.retain(|&other| other != index);
             self.ringed.retain(|&other| other != index);
             self.by_qp.remove(&end.qp.number());
+            self.by_serial[end.serial as usize] = None;
             self.dialer.order(Order::HangUp(end.serial));
             let lane = end.lane;
             // Only now has the adapter let go of the memory of its requests.
             drop(end);
 
-            let route = self.route(peer, lane);
-            let routed = route.connection.take_if(|current| *current == index).is_some();
-            if opened && let Some(Ending::Vague(cause) | Ending::Explained(cause)) = ending {
+            let routed = self.route(peer, lane).connection == Some(index);
+            if routed {
+                self.reroute(peer, lane, None);
+            }
+            if let Phase::Over(over) = phase
+                && over.was_open
+            {
+                let (Ending::Vague(cause) | Ending::Explained(cause)) = over.why;
                 self.lose(peer, &cause);
             } else if routed {
+                let route = self.route(peer, lane);
                 route.dialled = !route.is_idle();
                 if route.dialled {
                     self.ready.push_back(Step::Dial(peer, lane));
@@ -191,20 +249,41 @@ impl State {
         }
     }
 
+    /// Has the connections to a peer closed in good order, once all that waits for it has left.
+    pub fn part(&mut self, id: PeerId) {
+        if let Some(peer) = self.peers.get_mut(id) {
+            peer.left = true;
+            self.parting.push(id);
+            self.has_chores = true;
+        }
+    }
+
+    #[cold]
+    fn see_off(&mut self) {
+        for id in std::mem::take(&mut self.parting) {
+            let peer = self.peers.get(id).expect("`part` found it");
+            let lanes = peer.routes.each_ref().map(|route| route.connection);
+            if !self.is_done_with(peer) || !self.take_leave(lanes.into_iter().flatten()) {
+                self.parting.push(id);
+            }
+        }
+    }
+
     /// Says farewell on every connection, and waits until the peers' adapters have all of it.
     pub fn close(&mut self) {
         let deadline = Instant::now() + CLOSE_LIMIT;
         loop {
             self.gather();
-            while let Some(step) = self.ready.pop_front() {
-                if let Step::Packet(arrival) = step {
+            while let Some(arrival) = self.next_received() {
+                self.release(&arrival);
+            }
+            for index in self.ringed.clone() {
+                while let Some(arrival) = self.next_written(index) {
                     self.release(&arrival);
                 }
             }
-            let usable = self.connections.iter().filter(|(_, connection)| connection.is_usable());
-            let usable: Vec<_> = usable.map(|(index, _)| index).collect();
-            let busy = usable.into_iter().filter(|&index| !self.take_leave(index)).count();
-            if busy == 0 || Instant::now() > deadline {
+            let all: Vec<_> = self.connections.iter().map(|(index, _)| index).collect();
+            if self.take_leave(all) || Instant::now() > deadline {
                 break;
             }
             std::thread::sleep(Duration::from_micros(200));
@@ -212,17 +291,32 @@ impl State {
         STATS.bytes_pinned.sub(self.connections.iter().map(|(_, it)| it.pinned()).sum());
     }
 
-    /// Returns whether the farewell has arrived.
-    fn take_leave(&mut self, index: usize) -> bool {
-        let to = &mut self.connections[index];
-        if !to.said_farewell && to.sends.room() >= 2 && to.sends.reads_left > 0 {
-            to.said_farewell = self.outbox.packet(to, What::bare(kind::FAREWELL), []);
-            if to.said_farewell && self.common.port.record.is(Fabric::Iwarp) {
-                self.outbox.fence(to, Pending::NOTHING);
+    /// Says farewell on these connections, and ends those on which it has arrived. Returns whether
+    /// none is left.
+    fn take_leave(&mut self, connections: impl IntoIterator<Item = usize>) -> bool {
+        let mut done = true;
+        for index in connections {
+            let to = &mut self.connections[index];
+            if to.is_usable()
+                && to.sends.room() >= 2
+                && to.sends.reads_left > 0
+                && self.outbox.packet(to, What::bare(kind::FAREWELL), [])
+            {
+                to.phase = Phase::Leaving;
+                if self.common.port.record.is(Fabric::Iwarp) {
+                    self.outbox.fence(to, Pending::NOTHING);
+                }
+                self.flush(index);
+            }
+            let Connection { phase, sends, .. } = &self.connections[index];
+            match phase {
+                Phase::Leaving if sends.in_use() == 0 => {
+                    self.end(index, Ending::Vague("this rank has closed".into()));
+                }
+                Phase::Open | Phase::Leaving => done = false,
+                Phase::Answered | Phase::Over(_) => {}
             }
         }
-        let arrived = to.said_farewell && to.sends.in_use() == 0;
-        self.flush(index);
-        arrived
+        done
     }
 }

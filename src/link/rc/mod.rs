@@ -4,6 +4,7 @@
 //! use. The adapter delivers packets once and in order; this link adds receive credits, cuts
 //! frames into packets, and does puts, gets and atomics on registered memory.
 
+mod assembly;
 mod cache;
 mod config;
 mod connection;
@@ -25,9 +26,10 @@ use std::sync::Arc;
 pub use config::Config;
 use zerocopy::{FromBytes, IntoBytes};
 
+use self::assembly::Piece;
 use self::connection::Common;
 use self::dialer::Order;
-use self::receive::{Arrival, Piece};
+use self::receive::{Arrival, BATCH};
 use self::state::{State, Step};
 use self::wire::{HEADER, LOW, Listing, kind};
 use super::{
@@ -35,7 +37,7 @@ use super::{
 };
 use crate::proto::switchboard::Line;
 use crate::stats::Stats;
-use crate::sync::Lock;
+use crate::sync::{Guard, Lock};
 use crate::verbs;
 
 pub static STATS: Stats = Stats::new("rc");
@@ -43,6 +45,8 @@ pub static STATS: Stats = Stats::new("rc");
 const RECORD: &str = "rc";
 /// Messages longer than a packet are put together in ordinary memory.
 const MAX_MESSAGE: usize = 1 << 20;
+
+type Held<'a> = Guard<'a, State>;
 
 pub struct Rc {
     state: Lock<State>,
@@ -88,8 +92,8 @@ impl Rc {
 
     /// Hands over a packet that is not a whole message. `None` means that it is malformed.
     #[inline(never)]
-    fn deliver_piece(&self, arrival: &Arrival, sink: &impl Sink) -> Option<()> {
-        let mut piece = self.state.lock().piece(arrival)?;
+    fn deliver_piece(&self, arrival: Arrival, sink: &impl Sink) -> Option<()> {
+        let mut piece = self.state.lock().piece(&arrival)?;
         if let Piece::Bulk { label, head, len, start } = piece {
             let landing = sink.place(arrival.peer, label, head, len);
             piece = self.state.lock().land(arrival.connection, landing, len, start)?;
@@ -105,16 +109,78 @@ impl Rc {
         Some(())
     }
 
+    /// Hands over a packet, with the lock released meanwhile.
     #[inline(always)]
-    fn deliver(&self, arrival: &Arrival, sink: &impl Sink) -> Option<()> {
-        let Arrival { peer, what, payload, .. } = *arrival;
-        if what.kind != kind::MESSAGE {
-            return self.deliver_piece(arrival, sink);
+    fn deliver<'a>(&'a self, state: Held<'a>, arrival: Arrival, sink: &impl Sink) -> Held<'a> {
+        let Arrival { peer, what, payload, .. } = arrival;
+        let sound = if what.kind == kind::MESSAGE {
+            STATS.count_received(payload.len());
+            drop(state);
+            // SAFETY: the packet's buffer is in no queue, and is kept, until `State::release`.
+            let bytes = unsafe { std::slice::from_raw_parts_mut(payload.start(), payload.len()) };
+            Label::from_wire(what.label.get()).map(|label| sink.message(peer, label, bytes))
+        } else {
+            drop(state);
+            self.deliver_piece(arrival, sink)
+        };
+        let mut state = self.state.lock();
+        state.release(&arrival);
+        if sound.is_none() {
+            state.malformed(arrival.connection);
         }
-        // SAFETY: the packet's buffer is in no queue, and is kept, until `State::release`.
-        let bytes = unsafe { std::slice::from_raw_parts_mut(payload.start(), payload.len()) };
-        sink.message(peer, Label::from_wire(what.label.get())?, bytes);
-        Some(())
+        state
+    }
+
+    #[inline(always)]
+    fn deliver_batch<'a>(&'a self, mut state: Held<'a>, sink: &impl Sink) -> Held<'a> {
+        while let Some(arrival) = state.next_received() {
+            state = self.deliver(state, arrival, sink);
+        }
+        state
+    }
+
+    /// The part of a poll that follows the batch: rings, steps, and the sends that it allows.
+    #[inline(never)]
+    fn finish_poll(&self, sink: &impl Sink) -> usize {
+        let (mut state, mut events) = (self.state.lock(), 0);
+        loop {
+            for at in 0..state.ringed.len() {
+                let index = |state: &State| state.ringed.get(at).copied();
+                let most = events + BATCH;
+                while events < most
+                    && let Some(arrival) = index(&state).and_then(|it| state.next_written(it))
+                {
+                    state = self.deliver(state, arrival, sink);
+                    events += 1;
+                }
+            }
+            if state.unread.is_empty() {
+                break;
+            }
+            state = self.deliver_batch(state, sink);
+        }
+        if !state.ready.is_empty() {
+            drop(state);
+            events += self.take_steps(sink);
+            state = self.state.lock();
+        }
+        state.pump_touched();
+        events
+    }
+
+    /// Takes the steps that are ready, and returns their number.
+    #[inline(never)]
+    fn take_steps(&self, sink: &impl Sink) -> usize {
+        let count = self.state.lock().ready.len();
+        for _ in 0..count {
+            let step = self.state.lock().ready.pop_front();
+            match step {
+                Some(Step::Done(token, outcome)) => sink.done(token, outcome),
+                Some(step) => self.take_rare_step(step, sink),
+                None => break,
+            }
+        }
+        count
     }
 
     #[cold]
@@ -129,7 +195,7 @@ impl Rc {
                 self.common.port.name
             )),
             Step::Warn(message) => self.host.warn(&format!("mvapi: {message}")),
-            Step::Packet(_) | Step::Done(..) => unreachable!("`poll` takes these itself"),
+            Step::Done(token, outcome) => sink.done(token, outcome),
         }
     }
 }
@@ -147,7 +213,14 @@ impl Link for Rc {
 
     #[inline]
     fn try_send(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool {
-        self.state.lock().try_send(peer, Shape::Message, label, head, body)
+        let mut state = self.state.lock();
+        state.try_send_inline(peer, label, head, body)
+            || state.try_send(peer, Shape::Message, label, head, body)
+    }
+
+    #[inline(always)]
+    fn try_send_in_line(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool {
+        self.state.try_lock().is_some_and(|mut it| it.try_send_inline(peer, label, head, body))
     }
 
     fn try_send_bulk(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool {
@@ -161,35 +234,21 @@ impl Link for Rc {
 
     fn poll<S: Sink>(&self, sink: &S) -> usize {
         let mut state = self.state.lock();
-        let completions = state.gather();
-        let steps = state.ready.len();
-        for _ in 0..steps {
-            let Some(step) = state.ready.pop_front() else { break };
-            match step {
-                Step::Packet(arrival) => {
-                    if arrival.what.kind == kind::MESSAGE {
-                        STATS.count_received(arrival.payload.len());
-                    }
-                    drop(state);
-                    let sound = self.deliver(&arrival, sink).is_some();
-                    state = self.state.lock();
-                    state.release(&arrival);
-                    if !sound {
-                        state.malformed(arrival.connection);
-                    }
-                }
-                step => {
-                    drop(state);
-                    match step {
-                        Step::Done(token, outcome) => sink.done(token, outcome),
-                        step => self.take_rare_step(step, sink),
-                    }
-                    state = self.state.lock();
-                }
-            }
+        let mut events = 0;
+        // A frame is reported done before its answer is delivered.
+        if !state.ready.is_empty() {
+            drop(state);
+            events = self.take_steps(sink);
+            state = self.state.lock();
         }
-        state.pump_touched();
-        steps.max(completions)
+        let gathered = state.gather();
+        if gathered > 0 {
+            state = self.deliver_batch(state, sink);
+        }
+        let finished =
+            state.ringed.is_empty() && state.ready.is_empty() && state.touched.is_empty();
+        drop(state);
+        events + gathered + if finished { 0 } else { self.finish_poll(sink) }
     }
 
     fn pin(&self, memory: Span, access: Access) -> Option<Pin> {
@@ -228,6 +287,10 @@ impl Link for Rc {
 
     fn atomics(&self) -> Atomics {
         if self.common.plan.atomics { Atomics::Adapter } else { Atomics::Emulated }
+    }
+
+    fn part(&self, peer: PeerId) {
+        self.state.lock().part(peer);
     }
 
     fn is_drained(&self) -> bool {

@@ -205,6 +205,14 @@ mod tests {
     }
 
     #[test]
+    fn the_need_covers_a_completion_queue_that_the_adapter_rounds_up() {
+        let plan = fit(&CAPS, false, 2, None).unwrap();
+        assert!((plan.first_cq + 1).is_power_of_two());
+        let larger = Plan { first_cq: plan.first_cq + 1, ..plan };
+        assert_eq!(larger.need(2) - plan.need(2), larger.first_cq as usize * 64);
+    }
+
+    #[test]
     fn queues_stay_within_a_small_devices_limits() {
         let plan = fit(&Caps { max_qp_wr: 8, max_cqe: 64, ..CAPS }, false, 2, None).unwrap();
         assert!(plan.lanes[HIGH].sends <= 8 && plan.first_cq <= 64 && plan.tuning.reads_out <= 8);

@@ -8,6 +8,7 @@ use super::STATS;
 use super::connection::WorkId;
 use super::plan::Lane;
 use crate::link::{Access, Span};
+use crate::proto::credit::Repost;
 use crate::verbs::{self, Buffers, PinError, Port, Receive, Sge, Srq};
 
 /// Equal buffers, numbered from zero, in as many registrations as it took.
@@ -148,14 +149,18 @@ impl SharedReceives {
         self.unposted.push(Receive::new(id, block.sge(index, block.size())));
     }
 
-    /// Posts the buffer again, once there are enough for a batch.
+    /// A buffer is free. They are posted again in batches.
     #[inline(always)]
-    pub fn give_back(&mut self, number: u32) -> verbs::Result<()> {
+    pub fn give_back(&mut self, number: u32) -> Repost {
         self.put_aside(number);
-        if self.unposted.len() >= (self.count() / 8).min(16) { self.post() } else { Ok(()) }
+        match (self.count() / 8).min(16) {
+            batch if self.unposted.len() >= 2 * batch => Repost::Now,
+            batch if self.unposted.len() == batch => Repost::Soon,
+            _ => Repost::NotYet,
+        }
     }
 
-    fn post(&mut self) -> verbs::Result<()> {
+    pub fn post(&mut self) -> verbs::Result<()> {
         let posted =
             if self.unposted.is_empty() { Ok(()) } else { self.srq.post(&mut self.unposted) };
         self.unposted.clear();

@@ -32,12 +32,15 @@ pub struct Ring {
     oldest: usize,
     /// Slots that were released before an older one, as happens when polls nest.
     released: Box<[bool]>,
+    /// Packets taken so far.
+    pub taken: u64,
 }
 
 impl Ring {
     pub fn new(port: &Arc<Port>, count: u32, slot_size: usize) -> Result<Self, PinError> {
         let slots = Buffers::new(port, count as usize, slot_size / 64 * 64, Access::REMOTE_WRITE)?;
-        Ok(Self { slots, next: 0, oldest: 0, released: vec![false; count as usize].into() })
+        let released = vec![false; count as usize].into();
+        Ok(Self { slots, next: 0, oldest: 0, released, taken: 0 })
     }
 
     pub fn offer(&self) -> RingOffer {
@@ -73,6 +76,7 @@ impl Ring {
     #[inline(always)]
     pub fn advance(&mut self) -> u32 {
         self.footer().store(0, Ordering::Relaxed);
+        self.taken += 1;
         let slot = self.next;
         self.next = if slot + 1 == self.slots.count() { 0 } else { slot + 1 };
         slot as u32

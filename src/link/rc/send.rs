@@ -15,8 +15,9 @@ use super::plan::{Plan, SEND_BUFFERS};
 use super::pool::SendPool;
 use super::wire::{HEADER, HIGH, Header, LOW, What, kind};
 use super::{STATS, ring};
-use crate::link::{Access, Label, Outgoing, Shape, Span, Token};
+use crate::link::{Access, Label, MAX_HEAD, Outgoing, Shape, Span, Token};
 use crate::proto::credit::Road;
+use crate::proto::switchboard::Serial;
 use crate::verbs::{self, Buffers, PinError, Port, Sge, Work};
 
 /// The most work requests in one post.
@@ -50,12 +51,31 @@ pub struct SendQueue {
     pub inline: usize,
     pub posted: u32,
     pub completed: u32,
-    pub unsignalled: u32,
+    /// Requests up to and including the next that has to be signalled.
+    pub until_signal: u32,
     pub reads_left: u32,
     pub pending: VecDeque<Pending>,
 }
 
 impl SendQueue {
+    /// Under half the queue is ever unsignalled, so that room for two always comes back.
+    pub fn signal_every(depth: u32) -> u32 {
+        (depth / 2).min(SIGNAL_EVERY)
+    }
+
+    /// Takes a token. Returns the request's id, and whether it is to be signalled.
+    #[inline(always)]
+    fn take(&mut self, serial: Serial, signal: bool) -> (u64, bool) {
+        let id = WorkId::pack(serial, WorkId::SEND, self.posted);
+        self.posted = self.posted.wrapping_add(1);
+        self.until_signal -= 1;
+        let signal = signal || self.until_signal == 0;
+        if signal {
+            self.until_signal = Self::signal_every(self.depth);
+        }
+        (id, signal)
+    }
+
     #[inline(always)]
     pub fn in_use(&self) -> u32 {
         self.posted.wrapping_sub(self.completed)
@@ -86,10 +106,47 @@ pub struct Queued {
     pub sent: Option<usize>,
 }
 
+impl Connection {
+    /// The road that is open to a packet of `len` bytes, and its size there.
+    #[inline(always)]
+    fn road(&self, what: What, len: usize) -> Option<(Road, usize)> {
+        let road = match what.kind {
+            _ if self.sends.room() == 0 => return None,
+            kind::UPDATE | kind::FAREWELL => Road::Spare,
+            _ => self.flow.road(ring::framed(len) <= self.remote_ring.room)?,
+        };
+        Some((road, if road == Road::Ring { ring::framed(len) } else { len }))
+    }
+
+    /// Pays for a packet and writes it into `bytes`. Returns the address and key of its slot, if any.
+    #[inline(always)]
+    fn compose<const N: usize>(
+        &mut self,
+        road: Road,
+        what: What,
+        parts: [&[u8]; N],
+        bytes: &mut [u8],
+    ) -> Option<(u64, u32)> {
+        bytes[..HEADER].copy_from_slice(Header { stamp: self.flow.stamp(road), what }.as_bytes());
+        let mut len = HEADER;
+        for part in parts {
+            Span::copy(part, &mut bytes[len..]);
+            len += part.len();
+        }
+        if road != Road::Ring {
+            return None;
+        }
+        ring::seal(bytes, len);
+        Some((self.remote_ring.take(bytes.len()), self.remote_ring.rkey))
+    }
+}
+
 /// Builds the chain for one connection at a time.
 pub struct Outbox {
     pub pools: [SendPool; 2],
     chain: Vec<Work>,
+    /// The request of each message that is posted by itself.
+    alone: [Work; 1],
     /// Holds the inline bytes of the chain, `stride` for each request.
     stage: Box<[u8]>,
     stride: usize,
@@ -108,6 +165,7 @@ impl Outbox {
         Ok(Self {
             pools: [pool(HIGH)?, pool(LOW)?],
             chain: Vec::with_capacity(CHAIN),
+            alone: [Work::send(0, Sge::unregistered(&[0]))],
             stage: vec![0; CHAIN * plan.inline as usize].into(),
             stride: plan.inline as usize,
             sink: Buffers::new(port, 1, 8, Access::empty())?,
@@ -134,17 +192,12 @@ impl Outbox {
         pending: Option<Pending>,
         make: impl FnOnce(u64) -> Work,
     ) {
-        let sends = &mut to.sends;
-        let id = WorkId::pack(to.end.serial, WorkId::SEND, sends.posted);
-        sends.posted = sends.posted.wrapping_add(1);
-        // Under half the queue is ever unsignalled, so that room for two always comes back.
-        let mut signal = signal || sends.unsignalled + 1 >= (sends.depth / 2).min(SIGNAL_EVERY);
+        let buffer = pending.and_then(|pending| pending.buffer);
+        let short = buffer.is_some_and(|(pool, _)| self.pools[usize::from(pool)].is_low());
+        let (id, signal) = to.sends.take(to.end.serial, signal || short);
         if let Some(pending) = pending {
-            signal |=
-                pending.buffer.is_some_and(|(pool, _)| self.pools[usize::from(pool)].is_low());
-            sends.pending.push_back(Pending { after: sends.posted, ..pending });
+            to.sends.pending.push_back(Pending { after: to.sends.posted, ..pending });
         }
-        sends.unsignalled = if signal { 0 } else { sends.unsignalled + 1 };
         self.chain.push(make(id).signalled(signal));
         if self.chain.len() == CHAIN {
             self.post(to);
@@ -181,12 +234,7 @@ impl Outbox {
         parts: [&[u8]; N],
     ) -> bool {
         let len = HEADER + parts.iter().map(|part| part.len()).sum::<usize>();
-        let road = match what.kind {
-            kind::UPDATE | kind::FAREWELL => Some(Road::Spare),
-            _ => to.flow.road(ring::framed(len) <= to.remote_ring.room),
-        };
-        let Some(road) = road.filter(|_| to.sends.room() > 0) else { return false };
-        let size = if road == Road::Ring { ring::framed(len) } else { len };
+        let Some((road, size)) = to.road(what, len) else { return false };
         let inline = size <= to.sends.inline;
         let (bytes, sge, pending) = if inline {
             let bytes = &mut self.stage[self.chain.len() * self.stride..][..size];
@@ -197,21 +245,51 @@ impl Outbox {
             let (sge, bytes) = self.pools[usize::from(pool)].open(number, size);
             (bytes, sge, Some(Pending { buffer: Some(buffer), ..Pending::NOTHING }))
         };
-        bytes[..HEADER].copy_from_slice(Header { stamp: to.flow.stamp(road), what }.as_bytes());
-        let mut at = HEADER;
-        for part in parts {
-            bytes[at..at + part.len()].copy_from_slice(part);
-            at += part.len();
-        }
-        let slot = (road == Road::Ring).then(|| {
-            ring::seal(bytes, len);
-            (to.remote_ring.take(size), to.remote_ring.rkey)
-        });
+        let slot = to.compose(road, what, parts, bytes);
         self.push(to, what.kind == kind::FAREWELL, pending, |id| match slot {
             Some((address, rkey)) => Work::write(id, sge, address, rkey).inline(inline),
             None => Work::send(id, sge).inline(inline),
         });
         true
+    }
+
+    /// Posts a message by itself, if it fits in its request and can leave now. The chain is empty.
+    #[inline(always)]
+    pub fn at_once(
+        &mut self,
+        to: &mut Connection,
+        label: Label,
+        head: &[u8],
+        body: &[u8],
+    ) -> Option<verbs::Result<()>> {
+        let what = What { label: label.to_wire().into(), kind: kind::MESSAGE, head_len: 0 };
+        if head.len() > MAX_HEAD {
+            return None;
+        }
+        let len = HEADER + head.len() + body.len();
+        // Each road gets code of its own.
+        match to.road(what, len)? {
+            (Road::Ring, size) => self.post_alone(to, Road::Ring, size, what, [head, body]),
+            _ => self.post_alone(to, Road::Send, len, what, [head, body]),
+        }
+    }
+
+    #[inline(always)]
+    fn post_alone(
+        &mut self,
+        to: &mut Connection,
+        road: Road,
+        size: usize,
+        what: What,
+        parts: [&[u8]; 2],
+    ) -> Option<verbs::Result<()>> {
+        let bytes = self.stage.get_mut(..size).filter(|_| size <= to.sends.inline)?;
+        STATS.count_sent(parts[0].len() + parts[1].len());
+        STATS.work_requests.add(1);
+        let slot = to.compose(road, what, parts, bytes);
+        let (id, signal) = to.sends.take(to.end.serial, false);
+        self.alone[0].reuse(id, Sge::unregistered(bytes), slot, signal);
+        Some(to.end.qp.post(&mut self.alone))
     }
 
     /// Adds a frame as one packet, if it fits in one and can leave now.

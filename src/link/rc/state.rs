@@ -4,6 +4,7 @@
 
 use std::collections::VecDeque;
 use std::fmt::Write;
+use std::ops::Range;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -12,19 +13,19 @@ use zerocopy::IntoBytes;
 
 use super::STATS;
 use super::cache::Cache;
-use super::connection::{Common, Connection, Ending, SharedCq};
+use super::connection::{Common, Connection, Ending, Phase, SharedCq};
 use super::dialer::Dialer;
 use super::pool::SharedReceives;
-use super::receive::{Arrival, BATCH};
+use super::receive::BATCH;
 use super::send::{Outbox, Pending, Queued};
 use super::transfer::Operation;
 use super::wire::{HIGH, LOW, What, kind};
 use crate::link::{Fault, Host, Label, Outgoing, PeerId, PeerMap, Shape, Token};
-use crate::verbs::{Completions, Region, page_size};
+use crate::proto::switchboard::Serial;
+use crate::verbs::{self, Completions, Receive, Region, page_size};
 
 /// Something to do with the lock released.
 pub enum Step {
-    Packet(Arrival),
     Done(Token, Result<(), Fault>),
     Lost(PeerId, String),
     Dial(PeerId, usize),
@@ -50,7 +51,7 @@ impl Route {
 #[derive(Default)]
 pub struct Peer {
     pub routes: [Route; 2],
-    /// It said farewell, so its end is no loss.
+    /// One side said farewell, so its end is no loss.
     pub left: bool,
     pub gone: bool,
 }
@@ -62,9 +63,16 @@ pub struct State {
     pub common: Arc<Common>,
     pub host: &'static dyn Host,
     pub peers: PeerMap<Peer>,
+    /// The connection of each peer's high lane, or an index that none has.
+    high_lanes: Vec<u32>,
+    pub by_serial: Vec<Option<u32>>,
     pub by_qp: FxHashMap<u32, usize>,
     pub cqs: Vec<Arc<SharedCq>>,
     pub batch: Completions,
+    /// The entries of `batch` that have not been acted on.
+    pub unread: Range<usize>,
+    /// Room for one post of receives.
+    pub receives: Vec<Receive>,
     /// One for each lane, or none.
     pub shared: Vec<SharedReceives>,
     pub outbox: Outbox,
@@ -73,10 +81,16 @@ pub struct State {
     pub ready: VecDeque<Step>,
     /// Buffers that long messages were put together in.
     pub assembly: Vec<Vec<u64>>,
-    /// Connections that may have something to send, that have a ring, and that are over.
+    /// Connections that may have something to send, and those that have a ring.
     pub touched: Vec<usize>,
     pub ringed: Vec<usize>,
+    /// Whether any of the lists below has an entry.
+    pub has_chores: bool,
+    /// Connections with receives to post, and those that are over.
+    pub restock: Vec<usize>,
     pub ending: Vec<usize>,
+    /// Peers that are to be told farewell.
+    pub parting: Vec<PeerId>,
 }
 
 impl State {
@@ -93,9 +107,13 @@ impl State {
             common,
             host,
             peers: PeerMap::new(),
+            high_lanes: Vec::new(),
+            by_serial: Vec::new(),
             by_qp: FxHashMap::default(),
             cqs: Vec::new(),
             batch: Completions::new(BATCH),
+            unread: 0..0,
+            receives: Vec::with_capacity(BATCH),
             shared,
             outbox,
             cache,
@@ -104,7 +122,10 @@ impl State {
             assembly: Vec::new(),
             touched: Vec::new(),
             ringed: Vec::new(),
+            has_chores: false,
+            restock: Vec::new(),
             ending: Vec::new(),
+            parting: Vec::new(),
         }
     }
 
@@ -116,7 +137,44 @@ impl State {
         &mut self.peer(peer).routes[lane]
     }
 
+    /// Gives a lane its connection, or takes it away.
+    pub fn reroute(&mut self, peer: PeerId, lane: usize, connection: Option<usize>) {
+        self.route(peer, lane).connection = connection;
+        if lane == HIGH {
+            let peer = peer.0 as usize;
+            self.high_lanes.resize(self.high_lanes.len().max(peer + 1), u32::MAX);
+            self.high_lanes[peer] = connection.map_or(u32::MAX, |index| index as u32);
+        }
+    }
+
     #[inline(always)]
+    pub fn with_serial(&self, serial: Serial) -> Option<usize> {
+        self.by_serial.get(serial as usize)?.map(|index| index as usize)
+    }
+
+    /// The connection on which a frame to `peer` would overtake nothing.
+    #[inline(always)]
+    fn clear_way(&mut self, peer: PeerId) -> Option<(usize, &mut Connection, &mut Outbox)> {
+        let index = *self.high_lanes.get(peer.0 as usize)? as usize;
+        let to = self.connections.get_mut(index).filter(|it| it.is_usable() && !it.behind)?;
+        Some((index, to, &mut self.outbox))
+    }
+
+    /// [`try_send`](Self::try_send) for a message that fits in its work request.
+    #[inline(always)]
+    pub fn try_send_inline(
+        &mut self,
+        peer: PeerId,
+        label: Label,
+        head: &[u8],
+        body: &[u8],
+    ) -> bool {
+        let Some((index, to, outbox)) = self.clear_way(peer) else { return false };
+        let posted = outbox.at_once(to, label, head, body);
+        posted.is_some_and(|posted| self.check_post(index, posted))
+    }
+
+    #[inline(never)]
     pub fn try_send(
         &mut self,
         peer: PeerId,
@@ -125,22 +183,25 @@ impl State {
         head: &[u8],
         body: &[u8],
     ) -> bool {
-        let Some(route) = self.peers.get(peer).map(|peer| &peer.routes[HIGH]) else { return false };
-        let Some(index) = route.connection.filter(|_| route.frames.is_empty()) else {
-            return false;
-        };
-        let connection = &mut self.connections[index];
-        if !connection.is_usable() || !self.outbox.whole(connection, shape, label, head, body) {
-            return false;
-        }
-        self.flush(index)
+        let Some((index, to, outbox)) = self.clear_way(peer) else { return false };
+        outbox.whole(to, shape, label, head, body) && self.flush(index)
     }
 
     /// Returns whether the chain was posted.
     #[inline(always)]
     pub fn flush(&mut self, index: usize) -> bool {
         let posted = self.outbox.flush(&self.connections[index]);
-        posted.map_err(|error| self.end(index, Ending::Vague(error.to_string()))).is_ok()
+        self.check_post(index, posted)
+    }
+
+    #[inline(always)]
+    fn check_post(&mut self, index: usize, posted: verbs::Result<()>) -> bool {
+        posted.map_err(|error| self.post_failed(index, error)).is_ok()
+    }
+
+    #[cold]
+    fn post_failed(&mut self, index: usize, error: verbs::Error) {
+        self.end(index, Ending::Vague(error.to_string()));
     }
 
     /// Queues a frame, and returns its lane if that needs a call.
@@ -218,6 +279,7 @@ impl State {
             && route.operations.pop_front_if(|it| outbox.operation(to, it, most)).is_some()
         {
         }
+        to.behind = route.as_ref().is_some_and(|it| !it.frames.is_empty());
         to.waiting =
             to.ring_unannounced || to.flow.owes_update() || route.is_some_and(|it| !it.is_idle());
         if outbox.starved {
@@ -255,13 +317,20 @@ impl State {
         }
     }
 
+    /// Whether nothing waits to be sent to `peer`, and nobody for what was.
+    pub fn is_done_with(&self, peer: &Peer) -> bool {
+        let awaited =
+            |index: usize| self.connections[index].sends.pending.iter().any(|it| it.done.is_some());
+        peer.routes.iter().all(|route| route.is_idle() && !route.connection.is_some_and(awaited))
+    }
+
     /// What the adapter already holds is left to [`close`](Self::close).
     pub fn is_drained(&self) -> bool {
-        let awaited =
-            |it: &Connection| it.sends.pending.iter().any(|pending| pending.done.is_some());
+        let freed_soon = |&index: &usize| self.connections[index].end.buffers.is_some();
         self.ready.is_empty()
-            && self.peers.iter().all(|(_, peer)| peer.routes.iter().all(Route::is_idle))
-            && !self.connections.iter().any(|(_, connection)| awaited(connection))
+            && self.parting.is_empty()
+            && !self.ending.iter().any(freed_soon)
+            && self.peers.iter().all(|(_, peer)| self.is_done_with(peer))
     }
 
     pub fn dump(&self, only: Option<PeerId>) -> String {
@@ -278,9 +347,14 @@ impl State {
                     "rc {port} rank={rank} lane={lane} frames={frames} transfers={transfers} "
                 );
                 _ = match route.connection.map(|index| &self.connections[index]) {
-                    Some(Connection { flow, sends, opened: true, .. }) => {
+                    Some(Connection { flow, sends, ring, phase: Phase::Open, .. }) => {
                         let (room, depth, reads) = (sends.room(), sends.depth, sends.reads_left);
-                        writeln!(out, "{flow} send_tokens={room}/{depth} read_tokens={reads}")
+                        let taken = ring.as_ref().map_or(0, |ring| ring.taken);
+                        _ = write!(out, "{flow} from_ring={taken} ");
+                        writeln!(out, "send_tokens={room}/{depth} read_tokens={reads}")
+                    }
+                    Some(Connection { phase: Phase::Leaving | Phase::Over(_), .. }) => {
+                        writeln!(out, "closing")
                     }
                     _ => writeln!(out, "{}", if peer.gone { "gone" } else { "connecting" }),
                 };

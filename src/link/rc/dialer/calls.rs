@@ -103,9 +103,9 @@ impl Calls {
     }
 
     fn disconnected(&mut self, serial: Serial) {
-        if let Some(&Live { qp, .. }) = self.live.get(&serial) {
+        if self.live.contains_key(&serial) {
             self.hang_up(serial);
-            self.mailbox.outgoing().push(News::Disconnected { qp, serial });
+            self.mailbox.outgoing().push(News::Disconnected(serial));
         }
     }
 
@@ -323,7 +323,7 @@ impl Calls {
             // The caller may have given up. If this side has need of the line, it calls in turn.
             Err(_) => {
                 self.board.answer_ended(line, serial);
-                news.push(News::Disconnected { qp, serial });
+                news.push(News::Disconnected(serial));
             }
         }
     }

@@ -40,10 +40,7 @@ pub enum News {
         hello: Hello,
         called: bool,
     },
-    Disconnected {
-        qp: u32,
-        serial: Serial,
-    },
+    Disconnected(Serial),
     Unreachable(ProcName, String),
     /// The peer has not answered for a long time. Calls go on.
     Silent(ProcName),
@@ -59,6 +56,15 @@ pub struct Mailbox {
 }
 
 impl Mailbox {
+    fn new() -> std::io::Result<Self> {
+        Ok(Self {
+            orders: Mutex::default(),
+            bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+            news: Mutex::default(),
+            has_news: AtomicBool::new(false),
+        })
+    }
+
     /// The news, for adding to.
     fn outgoing(&self) -> MutexGuard<'_, Vec<News>> {
         let news = self.news.lock();
@@ -111,13 +117,7 @@ impl Dialer {
             datagram_qp: postbox.as_ref().map_or(0, Postbox::number).into(),
             atomics: plan.atomics.into(),
         };
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-        let mailbox = Arc::new(Mailbox {
-            orders: Mutex::default(),
-            bell: bell.map_err(|error| failed(error.into()))?,
-            news: Mutex::default(),
-            has_news: AtomicBool::new(false),
-        });
+        let mailbox = Arc::new(Mailbox::new().map_err(failed)?);
         let (listener, channel) =
             manager.map(|((listener, _), channel)| (listener, channel)).unzip();
         let calls = Calls::new(common, &mailbox, config, (me, listing), channel, postbox);
@@ -182,5 +182,20 @@ fn run(mut calls: Calls) {
         if all.iter().any(|fd| fd.revents().intersects(PollFlags::ERR | PollFlags::HUP)) {
             device_alive = false;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_poll_is_not_sent_to_wait_while_the_thread_readies_a_queue_pair() {
+        let dialer = Dialer { mailbox: Arc::new(Mailbox::new().unwrap()), thread: None };
+        let mut news = dialer.mailbox.outgoing();
+        news.push(News::Disconnected(1));
+        assert!(!dialer.has_news());
+        drop(news);
+        assert!(dialer.has_news() && dialer.take_news().len() == 1 && !dialer.has_news());
     }
 }
