@@ -4,6 +4,7 @@
 pub mod harness;
 
 mod bench;
+mod cable;
 mod diagnostics;
 mod install;
 mod lab;

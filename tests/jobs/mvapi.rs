@@ -1,11 +1,10 @@
 //! btl/mvapi on Soft-RoCE, in a guest with two devices and a cable between them, and on siw.
 
+use std::fmt::Debug;
 use std::ops::RangeBounds;
 
+use crate::cable::{MEND_CABLE, across_cable, memlock, netem, total_within, with_faults};
 use crate::harness::*;
-
-const MEND_CABLE: &str = "for end in 0 1; do tc qdisc del dev veth$end root || :; done 2>/dev/null";
-const CUT_CABLE: &str = "for end in 0 1; do tc qdisc add dev veth$end root netem loss 100%; done";
 
 type Settings<'a> = &'a [(&'a str, &'a str)];
 
@@ -31,6 +30,10 @@ const NOTHING_OPTIONAL: Settings = &[
 const SHARED: Settings = &[("use_srq", "1"), ("rd_num", "8"), ("srq_rd_per_peer", "2")];
 const NO_IP: Settings = &[("connect", "datagram")];
 
+const RING_USED: &[(&str, u64)] = &[("from_ring=", 80)];
+/// Once for each burst, so the limit was set again after the first.
+const RAN_LOW_TWICE: &[(&str, u64)] = &[("ran_low=", 2)];
+
 fn with(job: Job, settings: Settings) -> Job {
     settings.iter().fold(job, |job, (name, value)| job.mca(&format!("btl_mvapi_{name}"), value))
 }
@@ -49,35 +52,20 @@ fn one_port() -> Job {
     with(two_ports(), &[("if_include", "rxe0")])
 }
 
-/// Odd and even ranks are at the two ends of the cable.
 fn cabled() -> Job {
-    let device = "export OMPI_MCA_btl_mvapi_if_include=rxe$((RANK % 2)):1";
-    two_ports().in_each_rank(device).setup(MEND_CABLE)
+    across_cable(two_ports(), "mvapi")
 }
 
 fn lossy(percent: u32) -> Job {
-    let netem =
-        format!("for end in 0 1; do tc qdisc add dev veth$end root netem loss {percent}%; done");
-    let job = with(cabled(), &[("ib_timeout", "11")]).setup(&netem);
-    job.driver(r#""$@"; tc -s qdisc show >qdiscs"#).check(|outcome| {
-        let qdiscs = outcome.read("qdiscs")?;
-        let mut ends =
-            qdiscs.split("qdisc netem").skip(1).filter_map(|it| it.split_once("dropped "));
-        ensure!(ends.any(|(_, count)| !count.starts_with('0')), "nothing was dropped:\n{qdiscs}");
-        Ok(())
-    })
+    with_faults(with(cabled(), &[("ib_timeout", "11")]), &format!("loss {percent}%"))
 }
 
 fn counts(
     job: Job,
     counter: &'static str,
-    range: impl RangeBounds<u64> + Send + Sync + 'static,
+    range: impl RangeBounds<u64> + Debug + Send + Sync + 'static,
 ) -> Job {
-    job.check(move |outcome| {
-        let count = outcome.total("rc", counter);
-        ensure!(range.contains(&count), "the ranks' {counter} is {count}");
-        Ok(())
-    })
+    total_within(job, "rc", counter, range)
 }
 
 /// The suite, in which the adapter has to do puts and gets too.
@@ -89,14 +77,55 @@ fn rdma(job: Job, args: &[&str]) -> Job {
     job.program("rdma").args(args).prints("done")
 }
 
-fn limited(job: Job, bytes: usize) -> Job {
-    job.wrapper(&[
-        "prlimit",
-        &format!("--memlock={bytes}"),
-        "setpriv",
-        "--bounding-set",
-        "-ipc_lock",
-    ])
+/// Rank 1 dumps its state after answers and bursts. The first value of each key has a least.
+fn dumps(job: Job, least: &'static [(&str, u64)]) -> Job {
+    let job = rdma(with(job, &[("dump_signal", "usr1")]), &["bursts"]);
+    job.noisy().says("ferrule: state of rank 1").says("rank=0 lane=high frames=0").check(
+        move |outcome| {
+            for (key, least) in least {
+                let value = outcome.stderr.split_whitespace().find_map(|it| it.strip_prefix(key));
+                let value: u64 = value.unwrap_or("0").parse()?;
+                ensure!(value >= *least, "the dump has {key}{value}, not {least} or more");
+            }
+            Ok(())
+        },
+    )
+}
+
+/// Rank 1 finds the disconnection first, and more packets behind it than one poll takes.
+fn outlived(job: Job) -> Job {
+    rdma(job.mca("async_mpi_finalize", 1), &["outlived"])
+}
+
+/// The ranks print their counters after `del_procs`. What stays pinned then is the send buffers.
+fn lets_peers_go(job: Job) -> Job {
+    let job = counts(rdma(job, &["bursts"]), "connections", 2..);
+    counts(job, "bytes_pinned", ..=2 * (192 << 10))
+}
+
+/// A second cable, on a second subnet. By name, rank 0 has it second and rank 1 has it first.
+fn crossed_names() -> Job {
+    let job = two_ports().setup(MEND_CABLE).setup(
+        r#"ip link add veth2 address 02:00:00:00:00:03 type veth peer name veth3 address 02:00:00:00:00:04
+        for end in 2 3; do
+            ip addr add 10.78.0.$end/24 dev veth$end
+            ip link set veth$end mtu 9000 up
+            ip neigh add 10.78.0.$((5 - end)) dev veth$end lladdr 02:00:00:00:00:0$((6 - end))
+        done
+        rdma link add rxe2 type rxe netdev veth2
+        rdma link add rxe03 type rxe netdev veth3"#,
+    );
+    let job = job.driver(
+        r#""$@" || status=$?
+        rdma link delete rxe2; rdma link delete rxe03; ip link del veth2
+        exit ${status-0}"#,
+    );
+    let ports = "ports=(rxe0,rxe2 rxe03,rxe1); export OMPI_MCA_btl_mvapi_if_include=${ports[RANK]}";
+    let job = conforms(job.in_each_rank(ports), "0.01").args(&["windows.create"]);
+    job.mca("btl_mvapi_verbose", 1)
+        .noisy()
+        .says("ferrule: ")
+        .says("rxe03:1 to RoCE v2 10.78.0.2/24")
 }
 
 fn says_once(job: Job, message: &'static str) -> Job {
@@ -111,7 +140,7 @@ fn says_once(job: Job, message: &'static str) -> Job {
 fn cut_for_good() -> Job {
     let job = with(cabled(), &[("ib_retry_count", "6"), ("ib_timeout", "17")]);
     job.program("rdma")
-        .args(&["cut", CUT_CABLE])
+        .args(&["cut", &netem("loss 100%")])
         .fails_with("lost rank")
         .says("over rc: on rxe")
         .says("transport retry counter exceeded (the peer's adapter does not answer")
@@ -151,15 +180,15 @@ fn beside_mx() -> Job {
 fn soft_roce() -> Guest {
     let cached = counts(rdma(one_port(), &["remapped"]), "registration_hits", 1..);
     let uncached = rdma(one_port().mca("mpi_leave_pinned", 0), &["reused", "2"]);
-    let evicting = rdma(limited(one_port(), 8 << 20), &["reused", "40"]);
-    let starved = limited(one_port(), 64 << 10);
+    let evicting = rdma(memlock(one_port(), 8 << 20), &["reused", "40"]);
+    let starved = memlock(one_port(), 64 << 10);
     // Rank 1 has one port of the two, and not the first.
     let unequal = two_ports()
         .ranks(3)
         .in_each_rank(r#"[ "$RANK" != 1 ] || export OMPI_MCA_btl_mvapi_if_exclude=rxe0"#);
     let stopped = |job: Job| rdma(job.limit(600), &["stopped", "200"]).says("still waiting");
-    let unanswered =
-        with(cabled(), &[("connect", "datagram"), ("connect_timeout", "2")]).setup(CUT_CABLE);
+    let unanswered = with(cabled(), &[("connect", "datagram"), ("connect_timeout", "2")])
+        .setup(&netem("loss 100%"));
     let killed = one_port().in_each_rank(r#"[ "$RANK" = 0 ] || { "$@" || sleep 600; }"#);
     let killed = killed.program("silence").args(&["receiver-dies"]);
     let random = suite(lossy(1).ranks(3).limit(1200), &["--scale", "0.05", "--seconds", "600"]);
@@ -184,8 +213,13 @@ fn soft_roce() -> Guest {
         .job("mvapi::the_cache_follows_remapped_memory", cached)
         .job(
             "mvapi::a_256_mib_message_passes_under_8_mib",
-            rdma(limited(one_port(), 8 << 20), &["long", "256"]),
+            rdma(memlock(one_port(), 8 << 20), &["long", "256"]),
         )
+        .job("mvapi::a_ring_carries_short_messages", dumps(with(one_port(), RINGS), RING_USED))
+        .job("mvapi::a_shared_queue_is_refilled", dumps(with(one_port(), SHARED), RAN_LOW_TWICE))
+        .job("mvapi::messages_outlive_their_sender", outlived(with(one_port(), RINGS)))
+        .job("mvapi::del_procs_frees_the_peers", lets_peers_go(with(one_port(), RINGS)))
+        .job("mvapi::windows_work_when_port_names_are_crossed", crossed_names())
         .job("mvapi::a_computing_rank_answers_a_first_send", rdma(one_port(), &["unattended"]))
         .job("mvapi::shared_memory_wins_within_a_host", beside_mx())
         .job("mvapi::a_cut_link_ends_the_job", cut_for_good())
@@ -194,6 +228,11 @@ fn soft_roce() -> Guest {
             says_once(starved, "the locked-memory limit is 64 KiB"),
         )
         .job("soak::mvapi::netpipe", netpipe(with(cabled(), RINGS), 4 << 20))
+        .job(
+            "soak::mvapi::messages_outlive_their_sender_in_a_shared_queue",
+            outlived(with(one_port(), &[("use_srq", "1")])),
+        )
+        .job("soak::mvapi::spawned_jobs_are_freed", rdma(one_port(), &["spawns", "3"]))
         .job("soak::mvapi::an_old_job_script_runs", old_job_script())
         .job(
             "soak::mvapi::nothing_stays_pinned_on_request",
@@ -221,7 +260,7 @@ fn soft_roce() -> Guest {
             ("shared_queues".into(), with(with(one_port(), SHARED), RINGS)),
             ("tiny_credits".into(), tiny(one_port())),
             ("loss_and_no_ip".into(), with(with(lossy(2), NO_IP), RINGS)),
-            ("8_mib".into(), limited(one_port(), 8 << 20)),
+            ("8_mib".into(), memlock(one_port(), 8 << 20)),
         ];
         for off @ (name, _) in NOTHING_OPTIONAL.iter().filter(|_| ompi == V4) {
             variants.push((format!("plain_{name}"), with(with(one_port(), RINGS), &[*off])));
@@ -243,6 +282,8 @@ fn soft_iwarp() -> Guest {
         .siw()
         .job("soak::mvapi::siw::suite", conforms(job().ranks(3), "0.02").args(&["--threads"]))
         .job("soak::mvapi::siw::suite_with_tiny_credits", conforms(tiny(job()), "0.01"))
+        .job("soak::mvapi::siw::messages_outlive_their_sender", outlived(job()))
+        .job("soak::mvapi::siw::del_procs_frees_the_peers", lets_peers_go(job()))
         .job("soak::mvapi::siw::the_cache_follows_remapped_memory", rdma(shared, &["remapped"]))
 }
 

@@ -4,6 +4,10 @@
  *   reused COUNT   COUNT buffers of 256 KiB, each sent four times
  *   long MIB       one message of that length
  *   unattended     rank 0's first send must complete while rank 1 stays out of MPI
+ *   bursts         answered messages, then bursts that rank 1 sleeps through; it ends with SIGUSR1
+ *                  to itself, which is ignored unless Ferrule takes it
+ *   outlived       rank 1 receives a burst only after rank 0 has finalized
+ *   spawns COUNT   rank 0 spawns that many jobs in turn, and must not keep memory pinned for them
  *   stopped SECS   rank 1 is stopped for that long while rank 0 first sends to it
  *   cut COMMAND    the shell command runs between messages, which then go on for ever */
 #define _GNU_SOURCE
@@ -112,6 +116,70 @@ static void make_file(const char *name)
     require(!close(creat(name, 0600)), "cannot make a file");
 }
 
+static void trade_words(int count, MPI_Comm comm, int peer)
+{
+    for (int i = 0, got; i < count; i++) {
+        MPI_Sendrecv(&i, 1, MPI_INT, peer, 1, &got, 1, MPI_INT, peer, 1, comm, MPI_STATUS_IGNORE);
+        require(got == i, "wrong data in an answer");
+    }
+}
+
+static void pass_words(int count)
+{
+    for (uint64_t word; count > 0; count--)
+        pass(&word, 8, "wrong data in a burst");
+}
+
+static void make_progress(void)
+{
+    int found;
+    MPI_Iprobe(0, 2, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);
+}
+
+static void bursts(void)
+{
+    trade_words(100, MPI_COMM_WORLD, 1 - rank);
+    for (int burst = 0; burst < 2; burst++) {
+        const char *name = burst ? "second" : "first";
+        if (rank == 1)
+            await_file(name);
+        pass_words(40);
+        if (rank == 0)
+            make_file(name);
+        trade_words(1, MPI_COMM_WORLD, 1 - rank);
+    }
+    if (rank == 1)
+        raise(SIGUSR1), make_progress();
+    trade_words(1, MPI_COMM_WORLD, 1 - rank);
+}
+
+static long pinned_kib(void)
+{
+    char line[256];
+    long kib = -1;
+    FILE *status = fopen("/proc/self/status", "r");
+    while (status && fgets(line, sizeof line, status))
+        sscanf(line, "VmPin: %ld", &kib);
+    require(kib >= 0 && !fclose(status), "cannot read VmPin");
+    return kib;
+}
+
+static void spawn_one(char *program)
+{
+    char path[4096];
+    const char *name = "OMPI_MCA_mca_base_component_path";
+    snprintf(path, sizeof path, "%s=%s", name, getenv(name));
+    long before = pinned_kib();
+    MPI_Comm child;
+    MPI_Comm_spawn("env", (char *[]){path, program, "spawned", NULL}, 1, MPI_INFO_NULL, 0,
+                   MPI_COMM_SELF, &child, MPI_ERRCODES_IGNORE);
+    trade_words(20, child, 0);
+    require(pinned_kib() > before, "nothing was pinned for the spawned job");
+    MPI_Comm_disconnect(&child);
+    for (double start = MPI_Wtime(); pinned_kib() > before; make_progress())
+        require(MPI_Wtime() < start + 60, "memory stays pinned for a job that has gone");
+}
+
 static void stop_for(int seconds)
 {
     char command[128];
@@ -123,6 +191,7 @@ static void stop_for(int seconds)
 int main(int argc, char **argv)
 {
     uint64_t word;
+    signal(SIGUSR1, SIG_IGN);
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     require(argc > 1, "no arguments");
@@ -140,6 +209,23 @@ int main(int argc, char **argv)
             await_file("sent");
         pass(&word, 8, "wrong data");
         make_file("sent");
+    } else if (!strcmp(argv[1], "bursts")) {
+        bursts();
+    } else if (!strcmp(argv[1], "outlived")) {
+        trade_words(20, MPI_COMM_WORLD, 1 - rank);
+        if (rank == 1)
+            await_file("finalized"), usleep(300000);
+        pass_words(90);
+    } else if (!strcmp(argv[1], "spawns")) {
+        trade_words(20, MPI_COMM_WORLD, 1 - rank);
+        while (rank == 0 && number--)
+            spawn_one(argv[0]);
+        rank == 0 ? make_file("spawned") : await_file("spawned");
+    } else if (!strcmp(argv[1], "spawned")) {
+        MPI_Comm parent;
+        MPI_Comm_get_parent(&parent);
+        trade_words(20, parent, 0);
+        MPI_Comm_disconnect(&parent);
     } else if (!strcmp(argv[1], "stopped")) {
         rank == 1 ? stop_for(number) : await_file("stopped");
         pass(&word, 8, "wrong data");
@@ -151,6 +237,8 @@ int main(int argc, char **argv)
             pass(&word, 8, "wrong data");
     }
     MPI_Finalize();
+    if (rank == 0)
+        make_file("finalized");
     if (rank == 1)
         puts("done");
     return 0;
