@@ -1,10 +1,9 @@
 //! btl/ofud on Soft-RoCE, in a guest with two devices and a cable between them.
 
+use crate::cable::{across_cable, memlock, total_within, with_faults};
 use crate::harness::*;
 
 const BAD_NETWORK: &str = "loss 5% duplicate 2% delay 1ms reorder 90%";
-const CLEAN_CABLE: &str =
-    "for end in 0 1; do tc qdisc del dev veth$end root || :; done 2>/dev/null";
 
 /// Every rank uses both devices, each of which talks to itself.
 fn two_ports() -> Job {
@@ -15,32 +14,16 @@ fn one_port() -> Job {
     two_ports().mca("btl_ofud_if_include", "rxe0")
 }
 
-/// Odd and even ranks are at the two ends of the cable.
 fn cabled() -> Job {
-    let device = "export OMPI_MCA_btl_ofud_if_include=rxe$((RANK % 2)):1";
-    two_ports().in_each_rank(device).setup(CLEAN_CABLE)
+    across_cable(two_ports(), "ofud")
 }
 
 fn counted(job: Job, counter: &'static str, range: std::ops::Range<u64>) -> Job {
-    job.check(move |outcome| {
-        let count = outcome.total("ud", counter);
-        ensure!(range.contains(&count), "{counter} is {count}, outside {range:?}");
-        Ok(())
-    })
+    total_within(job, "ud", counter, range)
 }
 
-/// Puts netem on both ends of the cable, and checks that it dropped packets.
 fn lossy(faults: &str) -> Job {
-    let job = cabled()
-        .setup(&format!("for end in 0 1; do tc qdisc add dev veth$end root netem {faults}; done"))
-        .driver(r#""$@"; tc -s qdisc show >qdiscs"#);
-    counted(job, "retransmissions", 1..u64::MAX).check(|outcome| {
-        let qdiscs = outcome.read("qdiscs")?;
-        let lossy = qdiscs.split("qdisc netem").skip(1).filter_map(|it| it.split_once("(dropped "));
-        let ends = lossy.filter(|(_, count)| !count.starts_with('0')).count();
-        ensure!(ends == 2, "netem did not drop packets both ways:\n{qdiscs}");
-        Ok(())
-    })
+    counted(with_faults(cabled(), faults), "retransmissions", 1..u64::MAX)
 }
 
 /// Rank 0's receive queue is far smaller than what the others send it at once.
@@ -70,11 +53,6 @@ fn loses_its_last_message() -> Job {
     let mend =
         "tc -s qdisc show dev veth0 | grep -q 'dropped [1-9]' && tc qdisc del dev veth0 root";
     counted(silence(cabled(), &["last", cut, mend]).prints("done"), "retransmissions", 1..u64::MAX)
-}
-
-fn memlock(job: Job, bytes: usize) -> Job {
-    let limit = format!("--memlock={bytes}");
-    job.wrapper(&["prlimit", &limit, "setpriv", "--bounding-set", "-ipc_lock"])
 }
 
 /// The suite, less the case that a lost packet defeats: it waits for the sender's next MPI call.
