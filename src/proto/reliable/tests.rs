@@ -194,6 +194,15 @@ fn many_senders_back_off_at_one_receiver() {
 }
 
 #[test]
+fn a_receiver_stays_busy_although_its_queue_drops_most_first_bursts() {
+    let mut net =
+        Net::new(1001, 1, Conditions { receive_queue: 512, mtu: 256, ..Conditions::CLEAN });
+    let (body, packets) = (leak_span(vec![0; 15 * 224]), 1000 * 16);
+    (1..=1000).for_each(|from| net.send(from, 0, frame(Shape::Bulk, body, 0)));
+    assert!(net.run_until(packets * 5 / 4, |net| net.nodes[0].sink.has(1000)));
+}
+
+#[test]
 fn packets_without_the_secret_are_dropped() {
     let (mut wire, sink) = (Fabric::new(1, Conditions::CLEAN), Recorder::default());
     engine(0, 64).0.send(&mut wire, PeerId(1), bulk(10));

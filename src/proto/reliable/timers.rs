@@ -12,8 +12,9 @@ pub const ACK_DELAY: Micros = 250;
 pub const MAX_TIMEOUT: Micros = 1_000_000;
 /// The idle time after which a peer's queues are freed.
 pub const LINGER: Micros = 10_000;
-/// The wait before any round trip has been measured.
-const FIRST_TIMEOUT: Micros = 4_000;
+/// The wait before any round trip has been measured. Too short a one costs a packet; too long a
+/// one idles a receiver whose queue dropped the first burst of many senders.
+const FIRST_TIMEOUT: Micros = 500;
 /// Covers the coarseness of ticks.
 const SLACK: Micros = 50;
 
