@@ -15,7 +15,8 @@ params! {
         ib_service_level: u8 = "0", Number(0, 15), "The service level";
         ib_src_path_bits: u8 = "0", Number(0, 127), "The source path bits";
         sd_num: usize = "128", Number(4, 1 << 20),
-            "Send buffers for each port; lowered to fit the device and the locked-memory limit";
+            "Sends at a time for each port, with two buffers each; lowered to fit the device and \
+             the locked-memory limit";
         rd_num: Option<usize> = "auto", Number(4, 1 << 20),
             "Receive buffers for each port, lowered likewise; auto is 4 a rank, from 1024 to 4096";
         retry_min_us: u64 = "1000", Number(100, 1_000_000),

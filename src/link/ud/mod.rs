@@ -4,34 +4,37 @@
 //! for its sender's next poll. Frames to this process go through the adapter like any others.
 
 mod config;
+mod pace;
 mod probe;
 mod queues;
 pub(crate) mod record;
+mod watch;
 mod wire;
 
+use std::slice;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
 
 pub use self::config::Config;
+use self::pace::Pace;
 use self::probe::Prober;
 use self::queues::Queues;
 use self::record::{Directory, Entry};
+use self::watch::Watch;
 use self::wire::Adapter;
 use super::{Host, Label, Link, Open, Outgoing, PeerId, Shape, Sink};
 use crate::params::Owner;
 use crate::proto::reliable::{Engine, HEADER, MAX_MESSAGE, Micros, Parts, Settings};
 use crate::stats::Stats;
-use crate::sync::Lock;
-use crate::verbs::{self, Event, Fabric, Port, Selection};
+use crate::sync::{Guard, Lock};
+use crate::verbs::{self, Fabric, Port, Selection};
 
 static STATS: Stats = Stats::new("ud");
 
 /// The most packets and events that one poll deals with.
 const POLL_BUDGET: usize = 64;
-/// How often probes and the device's events are looked at while there is traffic.
-const CHORES: Micros = 100_000;
 /// How long closing waits for the adapter to send the farewells.
 const CLOSING: Duration = Duration::from_secs(1);
 
@@ -39,110 +42,47 @@ const CLOSING: Duration = Duration::from_secs(1);
 pub struct Ud {
     port: Arc<Port>,
     directory: Directory,
-    /// `peer_timeout`, if set.
-    timeout: Option<Micros>,
     state: Lock<State>,
 }
 
+/// The engine comes first, as it holds buffers of the adapter.
 struct State {
     engine: Engine,
     adapter: Adapter,
-    prober: Prober,
-    chores_at: Micros,
+    watch: Watch,
     pace: Pace,
 }
 
-/// Decides which polls read the clock and tick.
-#[derive(Default)]
-struct Pace {
-    last_tick: Micros,
-    /// The idle polls that may still pass without a tick.
-    skips: u8,
-    deferred: bool,
-}
-
-impl Pace {
-    /// While ticks are this close, the program is spinning in MPI and will poll again at once.
-    const SPINNING: Micros = 50;
-    const SKIPS: u8 = 7;
-
-    /// A lone message goes to the program at once, and one tick then covers its reply too.
-    #[inline(always)]
-    fn skip(&mut self, lone_message: bool, has_news: bool) -> bool {
-        if has_news {
-            self.deferred = lone_message && !self.deferred;
-            return self.deferred;
-        }
-        self.skips.checked_sub(1).map(|left| self.skips = left).is_some()
+impl State {
+    #[inline(never)]
+    fn try_send(&mut self, peer: PeerId, frame: Parts) -> bool {
+        let sent = self.engine.try_send(&mut self.adapter, peer, frame);
+        self.adapter.queues.flush();
+        sent
     }
 
-    #[inline(always)]
-    fn on_tick(&mut self, now: Micros) {
-        self.skips = if now < self.last_tick + Self::SPINNING { Self::SKIPS } else { 0 };
-        self.last_tick = now;
+    #[inline(never)]
+    fn tick(&mut self) {
+        let Self { engine, adapter, watch, pace } = self;
+        let time = clock_gettime(ClockId::Monotonic);
+        let now = time.tv_sec as Micros * 1_000_000 + time.tv_nsec as Micros / 1000;
+        engine.tick(adapter, now);
+        adapter.queues.flush();
+        if now >= watch.due {
+            watch.look(engine, adapter, now);
+        }
+        pace.on_tick(now, engine);
     }
 }
 
 impl Ud {
-    #[inline(always)]
-    fn send_now(&self, peer: PeerId, frame: Parts) -> bool {
-        let State { engine, adapter, .. } = &mut *self.state.lock();
-        let sent = engine.try_send(adapter, peer, frame);
-        adapter.queues.flush();
-        sent
-    }
-
-    #[inline(always)]
-    fn tick(&self, state: &mut State) {
-        let time = clock_gettime(ClockId::Monotonic);
-        let now = time.tv_sec as Micros * 1_000_000 + time.tv_nsec as Micros / 1000;
-        state.pace.on_tick(now);
-        state.engine.tick(&mut state.adapter, now);
-        state.adapter.queues.flush();
-        if now >= state.chores_at {
-            state.chores_at = now + CHORES;
-            self.watch_port(state);
-            self.watch_peers(state, now);
-        }
-    }
-
-    #[cold]
-    fn watch_port(&self, State { engine, adapter, .. }: &mut State) {
-        adapter.queues.reap();
-        while let Some(event) = self.port.next_event() {
-            match event {
-                Event::QpFailed(_, cause) | Event::Fatal(cause) => adapter.queues.fail(cause.into()),
-                Event::PortDown => self.directory.host.warn(&format!(
-                    "ofud: port {} is down, and its messages wait for it; check its cable and switch",
-                    self.port.name
-                )),
-                Event::PortUp | Event::SrqLow => {}
-            }
-        }
-        if let Some(cause) = adapter.failure() {
-            engine.lose_all(&cause);
-        }
-    }
-
-    #[cold]
-    fn watch_peers(&self, State { engine, prober, .. }: &mut State, now: Micros) {
-        while let Some((peer, silence)) = engine.next_silent() {
-            if !engine.is_silent(peer) {
-                continue;
-            }
-            prober.suspect(peer, || self.directory.partner(peer).ok().map(|entry| entry.door));
-            if let Some(timeout) = self.timeout.filter(|&timeout| silence >= timeout) {
-                let cause = format!(
-                    "it has not answered {} for {} s; check that rank and the fabric, or if it was \
-                     only computing raise btl_ofud_peer_timeout",
-                    self.port.name,
-                    timeout / 1_000_000
-                );
-                engine.lose(peer, cause);
-            }
-        }
-        for (peer, cause) in prober.advance(now, |peer| engine.is_silent(peer)) {
-            engine.lose(peer, cause.into());
+    /// Hands the engine's next event, if it has one, to `sink`.
+    #[inline(never)]
+    fn report(&self, mut state: Guard<'_, State>, sink: &impl Sink) {
+        let Some(event) = state.engine.next_event() else { return };
+        drop(state);
+        if let Some((from, landing)) = event.report(sink) {
+            self.state.lock().engine.land(from, landing);
         }
     }
 }
@@ -159,11 +99,21 @@ impl Link for Ud {
 
     #[inline]
     fn try_send(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool {
-        self.send_now(peer, Parts { label, shape: Shape::Message, head, body })
+        let frame = Parts { label, shape: Shape::Message, head, body };
+        let state = &mut *self.state.lock();
+        state.engine.try_send_short(&mut state.adapter, peer, frame) || state.try_send(peer, frame)
+    }
+
+    #[inline(always)]
+    fn try_send_in_line(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool {
+        self.state.unshared().is_some_and(|mut state| {
+            let State { engine, adapter, .. } = &mut *state;
+            engine.try_send_short(adapter, peer, Parts { label, shape: Shape::Message, head, body })
+        })
     }
 
     fn try_send_bulk(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool {
-        self.send_now(peer, Parts { label, shape: Shape::Bulk, head, body })
+        self.state.lock().try_send(peer, Parts { label, shape: Shape::Bulk, head, body })
     }
 
     fn send(&self, peer: PeerId, frame: Outgoing) {
@@ -176,18 +126,21 @@ impl Link for Ud {
     fn poll<S: Sink>(&self, sink: &S) -> usize {
         let mut state = self.state.lock();
         state.adapter.queues.fetch();
-        let (mut events, mut delivered) = (0, false);
+        let State { engine, adapter, pace, .. } = &mut *state;
+        if !adapter.queues.has_packet() && !engine.has_events() {
+            if pace.is_due_when_idle(engine) {
+                state.tick();
+                state.adapter.queues.tidy();
+            }
+            return 0;
+        }
+        let mut events = 0;
         // A nested poll goes on from the same batch and the same events, which keeps their order.
         while events < POLL_BUDGET {
             let State { engine, adapter, .. } = &mut *state;
             if engine.has_events() {
-                let Some(event) = engine.next_event() else { continue };
-                drop(state);
-                let placed = event.report(sink);
+                self.report(state, sink);
                 state = self.state.lock();
-                if let Some((from, landing)) = placed {
-                    state.engine.land(from, landing);
-                }
             } else if let Some((buffer, packet)) = adapter.queues.next_packet() {
                 if let Some((from, label)) = engine.receive(adapter, packet.bytes()) {
                     drop(state);
@@ -195,10 +148,9 @@ impl Link for Ud {
                     // SAFETY: the buffer is in no queue, and nothing else knows of it, until it is
                     // given back below.
                     let bytes =
-                        unsafe { std::slice::from_raw_parts_mut(message.start(), message.len()) };
+                        unsafe { slice::from_raw_parts_mut(message.start(), message.len()) };
                     sink.message(from, label, bytes);
                     state = self.state.lock();
-                    delivered = true;
                 }
                 state.adapter.queues.give_back(buffer);
             } else {
@@ -206,10 +158,9 @@ impl Link for Ud {
             }
             events += 1;
         }
-        let State { engine, adapter, pace, .. } = &mut *state;
-        let has_work = engine.deadline().is_some() || adapter.queues.failure.is_some();
-        if has_work && !pace.skip(delivered && events == 1, engine.has_news()) {
-            self.tick(&mut state);
+        let State { engine, pace, .. } = &mut *state;
+        if pace.is_due_after(events, engine) {
+            state.tick();
         }
         events
     }
@@ -260,11 +211,15 @@ impl Open for Ud {
                 receive_queue: queues.receives(),
                 min_timeout: config.retry_min_us,
             };
-            let engine = Engine::new(settings, &STATS);
+            let mut engine = Engine::new(settings, &STATS);
+            for buffer in queues.to_lend() {
+                // SAFETY: only the adapter reads the buffer besides, and it outlives the engine.
+                engine.lend(unsafe { slice::from_raw_parts_mut(buffer.start(), buffer.len()) });
+            }
             let adapter = Adapter::new(queues, port.clone(), directory.clone(), path);
-            let state =
-                Lock::new(State { engine, adapter, prober, chores_at: 0, pace: Pace::default() });
-            links.push(Self { port, directory, timeout, state });
+            let watch = Watch::new(port.clone(), directory.clone(), prober, timeout);
+            let state = Lock::new(State { engine, adapter, watch, pace: Pace::default() });
+            links.push(Self { port, directory, state });
         }
         Ok(links)
     }
@@ -307,9 +262,9 @@ impl Drop for Ud {
         let State { engine, adapter, .. } = self.state.get_mut();
         if adapter.queues.failure.is_none() {
             adapter.wait_until = Some(Instant::now() + CLOSING);
-            adapter.queues.start_closing();
+            let earlier = adapter.queues.start_closing();
             engine.say_farewell(adapter);
-            adapter.wait(Queues::is_quiet);
+            adapter.wait(|queues| queues.is_quiet(earlier));
         }
     }
 }

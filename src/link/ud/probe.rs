@@ -115,6 +115,8 @@ impl Knock {
 
 struct Suspect {
     addresses: Vec<SocketAddr>,
+    /// It owes no answer, so one probe without evidence clears it.
+    routine: bool,
     /// `addresses` is the one that has accepted.
     proven: bool,
     /// The last probe found it gone. A second must agree, so that a farewell has time to arrive.
@@ -164,24 +166,28 @@ impl Prober {
     }
 
     /// Starts to probe `peer`, unless that is already being done or this process has no door.
-    pub fn suspect(&mut self, peer: PeerId, door: impl FnOnce() -> Option<Door>) {
-        if self.listener.is_some() && !self.suspects.contains_key(&peer) {
+    pub fn suspect(&mut self, peer: PeerId, routine: bool, door: impl FnOnce() -> Option<Door>) {
+        if let Some(suspect) = self.suspects.get_mut(&peer) {
+            suspect.routine &= routine;
+        } else if self.listener.is_some() {
             let addresses = door().map_or(Vec::new(), |it| it.addresses(&self.door, &self.local));
-            self.suspects.insert(peer, Suspect { addresses, proven: false, failed: false, due: 0 });
+            let suspect = Suspect { addresses, routine, proven: false, failed: false, due: 0 };
+            self.suspects.insert(peer, suspect);
             self.waiting.push_back(peer);
         }
     }
 
-    /// Advances the probes of the peers that are still silent. Returns those that are gone.
+    /// Advances the probes of the peers that are still silent, given whether their probe is routine.
+    /// Returns those that are gone.
     pub fn advance(
         &mut self,
         now: Micros,
-        is_silent: impl Fn(PeerId) -> bool,
+        is_silent: impl Fn(PeerId, bool) -> bool,
     ) -> Vec<(PeerId, &'static str)> {
         if let Some(listener) = &self.listener {
             std::iter::from_fn(|| listener.accept().ok()).take(64).for_each(drop);
         }
-        self.suspects.retain(|&peer, _| is_silent(peer));
+        self.suspects.retain(|&peer, suspect| is_silent(peer, suspect.routine));
         self.waiting.retain(|peer| self.suspects.contains_key(peer));
         let mut gone = Vec::new();
         self.running.retain_mut(|(peer, knocks)| {
@@ -198,7 +204,11 @@ impl Prober {
             gone.extend(cause.filter(|_| suspect.failed).map(|cause| (*peer, cause)));
             suspect.failed = cause.is_some();
             suspect.due = now + if suspect.failed { INTERVAL / 4 } else { INTERVAL };
-            self.waiting.push_back(*peer);
+            if suspect.routine && !suspect.failed {
+                self.suspects.remove(peer);
+            } else {
+                self.waiting.push_back(*peer);
+            }
             false
         });
         while self.running.len() < AT_ONCE
@@ -239,17 +249,31 @@ mod tests {
     #[test]
     fn a_process_counts_as_gone_once_its_door_has_closed() {
         let [mut prober, peer] = [(); 2].map(|()| Prober::open(None).unwrap());
-        prober.suspect(PeerId(1), || Some(peer.door));
+        // The peer computes: it accepts nothing, and its backlog soon overflows.
+        peer.listener.as_ref().unwrap().listen(1).unwrap();
+        prober.suspect(PeerId(1), false, || Some(peer.door));
         let mut now = 0;
         let mut verdict = |rounds| {
             (0..rounds).find_map(|_| {
                 std::thread::sleep(Duration::from_millis(1));
                 now += INTERVAL / 2;
-                prober.advance(now, |_| true).pop()
+                prober.advance(now, |_, _| true).pop()
             })
         };
-        assert_eq!(verdict(30), None);
+        assert_eq!(verdict(60), None);
         drop(peer);
         assert_eq!(verdict(10_000).map(|gone| gone.0), Some(PeerId(1)));
+    }
+
+    #[test]
+    fn a_routine_probe_ends_with_the_first_good_answer() {
+        let [mut prober, peer] = [(); 2].map(|()| Prober::open(None).unwrap());
+        prober.suspect(PeerId(1), true, || Some(peer.door));
+        let cleared = (0..10_000).any(|_| {
+            std::thread::sleep(Duration::from_millis(1));
+            assert_eq!(prober.advance(0, |_, _| true), []);
+            prober.suspects.is_empty()
+        });
+        assert!(cleared && prober.waiting.is_empty() && prober.running.is_empty());
     }
 }

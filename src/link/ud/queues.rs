@@ -2,6 +2,8 @@
 
 #![forbid(unsafe_code)]
 
+use std::fmt::Display;
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::{Config, STATS};
@@ -32,21 +34,21 @@ pub struct Queues {
     qp: Qp,
     send_cq: Arc<Cq>,
     receive_cq: Arc<Cq>,
-    /// `sends` buffers that are used in turn, and then the receive buffers.
+    /// `sends` buffers that are used in turn, as many to lend, and then the receive buffers.
     buffers: Buffers,
     sends: usize,
     /// The sends made so far, and how many of them are known to be over.
     started: usize,
     finished: usize,
-    /// The next send buffer, and the sends left until one asks for a completion.
+    /// The next send buffer.
     slot: usize,
-    until_signal: usize,
-    closing: bool,
+    /// A send asks for a completion if its number has none of these bits.
+    unsignalled: usize,
     unposted: Vec<Work>,
     send_batch: Completions,
     /// The last receive completions, of which `unread` are still to be handed out.
     receive_batch: Completions,
-    unread: std::ops::Range<usize>,
+    unread: Range<usize>,
     returned: Vec<Receive>,
     repost_at: usize,
     /// Why the queue pair no longer works.
@@ -57,9 +59,9 @@ impl Queues {
     /// Takes fewer buffers than asked for if the device or the locked-memory limit requires it.
     pub fn new(port: &Arc<Port>, config: &Config, receives: usize) -> Result<Self, String> {
         let most = port.caps.max_qp_wr.min(port.caps.max_cqe) as usize;
-        let wish = (config.sd_num.min(most), receives.min(most));
+        let wish = (2 * config.sd_num.min(most), receives.min(most));
         let (buffers, sends) = pin(port, wish).map_err(|error| error.to_string())?;
-        let receives = buffers.count() - sends;
+        let receives = buffers.count() - 2 * sends;
         let open = || -> verbs::Result<_> {
             let (sends, receives) = (sends as u32, receives as u32);
             let (send_cq, receive_cq) = (Cq::new(port, sends)?, Cq::new(port, receives)?);
@@ -81,8 +83,7 @@ impl Queues {
             started: 0,
             finished: 0,
             slot: 0,
-            until_signal: 0,
-            closing: false,
+            unsignalled: (sends / 4).next_power_of_two() - 1,
             unposted: Vec::with_capacity(BATCH),
             send_batch: Completions::new(BATCH),
             receive_batch: Completions::new(BATCH),
@@ -91,7 +92,7 @@ impl Queues {
             repost_at: (receives / 8).clamp(1, BATCH),
             failure: None,
         };
-        (sends..sends + receives).for_each(|buffer| queues.give_back(buffer));
+        (2 * sends..2 * sends + receives).for_each(|buffer| queues.give_back(buffer));
         queues.failure.take().map_or(Ok(queues), Err)
     }
 
@@ -104,39 +105,63 @@ impl Queues {
     }
 
     pub fn receives(&self) -> usize {
-        self.buffers.count() - self.sends
+        self.buffers.count() - 2 * self.sends
+    }
+
+    /// Buffers that nothing here writes to, and whose packets are sent without a copy.
+    pub fn to_lend(&self) -> impl Iterator<Item = Span> {
+        (self.sends..2 * self.sends).map(|index| self.buffers.span(index))
     }
 
     #[inline(always)]
     pub fn has_room(&mut self, packets: usize) -> bool {
-        if self.started + packets > self.finished + self.sends {
+        let fits = |it: &Self| it.started + packets <= it.finished + it.sends;
+        fits(self) || {
             self.reap();
+            fits(self)
         }
-        self.started + packets <= self.finished + self.sends
     }
 
-    /// Copies a packet, for which there is room. It leaves at the next [`flush`](Self::flush).
+    /// Takes a packet, for which there is room. It leaves at the next [`flush`](Self::flush).
     pub fn send(&mut self, to: &Address, packet: &[u8]) {
-        self.buffers.bytes_mut(self.slot)[..packet.len()].copy_from_slice(packet);
-        let sge = self.buffers.sge(self.slot, packet.len());
-        self.slot = if self.slot + 1 == self.sends { 0 } else { self.slot + 1 };
-        let work = self.work(to, sge).inline(self.is_inline(packet));
+        let place = match self.lent_part(packet) {
+            Some(part) => Sge::new(part, self.buffers.region().lkey),
+            None => self.copy(packet),
+        };
+        let work = self.work(to, place).inline(self.is_inline(packet));
         self.unposted.push(work);
         if self.unposted.len() == BATCH {
             self.flush();
         }
     }
 
-    /// Like [`send`](Self::send), but a packet that can go inline is posted from where it is.
+    fn lent_part(&self, packet: &[u8]) -> Option<Span> {
+        let offset =
+            (packet.as_ptr() as u64).checked_sub(self.buffers.span(self.sends).address())?;
+        let index = offset as usize / self.buffers.size().next_multiple_of(64);
+        (index < self.sends).then(|| self.buffers.span(self.sends + index).take(packet.len()))
+    }
+
+    fn copy(&mut self, packet: &[u8]) -> Sge {
+        let slot = self.slot;
+        self.slot = if slot + 1 == self.sends { 0 } else { slot + 1 };
+        self.buffers.bytes_mut(slot)[..packet.len()].copy_from_slice(packet);
+        self.buffers.sge(slot, packet.len())
+    }
+
+    /// Posts a packet at once, from where it is if it can go inline. Nothing may await a flush.
     #[inline(always)]
     pub fn send_now(&mut self, to: &Address, packet: &[u8]) {
-        if !self.is_inline(packet) || !self.unposted.is_empty() {
-            return self.send(to, packet);
+        debug_assert!(self.unposted.is_empty());
+        if !self.is_inline(packet) {
+            std::hint::cold_path();
+            self.send(to, packet);
+            return self.flush();
         }
         STATS.work_requests.add(1);
         let work = self.work(to, Sge::unregistered(packet)).inline(true);
         if let Err(error) = self.qp.post(&mut [work]) {
-            self.fail(error.to_string());
+            self.fail(error);
         }
     }
 
@@ -148,42 +173,48 @@ impl Queues {
     #[inline(always)]
     fn work(&mut self, to: &Address, packet: Sge) -> Work {
         self.started += 1;
-        let signalled = self.until_signal == 0 || self.closing;
-        self.until_signal = if signalled { self.sends / 4 } else { self.until_signal - 1 };
         Work::datagram(self.started as u64, packet, &to.handle, to.qp_number, to.qkey)
-            .signalled(signalled)
+            .signalled(self.started & self.unsignalled == 0)
     }
 
     #[inline(always)]
     pub fn flush(&mut self) {
         if !self.unposted.is_empty() {
-            STATS.work_requests.add(self.unposted.len());
-            if let Err(error) = self.qp.post(&mut self.unposted) {
-                self.fail(error.to_string());
-            }
-            self.unposted.clear();
+            self.post();
         }
+    }
+
+    fn post(&mut self) {
+        STATS.work_requests.add(self.unposted.len());
+        if let Err(error) = self.qp.post(&mut self.unposted) {
+            self.fail(error);
+        }
+        self.unposted.clear();
     }
 
     /// Frees the buffers of finished sends, and notices failed ones.
+    #[inline(never)]
     pub fn reap(&mut self) {
         self.flush();
-        let last = self.send_cq.poll(&mut self.send_batch).map_err(|error| error.to_string());
-        match last.and_then(|done| done.iter().try_fold(None, |_, it| check(it).map(Some))) {
-            Ok(last) => self.finished = last.unwrap_or(self.finished),
-            Err(cause) => self.fail(cause),
+        match self.send_cq.poll(&mut self.send_batch) {
+            Ok(done) => match done.iter().map(Completion::status).find(|it| !it.is_ok()) {
+                None => self.finished = done.last().map_or(self.finished, |it| it.id() as usize),
+                Some(status) => self.fail(status),
+            },
+            Err(error) => self.fail(error),
         }
     }
 
-    /// From now on every send asks for a completion, so that [`is_quiet`](Self::is_quiet) can hold.
-    pub fn start_closing(&mut self) {
-        self.closing = true;
+    /// From now on every send asks for a completion. Returns how many there have been.
+    pub fn start_closing(&mut self) -> usize {
+        self.unsignalled = 0;
+        self.started
     }
 
-    /// Whether the adapter has sent the last packet, or never will.
-    pub fn is_quiet(&mut self) -> bool {
+    /// Whether the adapter has sent all that followed the first `earlier` packets, or never will.
+    pub fn is_quiet(&mut self, earlier: usize) -> bool {
         self.reap();
-        self.finished == self.started || self.failure.is_some()
+        self.started == self.finished.max(earlier) || self.failure.is_some()
     }
 
     /// Looks for new packets, unless some are still unread.
@@ -192,23 +223,27 @@ impl Queues {
         if self.unread.is_empty() {
             match self.receive_cq.poll(&mut self.receive_batch) {
                 Ok(arrived) => self.unread = 0..arrived.len(),
-                Err(error) => self.fail(error.to_string()),
+                Err(error) => self.fail(error),
             }
         }
+    }
+
+    #[inline(always)]
+    pub fn has_packet(&self) -> bool {
+        !self.unread.is_empty()
     }
 
     /// A fetched packet, aligned to 8 bytes, and the buffer to [`give_back`](Self::give_back).
     #[inline(always)]
     pub fn next_packet(&mut self) -> Option<(usize, Span)> {
         let completion = &self.receive_batch[self.unread.next()?];
-        let len = completion.received();
-        match check(completion) {
-            Ok(buffer) => Some((buffer, self.buffers.span(buffer).take(len).skip(GRH_BYTES))),
-            Err(cause) => {
-                self.fail(cause);
-                None
-            }
+        let (buffer, status) = (completion.id() as usize, completion.status());
+        if !status.is_ok() {
+            self.fail(status);
+            return None;
         }
+        let len = completion.received().wrapping_sub(GRH_BYTES);
+        Some((buffer, self.buffers.span(buffer).skip(GRH_BYTES).take(len)))
     }
 
     #[inline(always)]
@@ -216,16 +251,33 @@ impl Queues {
         let sge = self.buffers.sge(buffer, self.buffers.size());
         self.returned.push(Receive::new(buffer as u64, sge));
         if self.returned.len() == self.repost_at {
-            if let Err(error) = self.qp.post_receives(&mut self.returned) {
-                self.fail(error.to_string());
-            }
-            self.returned.clear();
+            self.repost();
         }
     }
 
+    /// Spends an idle moment on what would otherwise delay a later message.
+    #[inline(always)]
+    pub fn tidy(&mut self) {
+        if 2 * self.returned.len() >= self.repost_at {
+            self.repost();
+        }
+        if 4 * (self.started - self.finished) > 3 * self.sends {
+            self.reap();
+        }
+    }
+
+    #[inline(never)]
+    fn repost(&mut self) {
+        if let Err(error) = self.qp.post_receives(&mut self.returned) {
+            self.fail(error);
+        }
+        self.returned.clear();
+    }
+
     #[cold]
-    pub fn fail(&mut self, cause: String) {
-        self.failure.get_or_insert(cause);
+    #[inline(never)]
+    pub fn fail(&mut self, cause: impl Display) {
+        self.failure.get_or_insert_with(|| cause.to_string());
     }
 }
 
@@ -235,25 +287,19 @@ impl Drop for Queues {
     }
 }
 
-/// The id of a request that succeeded.
-#[inline(always)]
-fn check(completion: &Completion) -> Result<usize, String> {
-    let status = completion.status();
-    if status.is_ok() { Ok(completion.id() as usize) } else { Err(status.to_string()) }
-}
-
-/// Buffers for as many of the wished sends and receives as fit, and how many are for sends.
+/// Buffers for as many of the wished sends and receives as fit, and half the number for sends.
 fn pin(port: &Arc<Port>, wish: (usize, usize)) -> Result<(Buffers, usize), PinError> {
     let size = GRH_BYTES + port.record.mtu();
     let budget = verbs::locked_memory_limit().unwrap_or(usize::MAX) / SHARE_OF_LIMIT;
     let mut room = budget / size.next_multiple_of(64);
     loop {
         let (sends, receives) = fit(wish, room);
+        let sends = sends / 2 * 2;
         match Buffers::new(port, sends + receives, size, Access::empty()) {
             Err(error) if error.is_shortage() && sends + receives > 2 * FEWEST => {
                 room = (sends + receives) / 2;
             }
-            outcome => return outcome.map(|buffers| (buffers, sends)),
+            outcome => return outcome.map(|buffers| (buffers, sends / 2)),
         }
     }
 }

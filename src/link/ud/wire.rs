@@ -90,7 +90,7 @@ impl Wire for Adapter {
 
     #[inline(always)]
     fn has_room(&mut self, packets: usize) -> bool {
-        self.queues.has_room(packets) || self.wait(|queues| queues.has_room(packets))
+        self.queues.has_room(packets) || self.wait(move |queues| queues.has_room(packets))
     }
 
     #[inline(always)]

@@ -72,17 +72,29 @@ impl Arrivals {
         !self.held.is_empty()
     }
 
+    /// Whether a data packet is the next one, with none held.
+    #[inline(always)]
+    pub fn is_next(&self, header: &Header) -> bool {
+        Seq(header.seq.get()) == self.expected && !self.is_holding()
+    }
+
+    /// Takes a packet that [is next](Self::is_next).
+    #[inline(always)]
+    pub fn advance(&mut self, header: &Header) {
+        self.echo = header.number.get();
+        self.expected = self.expected.plus(1);
+        let urgent = header.kind & URGENT != 0 || matches!(self.debt, Debt::Urgent);
+        self.debt = if urgent { Debt::Urgent } else { Debt::New };
+    }
+
     #[inline(always)]
     pub fn admit(&mut self, header: &Header, kind: Kind, payload: &[u8]) -> Verdict {
-        self.echo = header.number.get();
-        let distance = Seq(header.seq.get()).since(self.expected);
-        if distance != 0 || self.is_holding() {
-            return self.hold(distance, kind, header.label.get(), payload);
+        if self.is_next(header) {
+            self.advance(header);
+            return Verdict::Next;
         }
-        self.expected = self.expected.plus(1);
-        let urgent = header.kind & URGENT != 0 || self.debt == Debt::Urgent;
-        self.debt = if urgent { Debt::Urgent } else { Debt::New };
-        Verdict::Next
+        self.echo = header.number.get();
+        self.hold(Seq(header.seq.get()).since(self.expected), kind, header.label.get(), payload)
     }
 
     #[cold]
@@ -113,7 +125,7 @@ impl Arrivals {
     /// A data packet left, with `expected` and `echo` in its header.
     #[inline(always)]
     pub fn on_piggy_back(&mut self) {
-        if self.debt != Debt::Urgent {
+        if !matches!(self.debt, Debt::Urgent) {
             self.debt = Debt::None;
         }
     }

@@ -29,6 +29,8 @@ enum Dormant {
 pub struct Engine {
     common: Common,
     ids: FxHashMap<ProcName, PeerId>,
+    /// The entry that was last looked up, since packets come in runs.
+    last_heard: Option<(ProcName, PeerId)>,
     /// A known peer is in exactly one of these two.
     flows: PeerMap<Flow>,
     dormant: PeerMap<Dormant>,
@@ -37,6 +39,7 @@ pub struct Engine {
     timers: Timers,
     /// The peer whose held packets may have come into turn.
     releasing: Option<PeerId>,
+    pressed: bool,
 }
 
 impl Engine {
@@ -44,22 +47,39 @@ impl Engine {
         Self {
             common: Common::new(settings, stats),
             ids: FxHashMap::default(),
+            last_heard: None,
             flows: PeerMap::new(),
             dormant: PeerMap::new(),
             listed: VecDeque::new(),
             timers: Timers::default(),
             releasing: None,
+            pressed: false,
         }
     }
 
-    /// Sends all of a frame now, or does nothing and returns false.
+    /// Takes a buffer that the wire can send from without a copy.
+    pub fn lend(&mut self, buffer: &'static mut [u8]) {
+        self.common.pool.lend(buffer);
+    }
+
+    /// [`try_send`](Self::try_send) for the commonest case alone: a short message, to a peer that
+    /// has traffic and keeps up with it.
     #[inline(always)]
+    pub fn try_send_short(&mut self, wire: &mut impl Wire, peer: PeerId, frame: Parts) -> bool {
+        self.flows.get_mut(peer).is_some_and(|flow| {
+            list(&mut self.listed, peer, flow);
+            flow.try_send_short(frame, &mut self.common, wire)
+        })
+    }
+
+    /// Sends all of a frame now, or does nothing and returns false.
     pub fn try_send(&mut self, wire: &mut impl Wire, peer: PeerId, frame: Parts) -> bool {
         self.touch(wire, peer).is_some_and(|(flow, common)| flow.try_send(frame, common, wire))
     }
 
     /// Sends or queues a frame. It is done once its last packet has been copied and sent.
     pub fn send(&mut self, wire: &mut impl Wire, peer: PeerId, frame: Outgoing) {
+        self.pressed = true;
         match self.touch(wire, peer) {
             Some((flow, common)) => flow.send(frame, common, wire),
             None => self.common.fail(frame.done),
@@ -72,16 +92,39 @@ impl Engine {
     #[inline(always)]
     pub fn receive(&mut self, wire: &mut impl Wire, packet: &[u8]) -> Option<(PeerId, Label)> {
         debug_assert!(self.releasing.is_none());
-        let stats = self.common.stats;
-        let Some((header, kind, payload)) = self.check(packet) else {
-            stats.dropped.add(1);
-            return None;
-        };
+        let (header, payload) = self.check(packet)?;
         let name = ProcName { job: header.job.get(), rank: header.rank.get() };
-        let from = match self.ids.get(&name) {
-            Some(&from) => from,
-            None => self.meet(wire, name),
+        let from = match self.last_heard {
+            Some((last, from)) if last == name => from,
+            _ => self.identify(wire, name),
         };
+        if header.kind == Kind::Whole as u8
+            && let Some(label) = Label::from_wire(header.label.get())
+            && let Some(flow) = self.flows.get_mut(from)
+            && flow.arrivals.is_next(header)
+            && !flow.assembly.is_open()
+        {
+            flow.arrivals.advance(header);
+            flow.on_header(header, None, &mut self.common);
+            self.pressed |= flow.has_backlog();
+            list(&mut self.listed, from, flow);
+            self.common.stats.count_received(payload.len());
+            return Some((from, label));
+        }
+        self.receive_any(wire, from, header, payload)
+    }
+
+    /// Deals with any packet, and not only with a whole message that asks for nothing.
+    #[inline(never)]
+    fn receive_any(
+        &mut self,
+        wire: &mut impl Wire,
+        from: PeerId,
+        header: &Header,
+        payload: &[u8],
+    ) -> Option<(PeerId, Label)> {
+        let (stats, kind) = (self.common.stats, header.kind()?);
+        self.pressed = true;
         if kind == Kind::Bye {
             self.on_farewell(from, Seq(header.seq.get()));
             return None;
@@ -113,15 +156,21 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn check<'a>(&self, packet: &'a [u8]) -> Option<(&'a Header, Kind, &'a [u8])> {
-        let (header, payload) = Header::ref_from_prefix(packet).ok()?;
-        let ours = header.secret.get() == self.common.settings.secret;
-        ours.then_some((header, header.kind()?, payload))
+    fn check<'a>(&self, packet: &'a [u8]) -> Option<(&'a Header, &'a [u8])> {
+        let ours = Header::ref_from_prefix(packet).ok().filter(|(header, _)| {
+            header.secret.get() == self.common.settings.secret && header.kind().is_some()
+        });
+        if ours.is_none() {
+            self.common.stats.dropped.add(1);
+        }
+        ours
     }
 
-    #[cold]
-    fn meet(&mut self, wire: &mut impl Wire, name: ProcName) -> PeerId {
-        *self.ids.entry(name).or_insert(wire.identify(name))
+    #[inline(never)]
+    fn identify(&mut self, wire: &mut impl Wire, name: ProcName) -> PeerId {
+        let id = *self.ids.entry(name).or_insert_with(|| wire.identify(name));
+        self.last_heard = Some((name, id));
+        id
     }
 
     #[inline(always)]
@@ -169,6 +218,12 @@ impl Engine {
         !self.listed.is_empty()
     }
 
+    /// Whether a peer, or a queued frame, may be waiting for the next tick.
+    #[inline(always)]
+    pub fn is_pressed(&self) -> bool {
+        self.pressed
+    }
+
     /// When the next tick is needed, unless something is sent or received first.
     #[inline(always)]
     pub fn deadline(&self) -> Option<Micros> {
@@ -178,7 +233,7 @@ impl Engine {
     /// Sends the acknowledgements, retransmissions and queued packets whose time has come.
     #[inline(always)]
     pub fn tick(&mut self, wire: &mut impl Wire, now: Micros) {
-        self.common.now = now;
+        (self.common.now, self.pressed) = (now, false);
         if self.deadline().is_some_and(|at| at <= now) {
             self.serve(wire, now);
         }
@@ -201,7 +256,10 @@ impl Engine {
                     self.timers.set(at, peer);
                 }
                 Need::Timer(_) => {}
-                Need::Room => return list(&mut self.listed, peer, flow),
+                Need::Room => {
+                    self.pressed = true;
+                    return list(&mut self.listed, peer, flow);
+                }
                 Need::Rest => {
                     let resting = flow.rest();
                     self.retire(peer, Dormant::Resting(resting));
@@ -219,6 +277,16 @@ impl Engine {
     /// Whether `peer` has left a timeout unanswered.
     pub fn is_silent(&self, peer: PeerId) -> bool {
         self.flows.get(peer).is_some_and(Flow::is_silent)
+    }
+
+    /// Whether `peer` once had traffic, and now has none.
+    pub fn is_idle(&self, peer: PeerId) -> bool {
+        matches!(self.dormant.get(peer), Some(Dormant::Resting(_)))
+    }
+
+    /// Those peers, in the order of their ids.
+    pub fn idle_peers(&self) -> impl Iterator<Item = PeerId> {
+        self.dormant.iter().map(|(peer, _)| peer).filter(|&peer| self.is_idle(peer))
     }
 
     /// Gives up on `peer`: reports it, and fails its present and future frames.

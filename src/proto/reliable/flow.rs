@@ -8,11 +8,12 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::acks::Arrivals;
 use super::frames::{Assembly, Parts};
 use super::packet::{HEADER, Header, Kind, Seq, URGENT};
-use super::retransmit::{Flight, Pool};
+use super::pool::{Buffer, Pool};
+use super::retransmit::Flight;
 use super::timers::{self, Departures, LINGER, MAX_TIMEOUT, RoundTrip};
-use super::window::{self, Window};
+use super::window::{self, SHORT, Window};
 use super::{Event, MAX_WINDOW, Micros, Path, Settings, Wire};
-use crate::link::{Fault, Outgoing, PeerId, Token};
+use crate::link::{Fault, Outgoing, PeerId, Shape, Token};
 use crate::stats::Stats;
 
 /// The window of each peer while the pool's budget is spent.
@@ -163,26 +164,50 @@ impl Flow {
         self.silence > 0
     }
 
-    /// Sends all of a frame or none of it.
+    /// Whether packets wait for the window.
     #[inline(always)]
+    pub fn has_backlog(&self) -> bool {
+        !self.queue.is_empty() || self.flight.has_lost()
+    }
+
+    /// Sends a short message if nothing at all is in its way.
+    #[inline(always)]
+    pub fn try_send_short(
+        &mut self,
+        frame: Parts,
+        common: &mut Common,
+        wire: &mut impl Wire,
+    ) -> bool {
+        let (size, limit) = (frame.size(), self.window.size_for(SHORT));
+        let is_clear = size <= SHORT
+            && frame.shape == Shape::Message
+            && self.queue.is_empty()
+            && self.flight.len() < limit
+            && !common.pool.is_spent();
+        if !is_clear || !wire.has_room(1) {
+            return false;
+        }
+        let mut buffer = common.pool.take_short();
+        let (header, payload) = buffer.split_at_mut(HEADER);
+        header.copy_from_slice(self.data_header(Kind::Whole, frame, limit, common).as_bytes());
+        let (head, body) = payload[..size].split_at_mut(frame.head.len());
+        head.copy_from_slice(frame.head);
+        body.copy_from_slice(frame.body);
+        wire.transmit_alone(self.peer, &buffer[..HEADER + size]);
+        self.flight.push(Buffer::Short(buffer), HEADER + size, self.number);
+        common.stats.count_sent(size);
+        true
+    }
+
+    /// Sends all of a frame or none of it.
     pub fn try_send(&mut self, frame: Parts, common: &mut Common, wire: &mut impl Wire) -> bool {
         let packets = frame.packets(self.path.mtu.into());
         if !self.queue.is_empty() || !self.admits(packets, frame, common) || !wire.has_room(packets)
         {
             return false;
         }
-        if frame.is_whole(self.path.mtu.into()) {
-            let mut packet = common.pool.take();
-            packet.reserve(HEADER + frame.size());
-            packet.extend_from_slice(self.data_header(Kind::Whole, frame, common).as_bytes());
-            packet.extend_from_slice(frame.head);
-            packet.extend_from_slice(frame.body);
-            wire.transmit_alone(self.peer, &packet);
-            self.flight.push(packet, self.number);
-        } else {
-            let mut sent = None;
-            (0..packets).for_each(|_| self.send_next(frame, &mut sent, common, wire));
-        }
+        let mut sent = None;
+        (0..packets).for_each(|_| self.send_next(frame, &mut sent, common, wire));
         common.stats.count_sent(frame.size());
         true
     }
@@ -239,21 +264,23 @@ impl Flow {
         common: &mut Common,
         wire: &mut impl Wire,
     ) {
-        let mut packet = common.pool.take();
-        packet.extend_from_slice(&[0; HEADER]);
-        let kind = frame.cut(sent, self.path.mtu.into(), &mut packet);
-        packet[..HEADER].copy_from_slice(self.data_header(kind, frame, common).as_bytes());
-        wire.transmit(self.peer, &packet);
-        self.flight.push(packet, self.number);
+        let mtu = self.path.mtu.into();
+        let (len, limit) = (frame.next_len(*sent, mtu), self.limit(frame, common));
+        let mut buffer = common.pool.take(len);
+        let (header, payload) = buffer[..len].split_at_mut(HEADER);
+        let kind = frame.cut(sent, mtu, payload);
+        header.copy_from_slice(self.data_header(kind, frame, limit, common).as_bytes());
+        wire.transmit(self.peer, &buffer[..len]);
+        self.flight.push(buffer, len, self.number);
     }
 
     /// Numbers a new packet, which must then join the flight.
     #[inline(always)]
-    fn data_header(&mut self, kind: Kind, frame: Parts, common: &Common) -> Header {
+    fn data_header(&mut self, kind: Kind, frame: Parts, limit: usize, common: &Common) -> Header {
         let mut kind = kind as u8;
         // Two answers for each window keep it moving, and one of them may be lost.
         self.unasked = if self.flight.is_empty() { 1 } else { self.unasked + 1 };
-        if self.unasked > 1 && self.unasked >= self.limit(frame, common) / 2 {
+        if self.unasked > 1 && self.unasked >= limit / 2 {
             kind |= URGENT;
             self.unasked = 0;
         }
@@ -266,7 +293,8 @@ impl Flow {
     fn repeat(&mut self, common: &Common, wire: &mut impl Wire) {
         self.number += 1;
         let fresh = self.header(0, 0, Seq(0), common);
-        let packet = self.flight.repeat(self.number);
+        // The wire may not have read the original yet.
+        let packet = &mut self.flight.repeat(self.number).to_vec();
         let (header, _) = Header::mut_from_prefix(packet).expect("a kept packet has a header");
         *header =
             Header { kind: header.kind | URGENT, label: header.label, seq: header.seq, ..fresh };
@@ -333,10 +361,7 @@ impl Flow {
     #[inline(always)]
     pub fn serve(&mut self, common: &mut Common, wire: &mut impl Wire) -> Need {
         let now = common.now;
-        let mut had_room = true;
-        if !self.queue.is_empty() || self.flight.has_lost() {
-            had_room = self.pump(common, wire);
-        }
+        let had_room = !self.has_backlog() || self.pump(common, wire);
         let mut ack_time = self.arrivals.ack_time(now);
         if ack_time.is_some_and(|at| at <= now) {
             if !wire.has_room(1) {

@@ -76,9 +76,21 @@ impl<'a> Parts<'a> {
         (size_of::<Opening>() + self.size()).div_ceil(mtu - HEADER)
     }
 
-    /// Appends the payload that follows the first `sent` bytes of the body, and advances `sent`.
-    #[inline(always)]
-    pub(super) fn cut(&self, sent: &mut Option<usize>, mtu: usize, packet: &mut Vec<u8>) -> Kind {
+    /// The length of the packet that follows the first `sent` bytes of the body.
+    pub(super) fn next_len(&self, sent: Option<usize>, mtu: usize) -> usize {
+        mtu.min(match sent {
+            Some(sent) => HEADER + self.body.len() - sent,
+            None if self.is_whole(mtu) => HEADER + self.size(),
+            None => HEADER + size_of::<Opening>() + self.size(),
+        })
+    }
+
+    /// Fills the payload of that packet, and advances `sent`.
+    pub(super) fn cut(&self, sent: &mut Option<usize>, mtu: usize, mut payload: &mut [u8]) -> Kind {
+        let mut append = |bytes: &[u8]| {
+            let room = payload.split_off_mut(..bytes.len()).expect("the packet holds the head");
+            room.copy_from_slice(bytes);
+        };
         let kind = match (*sent, self.shape) {
             (Some(_), _) => Kind::More,
             _ if self.is_whole(mtu) => Kind::Whole,
@@ -87,14 +99,14 @@ impl<'a> Parts<'a> {
         };
         if matches!(kind, Kind::Long | Kind::Bulk) {
             let (body, head) = ((self.body.len() as u64).into(), self.head.len() as u8);
-            packet.extend_from_slice(Opening { body, head }.as_bytes());
+            append(Opening { body, head }.as_bytes());
         }
         if kind != Kind::More {
-            packet.extend_from_slice(self.head);
+            append(self.head);
         }
         let start = sent.unwrap_or(0);
-        let end = self.body.len().min(start + mtu - packet.len());
-        packet.extend_from_slice(&self.body[start..end]);
+        let end = start + payload.len();
+        payload.copy_from_slice(&self.body[start..end]);
         *sent = Some(end);
         kind
     }

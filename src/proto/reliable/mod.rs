@@ -9,13 +9,15 @@
 //!
 //! A driver repeats three steps: take every [`Engine::next_event`], give one packet to
 //! [`Engine::receive`], and after a batch of those call [`Engine::tick`]. Sending and receiving
-//! need no clock, since what they do is dated by the next tick.
+//! need no clock, since what they do is dated by the next tick, which can wait for a few more
+//! packets unless the engine [is pressed](Engine::is_pressed).
 
 mod acks;
 mod engine;
 mod flow;
 mod frames;
 mod packet;
+mod pool;
 mod retransmit;
 pub mod simulation;
 #[cfg(test)]
@@ -44,10 +46,13 @@ pub trait Wire {
     /// Whether `packets` more can be transmitted now.
     fn has_room(&mut self, packets: usize) -> bool;
 
-    /// Takes a copy of a packet, for which there is room. It may lose it.
+    /// Sends a packet, for which there is room. It may lose it.
+    ///
+    /// It takes a copy, unless the packet lies in a buffer that it [lent](Engine::lend): that stays
+    /// as it is until the peer has the packet, or is gone.
     fn transmit(&mut self, peer: PeerId, packet: &[u8]);
 
-    /// Like [`transmit`](Self::transmit), for a packet that no other is about to follow.
+    /// Like [`transmit`](Self::transmit), for a short packet that no other is about to follow.
     fn transmit_alone(&mut self, peer: PeerId, packet: &[u8]) {
         self.transmit(peer, packet);
     }

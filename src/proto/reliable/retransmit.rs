@@ -3,46 +3,10 @@
 use std::collections::VecDeque;
 
 use super::packet::Seq;
+use super::pool::{Buffer, Pool};
 
 /// A packet counts as lost once one that left this many transmissions later has arrived.
 const REORDERING: u64 = 3;
-/// The packets kept for all peers together, beyond a few for each.
-const BUDGET: usize = 4096;
-/// The buffers kept for reuse.
-const SPARE: usize = 512;
-
-/// Buffers for the copies of packets. They are not pinned, so silent peers starve nobody.
-#[derive(Default)]
-pub struct Pool {
-    spare: Vec<Vec<u8>>,
-    in_use: usize,
-}
-
-impl Pool {
-    #[inline(always)]
-    pub fn take(&mut self) -> Vec<u8> {
-        self.in_use += 1;
-        self.spare.pop().unwrap_or_default()
-    }
-
-    #[inline(always)]
-    fn give(&mut self, mut buffer: Vec<u8>) {
-        self.in_use -= 1;
-        if self.spare.len() < SPARE {
-            buffer.clear();
-            self.spare.push(buffer);
-        }
-    }
-
-    pub fn in_use(&self) -> usize {
-        self.in_use
-    }
-
-    #[inline(always)]
-    pub fn is_spent(&self) -> bool {
-        self.in_use >= BUDGET
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Fate {
@@ -54,7 +18,8 @@ enum Fate {
 
 #[derive(Debug)]
 struct Kept {
-    packet: Vec<u8>,
+    buffer: Buffer,
+    len: u16,
     /// The number of its last transmission.
     number: u64,
     fate: Fate,
@@ -107,8 +72,8 @@ impl Flight {
     }
 
     #[inline(always)]
-    pub fn push(&mut self, packet: Vec<u8>, number: u64) {
-        self.kept.push_back(Kept { packet, number, fate: Fate::Travelling });
+    pub fn push(&mut self, buffer: Buffer, len: usize, number: u64) {
+        self.kept.push_back(Kept { buffer, len: len as u16, number, fate: Fate::Travelling });
     }
 
     /// Frees the packets before `ack` and counts them. `None` if it is old, or was never sent.
@@ -120,8 +85,10 @@ impl Flight {
         }
         for _ in 0..count {
             let kept = self.kept.pop_front()?;
-            self.uncount(kept.fate);
-            pool.give(kept.packet);
+            if kept.fate != Fate::Travelling {
+                self.uncount(kept.fate);
+            }
+            pool.give(kept.buffer);
         }
         self.oldest = ack;
         Some(count)
@@ -148,11 +115,12 @@ impl Flight {
     }
 
     /// The first lost packet, or else the oldest, to go again as transmission `number`.
-    pub fn repeat(&mut self, number: u64) -> &mut [u8] {
+    pub fn repeat(&mut self, number: u64) -> &[u8] {
         let index = self.kept.iter().position(|kept| kept.fate == Fate::Lost).unwrap_or(0);
         self.set_fate(index, Fate::Travelling);
-        self.kept[index].number = number;
-        &mut self.kept[index].packet
+        let kept = &mut self.kept[index];
+        kept.number = number;
+        &kept.buffer[..kept.len.into()]
     }
 
     fn set_fate(&mut self, index: usize, fate: Fate) {
@@ -162,7 +130,7 @@ impl Flight {
         self.lost += usize::from(fate == Fate::Lost);
     }
 
-    #[inline(always)]
+    #[cold]
     fn uncount(&mut self, fate: Fate) {
         match fate {
             Fate::Travelling => {}

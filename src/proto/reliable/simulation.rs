@@ -161,7 +161,10 @@ impl<S: Sink + Default> Network<S> {
     }
 
     pub fn try_send(&mut self, from: usize, to: usize, frame: Parts) -> bool {
-        self.act(from, |engine, wire| engine.try_send(wire, PeerId(to as u32), frame))
+        let to = PeerId(to as u32);
+        self.act(from, |engine, wire| {
+            engine.try_send_short(wire, to, frame) || engine.try_send(wire, to, frame)
+        })
     }
 
     pub fn send(&mut self, from: usize, to: usize, frame: Outgoing) {

@@ -41,6 +41,9 @@ fn random_run(seed: u64) {
     };
     let size = 2 + random.below(3);
     let mut net = Net::new(size, seed, conditions);
+    for _ in 0..random.below(8) {
+        net.nodes[0].engine.lend(vec![0; conditions.mtu.into()].leak());
+    }
     let bytes = leak_span((0..100_000).map(|_| random.below(256) as u8).collect());
     let mut expected = vec![vec![Vec::new(); size]; size];
     let mut tokens = vec![Vec::new(); size];
@@ -200,6 +203,21 @@ fn a_receiver_stays_busy_although_its_queue_drops_most_first_bursts() {
     let (body, packets) = (leak_span(vec![0; 15 * 224]), 1000 * 16);
     (1..=1000).for_each(|from| net.send(from, 0, frame(Shape::Bulk, body, 0)));
     assert!(net.run_until(packets * 5 / 4, |net| net.nodes[0].sink.has(1000)));
+}
+
+#[test]
+fn only_a_packet_that_asks_for_nothing_lets_the_tick_wait() {
+    let (mut wire, sink) = (Fabric::new(1, Conditions::CLEAN), Recorder::default());
+    let [mut sender, mut receiver] = [0, 1].map(|rank| engine(rank, 16).0);
+    (0..8).for_each(|_| sender.send(&mut wire, PeerId(1), Outgoing::control(LABEL, b"ping")));
+    let presses = std::mem::take(&mut wire.sent).into_iter().map(|(_, packet)| {
+        feed(&mut receiver, &mut wire, &packet, &sink);
+        let pressed = receiver.is_pressed();
+        receiver.tick(&mut wire, 0);
+        pressed
+    });
+    // The first wakes the flow, and every half window asks for an acknowledgement.
+    assert_eq!(presses.collect::<Vec<_>>(), [true, false, false, true, false, false, false, true]);
 }
 
 #[test]

@@ -7,7 +7,8 @@
 pub const MAX_WINDOW: usize = u128::BITS as usize;
 const MIN_WINDOW: usize = 2;
 const FIRST_WINDOW: usize = 32;
-const SHORT: usize = 192;
+/// The most bytes in a short frame.
+pub const SHORT: usize = 192;
 
 /// What a receiver offers each of `senders`. Half of the queue is left for acknowledgements and
 /// for those who send little.
@@ -45,7 +46,10 @@ impl Window {
 
     #[inline(always)]
     pub fn on_offer(&mut self, offer: u8) {
-        self.offered = usize::from(offer).clamp(MIN_WINDOW, MAX_WINDOW);
+        if self.offered != offer.into() {
+            std::hint::cold_path();
+            self.offered = usize::from(offer).clamp(MIN_WINDOW, MAX_WINDOW);
+        }
     }
 
     /// Doubles with each window acknowledged, or after a loss grows by two packets.

@@ -1,0 +1,44 @@
+//! Which polls read the clock and tick.
+
+#![forbid(unsafe_code)]
+
+use crate::proto::reliable::{Engine, Micros};
+
+/// While ticks are this close, the program is spinning in MPI and will poll again at once.
+const SPINNING: Micros = 50;
+/// The idle polls from one tick to the next while spinning, and while no timer is set.
+const WHILE_SPINNING: usize = 8;
+const WHILE_TIMELESS: usize = 256;
+/// The packets that go to the program without a tick, if none of them presses the engine.
+const IN_A_ROW: usize = 8;
+
+#[derive(Default)]
+pub struct Pace {
+    last_tick: Micros,
+    /// The idle polls that may still pass, and the events since the last tick.
+    skips: usize,
+    events: usize,
+}
+
+impl Pace {
+    #[inline(always)]
+    pub fn is_due_when_idle(&mut self, engine: &Engine) -> bool {
+        engine.has_news() || self.skips.checked_sub(1).map(|left| self.skips = left).is_none()
+    }
+
+    /// The tick is best left to the wait for the next message, which it does not delay.
+    #[inline(always)]
+    pub fn is_due_after(&mut self, events: usize, engine: &Engine) -> bool {
+        self.events += events;
+        self.events >= IN_A_ROW || engine.is_pressed()
+    }
+
+    pub fn on_tick(&mut self, now: Micros, engine: &Engine) {
+        let polls = match engine.deadline() {
+            None => WHILE_TIMELESS,
+            Some(_) if now < self.last_tick + SPINNING => WHILE_SPINNING,
+            Some(_) => 1,
+        };
+        *self = Self { last_tick: now, skips: polls - 1, events: 0 };
+    }
+}

@@ -1,0 +1,113 @@
+//! The slow work of a port: its device's events, and whether its peers still exist.
+
+#![forbid(unsafe_code)]
+
+use std::sync::Arc;
+
+use super::probe::Prober;
+use super::record::Directory;
+use super::wire::Adapter;
+use crate::link::{self, PeerId};
+use crate::proto::reliable::{Engine, Micros};
+use crate::verbs::{Event, Port};
+
+/// How often all this is looked at.
+const PERIOD: Micros = 100_000;
+/// The time between routine probes, and what each rank of the job adds to it, so that a rank that
+/// all others know gets at most a thousand a second.
+const ROUTINE: Micros = 2_000_000;
+const ROUTINE_PER_RANK: Micros = 1000;
+
+pub struct Watch {
+    port: Arc<Port>,
+    directory: Directory,
+    prober: Prober,
+    /// `peer_timeout`, if set.
+    timeout: Option<Micros>,
+    /// When to [`look`](Self::look) next.
+    pub due: Micros,
+    /// When the next routine probe is due, and who had the last one.
+    routine_at: Option<Micros>,
+    last_called: Option<PeerId>,
+}
+
+impl Watch {
+    pub fn new(
+        port: Arc<Port>,
+        directory: Directory,
+        prober: Prober,
+        timeout: Option<Micros>,
+    ) -> Self {
+        Self { port, directory, prober, timeout, due: 0, routine_at: None, last_called: None }
+    }
+
+    #[cold]
+    pub fn look(&mut self, engine: &mut Engine, adapter: &mut Adapter, now: Micros) {
+        self.due = now + PERIOD;
+        self.at_port(engine, adapter);
+        self.at_silent_peers(engine);
+        self.at_an_idle_peer(engine, now);
+        let is_silent = |peer, routine| engine.is_silent(peer) || routine && engine.is_idle(peer);
+        for (peer, cause) in self.prober.advance(now, is_silent) {
+            engine.lose(peer, cause.into());
+        }
+    }
+
+    fn at_port(&self, engine: &mut Engine, adapter: &mut Adapter) {
+        adapter.queues.reap();
+        while let Some(event) = self.port.next_event() {
+            match event {
+                Event::QpFailed(_, cause) | Event::Fatal(cause) => adapter.queues.fail(cause),
+                Event::PortDown => self.directory.host.warn(&format!(
+                    "ofud: port {} is down, and its messages wait for it; check its cable and switch",
+                    self.port.name
+                )),
+                _ => {}
+            }
+        }
+        if let Some(cause) = adapter.failure() {
+            engine.lose_all(&cause);
+        }
+    }
+
+    fn at_silent_peers(&mut self, engine: &mut Engine) {
+        while let Some((peer, silence)) = engine.next_silent() {
+            if !engine.is_silent(peer) {
+                continue;
+            }
+            self.suspect(peer, false);
+            if let Some(timeout) = self.timeout.filter(|&timeout| silence >= timeout) {
+                let cause = format!(
+                    "it has not answered {} for {} s; check that rank and the fabric, or if it was \
+                     only computing raise btl_ofud_peer_timeout",
+                    self.port.name,
+                    timeout / 1_000_000
+                );
+                engine.lose(peer, cause);
+            }
+        }
+    }
+
+    /// A peer that owes no answer may still be the one that the program is waiting for. Ranks of
+    /// other jobs are left alone: they may end at any time, and a farewell can be lost.
+    fn at_an_idle_peer(&mut self, engine: &Engine, now: Micros) {
+        let host = self.directory.host;
+        let pause = ROUTINE + ROUTINE_PER_RANK * host.job_size() as Micros;
+        let phase = || Micros::from_le_bytes(link::random()) % pause;
+        if now < *self.routine_at.get_or_insert_with(|| now + phase()) {
+            return;
+        }
+        self.routine_at = Some(now + pause);
+        let next = engine.idle_peers().skip_while(|&peer| Some(peer) <= self.last_called);
+        self.last_called =
+            next.chain(engine.idle_peers()).find(|&peer| host.name(peer).job == host.me().job);
+        if let Some(peer) = self.last_called {
+            self.suspect(peer, true);
+        }
+    }
+
+    fn suspect(&mut self, peer: PeerId, routine: bool) {
+        let door = || self.directory.partner(peer).ok().map(|entry| entry.door);
+        self.prober.suspect(peer, routine, door);
+    }
+}
