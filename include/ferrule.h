@@ -107,6 +107,10 @@ typedef struct FerruleShim {
    */
   void (*dump_matching)(void);
   /*
+   Whether `MPI_Finalize` would hold every other rank of the job until this one calls it.
+   */
+  bool (*holds_back_job)(void);
+  /*
    Ends every rank of the job.
    */
   void (*end_job)(void);

@@ -11,6 +11,8 @@
 #include "ompi/communicator/communicator.h"
 #include "ompi/mca/pml/base/base.h"
 #include "ompi/proc/proc.h"
+#include "ompi/runtime/mpiruntime.h"
+#include "ompi/runtime/params.h"
 #include "opal/mca/base/mca_base_pvar.h"
 #include "opal/mca/memory/base/base.h"
 #include "opal/mca/patcher/patcher.h"
@@ -203,6 +205,12 @@ static void dump_matching(void)
         mca_pml.pml_dump(MPI_COMM_WORLD, 0);
 }
 
+/* A session ends without a fence. */
+static bool holds_back_job(void)
+{
+    return ompi_mpi_state == OMPI_MPI_STATE_INIT_COMPLETED && !ompi_async_mpi_finalize;
+}
+
 static void end_job(void)
 {
     ompi_rte_abort(1, NULL);
@@ -230,6 +238,7 @@ const FerruleShim *shim_services(void)
         .set_bit = set_bit,
         .watch_memory = watch_memory,
         .dump_matching = dump_matching,
+        .holds_back_job = holds_back_job,
         .end_job = end_job,
     };
     uint64_t stamp = 0;

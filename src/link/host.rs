@@ -42,6 +42,11 @@ pub trait Host: Source + Sync {
     /// The ranks of this job.
     fn job_size(&self) -> usize;
 
+    /// Whether no rank of this job can have closed in good order yet, as it would wait for this one.
+    fn holds_back_job(&self) -> bool {
+        false
+    }
+
     /// Publishes a record. It reaches peers only if called from [`Open::open`](super::Open::open).
     fn publish(&self, key: &str, record: &[u8]);
 

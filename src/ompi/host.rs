@@ -131,6 +131,10 @@ impl Host for OmpiHost {
         (shim().process)().job_size as usize
     }
 
+    fn holds_back_job(&self) -> bool {
+        (shim().holds_back_job)()
+    }
+
     fn publish(&self, key: &str, record: &[u8]) {
         let (version, architecture) = record_prefix();
         let record = [&version[..], &architecture, record].concat();

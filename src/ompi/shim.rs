@@ -74,6 +74,8 @@ pub struct Shim {
     pub watch_memory: extern "C" fn(watcher: extern "C" fn(start: usize, size: usize)) -> bool,
     /// Has pml/ob1 print the unmatched receives and messages of `MPI_COMM_WORLD`, if that is safe.
     pub dump_matching: extern "C" fn(),
+    /// Whether `MPI_Finalize` would hold every other rank of the job until this one calls it.
+    pub holds_back_job: extern "C" fn() -> bool,
     /// Ends every rank of the job.
     pub end_job: extern "C" fn(),
 }

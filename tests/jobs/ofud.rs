@@ -42,6 +42,11 @@ fn computes(seconds: u64) -> Job {
     counted(job.prints("done"), "retransmissions", 1..seconds * 3 / 2 + 100)
 }
 
+fn keeps_waiting(seconds: u32) -> Job {
+    let job = silence(cabled(), &["waits", &seconds.to_string()]).limit(300 + 2 * seconds);
+    counted(job.prints("done"), "retransmissions", 0..100)
+}
+
 /// The shell outlives rank 1, so that the launcher does not end the job by itself.
 fn dies(mode: &str) -> Job {
     let job = cabled().in_each_rank(r#"[ "$RANK" = 0 ] || { "$@" || sleep 600; }"#);
@@ -108,6 +113,7 @@ pub fn trials() -> Vec<Trial> {
         .says("raise btl_ofud_peer_timeout");
     let starved = memlock(one_port(), 4096).program("conformance").fails_with("raise `ulimit -l`");
     let no_fence = loses_its_last_message().mca("async_mpi_finalize", 1);
+    let leaves = silence(cabled().mca("async_mpi_finalize", 1), &["leaves", "8"]).links(&[]);
     let paused = r#""$@" & job=$!
         while sleep "$((RANDOM % 20))"; kill -0 $job 2>/dev/null; do
             rank=$(cat pid-$((RANDOM % 3))) && kill -STOP "$rank" && sleep "$((RANDOM % 8))" &&
@@ -126,12 +132,17 @@ pub fn trials() -> Vec<Trial> {
         .job("ofud::the_last_message_survives_its_loss", loses_its_last_message())
         .job("ofud::a_computing_rank_is_not_lost_or_flooded", computes(6))
         .job("ofud::a_dead_receiver_is_named", dies("receiver-dies"))
+        .job("ofud::a_dead_rank_that_never_sent_is_named", dies("stranger-dies"))
+        .job("ofud::a_computing_sender_is_waited_for", keeps_waiting(4))
         .job("ofud::a_timeout_can_be_asked_for", timed_out)
         .job("ofud::an_old_job_script_runs_under_8_mib", old_job_script())
         .job("soak::ofud::too_little_locked_memory_is_explained", starved)
         .job("soak::ofud::the_last_message_survives_with_no_fence", no_fence)
         .job("soak::ofud::a_dead_sender_is_named", dies("sender-dies"))
+        .job("soak::ofud::a_dead_idle_peer_is_named", dies("idler-dies"))
+        .job("soak::ofud::a_rank_that_finishes_first_is_not_lost", leaves.prints("done"))
         .job("soak::ofud::a_rank_computes_for_minutes", computes(200))
+        .job("soak::ofud::a_sender_computes_for_minutes", keeps_waiting(70))
         .job("soak::ofud::netpipe", netpipe(lossy("loss 1%"), 1 << 20))
         .job("soak::ofud::random_traffic_with_loss_and_pauses", random.limit(1200));
     for ompi in OpenMpi::BOTH {

@@ -3,6 +3,11 @@
  *   computes SECONDS   rank 1 stays out of MPI while rank 0 sends to it
  *   receiver-dies      rank 1 is killed while a long message is on its way to it
  *   sender-dies        rank 1 is killed while it is sending one
+ *   idler-dies         rank 1 is killed with nothing on its way, while rank 0 waits for a message
+ *   stranger-dies      rank 1 is killed before any packet has passed, while rank 0 waits likewise
+ *   waits SECONDS      rank 1 stays out of MPI, before its first packet and after it, while rank 0
+ *                      waits for its messages; nothing else on the host may use TCP
+ *   leaves SECONDS     rank 1 finalizes at once, while rank 0 stays in MPI
  *   last CUT MEND      rank 0 sends its last message between these two shell commands */
 #include <mpi.h>
 #include <signal.h>
@@ -20,6 +25,13 @@ static void require(int condition, const char *what)
         fprintf(stderr, "silence: %s\n", what);
         MPI_Abort(MPI_COMM_WORLD, 1);
     }
+}
+
+static void stay_in_mpi(double seconds)
+{
+    int found;
+    for (double end = MPI_Wtime() + seconds; MPI_Wtime() < end;)
+        MPI_Iprobe(1 - rank, 0, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);
 }
 
 static void transfer(int count)
@@ -61,11 +73,51 @@ static void die_in_transfer(int sender)
     require(0, "the transfer ended before the rank died");
 }
 
+/* Rank 1 stays in MPI for long enough to acknowledge everything. */
+static void die_when_idle(void)
+{
+    if (rank == 0)
+        MPI_Recv(NULL, 0, MPI_CHAR, 1, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    stay_in_mpi(1);
+    raise(SIGKILL);
+}
+
+/* The TCP connections that this host has begun. */
+static long connections(void)
+{
+    char line[1024];
+    long count = -1;
+    FILE *file = fopen("/proc/net/snmp", "r");
+    while (file && fgets(line, sizeof line, file))
+        sscanf(line, "Tcp: %*d %*d %*d %*d %ld", &count);
+    require(count >= 0 && !fclose(file), "cannot count connections");
+    return count;
+}
+
+static void keep_waiting(int seconds)
+{
+    long before = connections();
+    double start = MPI_Wtime();
+    for (int i = 0; i < 2; i++) {
+        if (rank == 0) {
+            MPI_Recv(NULL, 0, MPI_CHAR, 1, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        } else {
+            sleep(seconds);
+            MPI_Send(NULL, 0, MPI_CHAR, 0, 0, MPI_COMM_WORLD);
+        }
+    }
+    long probes = connections() - before;
+    require(probes > 0, "nobody probed");
+    require(probes < MPI_Wtime() - start + 2, "there was more than a probe a second");
+}
+
 int main(int argc, char **argv)
 {
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    MPI_Barrier(MPI_COMM_WORLD);
+    require(argc > 1, "bad arguments");
+    if (strcmp(argv[1], "stranger-dies") && strcmp(argv[1], "waits") && strcmp(argv[1], "leaves"))
+        MPI_Barrier(MPI_COMM_WORLD);
     if (argc == 3 && !strcmp(argv[1], "computes")) {
         if (rank == 1)
             sleep(atoi(argv[2]));
@@ -74,6 +126,12 @@ int main(int argc, char **argv)
         require(rank == 1 || !system(argv[2]), "cannot cut the link");
         transfer(1);
         require(rank == 1 || !system(argv[3]), "cannot mend the link");
+    } else if (argc == 3 && !strcmp(argv[1], "waits")) {
+        keep_waiting(atoi(argv[2]));
+    } else if (argc == 3 && !strcmp(argv[1], "leaves")) {
+        stay_in_mpi(rank == 0 ? atoi(argv[2]) : 0);
+    } else if (!strcmp(argv[1], "idler-dies") || !strcmp(argv[1], "stranger-dies")) {
+        die_when_idle();
     } else {
         require(argc == 2 && strstr(argv[1], "-dies"), "bad arguments");
         die_in_transfer(!strcmp(argv[1], "sender-dies"));

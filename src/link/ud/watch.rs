@@ -7,14 +7,14 @@ use std::sync::Arc;
 use super::probe::Prober;
 use super::record::Directory;
 use super::wire::Adapter;
-use crate::link::{self, PeerId};
+use crate::link::{self, PeerId, ProcName};
 use crate::proto::reliable::{Engine, Micros};
 use crate::verbs::{Event, Port};
 
 /// How often all this is looked at.
 const PERIOD: Micros = 100_000;
 /// The time between routine probes, and what each rank of the job adds to it, so that a rank that
-/// all others know gets at most a thousand a second.
+/// all others know gets about a thousand a second at most.
 const ROUTINE: Micros = 2_000_000;
 const ROUTINE_PER_RANK: Micros = 1000;
 
@@ -46,8 +46,14 @@ impl Watch {
         self.due = now + PERIOD;
         self.at_port(engine, adapter);
         self.at_silent_peers(engine);
-        self.at_an_idle_peer(engine, now);
-        let is_silent = |peer, routine| engine.is_silent(peer) || routine && engine.is_idle(peer);
+        // Otherwise a closed door may only mean that a rank has finished, and its farewell was lost.
+        let all_must_live = self.directory.host.holds_back_job();
+        if all_must_live {
+            self.at_quiet_peers(engine, now);
+        }
+        let is_silent = |peer, routine| {
+            engine.is_silent(peer) || routine && all_must_live && engine.is_quiet(peer)
+        };
         for (peer, cause) in self.prober.advance(now, is_silent) {
             engine.lose(peer, cause.into());
         }
@@ -88,21 +94,26 @@ impl Watch {
         }
     }
 
-    /// A peer that owes no answer may still be the one that the program is waiting for. Ranks of
-    /// other jobs are left alone: they may end at any time, and a farewell can be lost.
-    fn at_an_idle_peer(&mut self, engine: &Engine, now: Micros) {
+    /// A peer that owes no answer may still be the one that the program is waiting for. Each rank
+    /// watches the next of its job, so that even one that never sent a packet is missed, and takes
+    /// the idle peers in turn, in case their own watchers are computing.
+    fn at_quiet_peers(&mut self, engine: &Engine, now: Micros) {
         let host = self.directory.host;
-        let pause = ROUTINE + ROUTINE_PER_RANK * host.job_size() as Micros;
+        let (me, ranks) = (host.me(), host.job_size());
+        let pause = ROUTINE + ROUTINE_PER_RANK * ranks as Micros;
         let phase = || Micros::from_le_bytes(link::random()) % pause;
         if now < *self.routine_at.get_or_insert_with(|| now + phase()) {
             return;
         }
         self.routine_at = Some(now + pause);
-        let next = engine.idle_peers().skip_while(|&peer| Some(peer) <= self.last_called);
+        let later = engine.idle_peers().skip_while(|&peer| Some(peer) <= self.last_called);
         self.last_called =
-            next.chain(engine.idle_peers()).find(|&peer| host.name(peer).job == host.me().job);
-        if let Some(peer) = self.last_called {
-            self.suspect(peer, true);
+            later.chain(engine.idle_peers()).find(|&peer| host.name(peer).job == me.job);
+        let next = host.peer(ProcName { rank: (me.rank + 1) % ranks as u32, ..me });
+        for peer in self.last_called.into_iter().chain([next]) {
+            if engine.is_quiet(peer) {
+                self.suspect(peer, true);
+            }
         }
     }
 

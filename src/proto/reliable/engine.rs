@@ -279,14 +279,14 @@ impl Engine {
         self.flows.get(peer).is_some_and(Flow::is_silent)
     }
 
-    /// Whether `peer` once had traffic, and now has none.
-    pub fn is_idle(&self, peer: PeerId) -> bool {
-        matches!(self.dormant.get(peer), Some(Dormant::Resting(_)))
+    /// Whether `peer` has no traffic now, and is not gone.
+    pub fn is_quiet(&self, peer: PeerId) -> bool {
+        self.flows.get(peer).is_none() && !matches!(self.dormant.get(peer), Some(Dormant::Gone))
     }
 
-    /// Those peers, in the order of their ids.
+    /// The quiet peers that once had traffic, in the order of their ids.
     pub fn idle_peers(&self) -> impl Iterator<Item = PeerId> {
-        self.dormant.iter().map(|(peer, _)| peer).filter(|&peer| self.is_idle(peer))
+        self.dormant.iter().map(|(peer, _)| peer).filter(|&peer| self.is_quiet(peer))
     }
 
     /// Gives up on `peer`: reports it, and fails its present and future frames.
