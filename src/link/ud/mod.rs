@@ -106,7 +106,7 @@ impl Link for Ud {
 
     #[inline(always)]
     fn try_send_in_line(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool {
-        self.state.unshared().is_some_and(|mut state| {
+        self.state.try_lock().is_some_and(|mut state| {
             let State { engine, adapter, .. } = &mut *state;
             engine.try_send_short(adapter, peer, Parts { label, shape: Shape::Message, head, body })
         })
