@@ -1,48 +1,62 @@
-//! Shares out the units of a get between the two processes that can copy them.
+//! Shares out the units of a put or get between the two processes that can copy them.
 //!
-//! The data's owner takes units from the front, and the getter from the back. The owner touches
-//! its memory only for a unit that it took, so once the getter has every unit, it is free.
-//! The word carries no data, which travels through a ring or the kernel, so it needs no ordering.
+//! The target takes units from the front, and the origin from the back. The target touches its
+//! memory only for a unit that it took, so once the origin has every unit, that memory is free.
+//! Taking needs no ordering, because the data travels through a ring or the kernel.
 
 #![forbid(unsafe_code)]
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
 
 use super::memory::Shared;
 
+pub const SIZE: usize = 16;
+/// The low bits of the serial, and the units that nobody has taken.
+const LEFT_AT: usize = 0;
+/// The whole serial, and how many units of a put the target has written.
+const WRITTEN_AT: usize = 8;
+
 const FIELD: u32 = 20;
 pub const MOST_UNITS: usize = (1 << FIELD) - 1;
-/// A word is reused only by a get with another serial, which leaves a stale request nothing.
-pub const SERIALS: u32 = 1 << (64 - 2 * FIELD);
+/// A claim is reused only with another serial, which leaves a stale piece nothing to take.
+pub const SERIALS: u64 = 1 << (64 - FIELD);
 
-/// One get's use of a word, which holds its serial and the units that nobody has taken.
+/// One transfer's use of [`SIZE`] bytes in its origin's segment.
 #[derive(Clone, Copy)]
 pub struct Claim {
-    word: Shared,
-    serial: u32,
+    memory: Shared,
+    serial: u64,
 }
 
 impl Claim {
-    pub fn new(word: Shared, serial: u32) -> Self {
-        Self { word, serial }
+    pub fn new(memory: Shared, serial: u64) -> Self {
+        Self { memory, serial }
     }
 
     fn encode(self, left: Range<usize>) -> u64 {
-        (u64::from(self.serial) << FIELD | left.start as u64) << FIELD | left.end as u64
+        (self.serial << FIELD | left.start as u64) << FIELD | left.end as u64
     }
 
     fn decode(self, word: u64) -> Option<Range<usize>> {
         let left = (word >> FIELD) as usize & MOST_UNITS..word as usize & MOST_UNITS;
-        (word >> (2 * FIELD) == u64::from(self.serial) && !left.is_empty()).then_some(left)
+        (word == self.encode(left.clone()) && !left.is_empty()).then_some(left)
+    }
+
+    fn tally(self, order: Ordering) -> Option<usize> {
+        let word = self.memory.load(WRITTEN_AT, order);
+        (word >> FIELD == self.serial).then_some(word as usize & MOST_UNITS)
     }
 
     pub fn offer(self, units: usize) {
-        self.word.store(0, self.encode(0..units), Relaxed);
+        self.memory.store(WRITTEN_AT, self.serial << FIELD, Relaxed);
+        self.memory.store(LEFT_AT, self.encode(0..units), Relaxed);
     }
 
-    pub fn is_exhausted(self) -> bool {
-        self.decode(self.word.load(0, Relaxed)).is_none()
+    /// The units that nobody has taken, if any.
+    pub fn left(self) -> Option<Range<usize>> {
+        self.tally(Relaxed)?;
+        self.decode(self.memory.load(LEFT_AT, Relaxed))
     }
 
     pub fn take_first(self) -> Option<usize> {
@@ -54,13 +68,23 @@ impl Claim {
         self.shrink(|left| left.start..split(left)).map(|before| split(&before)..before.end)
     }
 
+    /// Says that the target has written `unit`, which it took, and all before it.
+    pub fn confirm(self, unit: usize) {
+        // Pairs with the Acquire in `confirmed`.
+        self.memory.store(WRITTEN_AT, self.serial << FIELD | (unit as u64 + 1), Release);
+    }
+
+    pub fn confirmed(self) -> usize {
+        self.tally(Acquire).unwrap_or(0)
+    }
+
     fn shrink(self, rest: impl Fn(&Range<usize>) -> Range<usize>) -> Option<Range<usize>> {
-        let mut word = self.word.load(0, Relaxed);
+        let mut left = self.left()?;
         loop {
-            let left = self.decode(word)?;
-            match self.word.compare_exchange(0, word, self.encode(rest(&left)), Relaxed) {
+            let (old, new) = (self.encode(left.clone()), self.encode(rest(&left)));
+            match self.memory.compare_exchange(LEFT_AT, old, new, Relaxed) {
                 Ok(_) => return Some(left),
-                Err(now) => word = now,
+                Err(now) => left = self.decode(now)?,
             }
         }
     }

@@ -93,8 +93,8 @@ impl Direct {
 /// Memory of this process that a peer asked for.
 ///
 /// # Safety
-/// The peer may read this process directly, names a range that it was given for a get, and has
-/// not finished that get.
+/// The peer may reach this process directly, names a range that it was given for a put or get, and
+/// has not finished that.
 pub unsafe fn own_memory(address: u64, len: usize) -> Span {
     // SAFETY: the caller's promise.
     unsafe { Span::new(std::ptr::with_exposed_provenance_mut(address as usize), len) }

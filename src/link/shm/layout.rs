@@ -6,14 +6,14 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::claim::Claim;
+use super::claim::{self, Claim};
 use super::inbox::Inbox;
 use super::memory::Shared;
 use super::piece::LINE;
 use super::ring::Dimensions;
 
 pub const MOST_RINGS: usize = 64;
-/// Gets that a rank can share with their peers at a time.
+/// Puts and gets that a rank can share with their targets at a time.
 pub const CLAIMS: usize = 128;
 
 const VISITORS_AT: usize = 0;
@@ -24,7 +24,7 @@ const TAKEN_AT: usize = 2 * LINE;
 /// Says which process owns the segment, while it runs.
 const OWNER_AT: usize = 3 * LINE;
 const CLAIMS_AT: usize = 4 * LINE;
-const INBOX_AT: usize = CLAIMS_AT + 8 * CLAIMS;
+const INBOX_AT: usize = CLAIMS_AT + claim::SIZE * CLAIMS;
 
 /// A segment's sizes, which its owner chooses and publishes.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -80,8 +80,8 @@ impl View {
         self.memory.part(self.geometry.ring_at(ring), self.geometry.ring().size())
     }
 
-    pub fn claim(self, index: usize, serial: u32) -> Option<Claim> {
-        (index < CLAIMS).then(|| Claim::new(self.memory.part(CLAIMS_AT + 8 * index, 8), serial))
+    pub fn claim(self, index: usize, serial: u64) -> Claim {
+        Claim::new(self.memory.part(CLAIMS_AT + claim::SIZE * index, claim::SIZE), serial)
     }
 
     /// Counts one more rank that has mapped the segment, and returns how many have.

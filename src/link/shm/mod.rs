@@ -7,6 +7,7 @@
 mod claim;
 mod config;
 mod direct;
+mod errand;
 mod fabric;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -14,8 +15,8 @@ mod inbox;
 mod layout;
 mod memory;
 mod outlet;
+mod pending;
 mod piece;
-mod pull;
 mod receive;
 mod ring;
 mod segment;

@@ -31,6 +31,8 @@ pub enum Kind {
     Pull,
     /// Part of a get.
     Pulled,
+    /// Part of a put.
+    Pushed,
 }
 
 /// A piece's kind, label and lengths. The low 16 bits are left to the ring.

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::errand::Part;
 use super::inbox::{Inbox, Letter};
 use super::layout::View;
 use super::memory::Shared;
@@ -243,6 +244,9 @@ impl Receiver {
         } else if header.is(Kind::Pulled) {
             let part = FromBytes::read_from_bytes(prefix).unwrap_or_else(|_| damaged());
             return fabric.pulled(place, part, body, sink);
+        } else if header.is(Kind::Pushed) {
+            let part = Part::read_from_bytes(prefix).unwrap_or_else(|_| damaged());
+            return part.store(fabric.neighbours[place].view, body);
         } else {
             damaged()
         };

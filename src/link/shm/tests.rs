@@ -36,10 +36,20 @@ impl Rank {
 
     fn get(&self, from: u32, source: Span) -> Span {
         let local = leak_span(vec![0; source.len()]);
-        let remote = Remote { address: source.address(), key: 0, pinned: None };
-        let get = Transfer { action: Action::Get, local, local_pin: None, remote, done: TOKEN };
-        self.link.transfer(PeerId(from), get).expect("a process may read itself");
+        self.transfer(Action::Get, from, local, source);
         local
+    }
+
+    fn put(&self, to: u32, source: Span) -> Span {
+        let target = leak_span(vec![0; source.len()]);
+        self.transfer(Action::Put, to, source, target);
+        target
+    }
+
+    fn transfer(&self, action: Action, peer: u32, local: Span, target: Span) {
+        let remote = Remote { address: target.address(), key: 0, pinned: None };
+        let transfer = Transfer { action, local, local_pin: None, remote, done: TOKEN };
+        self.link.transfer(PeerId(peer), transfer).expect("a process may reach itself");
     }
 }
 
@@ -152,23 +162,50 @@ fn a_sleeping_receiver_holds_up_only_its_own_mail() {
 }
 
 #[test]
-fn a_get_finishes_whether_or_not_the_owner_helps() {
-    for owner_polls in [0, 1, usize::MAX] {
-        let ranks = job(2, &[]);
-        let source = leak_span(pattern(1, (3 << 20) + 5));
-        let copy = ranks[0].get(1, source);
-        let mut turns = 0..owner_polls;
-        while ranks[0].sink.done.borrow().is_empty() {
-            turns.next().map(|_| ranks[1].poll());
-            ranks[0].poll();
+fn a_transfer_finishes_whether_or_not_its_target_helps() {
+    let cases = [0, 1, usize::MAX].map(|polls| [(polls, 5), (polls, (3 << 20) + 5)]).concat();
+    for start in [Rank::get, Rank::put] {
+        for &(target_polls, len) in &cases {
+            let ranks = job(2, &[]);
+            let source = leak_span(pattern(1, len));
+            let copy = start(&ranks[0], 1, source);
+            let mut turns = 0..target_polls;
+            while ranks[0].sink.done.borrow().is_empty() {
+                turns.next().map(|_| ranks[1].poll());
+                ranks[0].poll();
+            }
+            assert!(copy.bytes() == source.bytes());
+            // Pieces that outlive their transfer find nothing left to do.
+            source.write(&vec![0; len]);
+            copy.write(&pattern(2, len));
+            while ranks.iter().map(Rank::poll).sum::<usize>() > 0 {}
+            assert!(copy.bytes() == pattern(2, len));
+            assert_eq!(*ranks[0].sink.done.borrow(), [(TOKEN, Ok(()))]);
         }
-        assert!(copy.bytes() == source.bytes());
-        // A request that outlives its get finds nothing left to do.
-        source.write(&vec![0; source.len()]);
-        while ranks.iter().map(Rank::poll).sum::<usize>() > 0 {}
-        assert!(copy.bytes() == pattern(1, source.len()));
-        assert_eq!(*ranks[0].sink.done.borrow(), [(TOKEN, Ok(()))]);
     }
+}
+
+#[test]
+fn a_target_that_polls_writes_a_put_itself() {
+    let ranks = job(2, &[]);
+    let target = ranks[0].put(1, leak_span(pattern(3, 100_000)));
+    assert!(target.bytes() == vec![0; 100_000]);
+    while ranks[1].poll() > 0 {}
+    assert!(target.bytes() == pattern(3, 100_000));
+}
+
+#[test]
+fn more_puts_than_claims_all_arrive() {
+    let ranks = job(2, TINY);
+    let put = |serial| {
+        (serial % 150 == 149).then(|| ranks[1].poll());
+        ranks[0].put(1, leak_span(pattern(serial, serial * 7)))
+    };
+    let targets: Vec<Span> = (0..500).map(put).collect();
+    while ranks[0].sink.done.borrow().len() < targets.len() {
+        ranks.iter().for_each(|rank| _ = rank.poll());
+    }
+    assert!((0..).zip(targets).all(|(serial, it)| it.bytes() == pattern(serial, serial * 7)));
 }
 
 #[test]

@@ -1,22 +1,24 @@
-//! The link once it has met the ranks of its host: sending, transfers and the work of a poll.
+//! The link once it has met the ranks of its host: sending, and the work of a poll.
 
 #![forbid(unsafe_code)]
 
+mod transfers;
+
 use std::collections::VecDeque;
 use std::fmt::Write;
-use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use super::STATS;
-use super::direct::{Direct, Way};
+use super::direct::Direct;
+use super::errand::Errand;
 use super::layout::View;
 use super::outlet::{Frame, Outlet};
+use super::pending::{Finished, Pending};
 use super::piece::{INLINE, Kind, Piece};
-use super::pull::{Errand, Gets, Part, Request};
 use super::receive::Receiver;
 use super::watch::Watch;
-use crate::link::{Action, Fault, Host, Outgoing, PeerId, Shape, Sink, Token, Transfer};
+use crate::link::{Fault, Host, Outgoing, PeerId, Shape, Sink};
 use crate::sync::Lock;
 
 /// A rank that shares memory with this one, or this one itself.
@@ -32,12 +34,12 @@ pub struct Fabric {
     senders: Lock<Senders>,
     /// Whether `senders` has work for a poll. It changes only under that lock.
     busy: AtomicBool,
-    /// Whether `gets` has any. It changes only under that lock.
-    getting: AtomicBool,
+    /// Whether `pending` has any. It changes only under that lock.
+    transferring: AtomicBool,
     receiver: Receiver,
     /// Taken before `senders` where both are needed.
-    gets: Lock<Gets>,
-    /// Taken before `senders`.
+    pending: Lock<Pending>,
+    /// Taken before the other two.
     watch: Lock<Watch>,
     /// In the same order on every rank.
     pub neighbours: Box<[Neighbour]>,
@@ -48,14 +50,14 @@ struct Senders {
     lanes: Box<[Lane]>,
     /// The places with queued frames or errands.
     backlog: Vec<usize>,
-    finished: VecDeque<(Token, Result<(), Fault>)>,
+    finished: VecDeque<Finished>,
 }
 
 struct Lane {
     outlet: Outlet,
     errands: VecDeque<Errand>,
     in_backlog: bool,
-    /// The peer left a get to this rank, and has not been seen inside MPI since.
+    /// The peer left a transfer to this rank, and has not been seen inside MPI since.
     absent: bool,
     /// The peer's process has ended, and the sink has been told.
     lost: bool,
@@ -72,7 +74,7 @@ impl Senders {
     fn serve(&mut self, place: usize) -> usize {
         let lane = &mut self.lanes[place];
         let mut pieces = lane.outlet.flush(|token| self.finished.push_back((token, Ok(()))));
-        while let Some(errand) = lane.errands.front() {
+        while let Some(errand) = lane.errands.front_mut() {
             let (sent, over) = errand.run(&mut lane.outlet);
             pieces += sent;
             if !over {
@@ -109,9 +111,9 @@ impl Fabric {
             places,
             senders: Lock::new(Senders { lanes, backlog: Vec::new(), finished: VecDeque::new() }),
             busy: AtomicBool::new(false),
-            getting: AtomicBool::new(false),
+            transferring: AtomicBool::new(false),
             receiver: Receiver::new(neighbours[me].view, ranks),
-            gets: Lock::new(Gets::new(neighbours[me].view, ranks)),
+            pending: Lock::new(Pending::new(neighbours[me].view, ranks)),
             watch: Lock::new(Watch::new()),
             neighbours,
             me,
@@ -171,44 +173,6 @@ impl Fabric {
         self.busy.store(senders.has_work(), Relaxed);
     }
 
-    pub fn transfer(&self, place: usize, transfer: Transfer) -> Result<(), Transfer> {
-        let Transfer { action, local, remote, done, .. } = transfer;
-        let direct = &self.neighbours[place].direct;
-        let way = match action {
-            Action::Get if direct.is_allowed() => Way::Read,
-            Action::Put if direct.is_allowed() => Way::Write,
-            _ => return Err(transfer),
-        };
-        let shared = way == Way::Read && place != self.me && self.ask_for_help(place, transfer);
-        let outcome = match (!shared).then(|| direct.copy(way, local, remote.address)) {
-            None => None,
-            Some(Ok(())) => Some(Ok(())),
-            Some(Err(error)) if is_bad_buffer(&error) => Some(Err(Fault::BadBuffer)),
-            Some(Err(_)) => return Err(transfer),
-        };
-        let mut senders = self.senders.lock();
-        STATS.transfers.add(1);
-        STATS.bytes_transferred.add(local.len());
-        if let Some(outcome) = outcome {
-            STATS.single_copies.add(1);
-            senders.finished.push_back((done, outcome));
-            self.busy.store(true, Relaxed);
-        }
-        Ok(())
-    }
-
-    fn ask_for_help(&self, place: usize, transfer: Transfer) -> bool {
-        let mut gets = self.gets.lock();
-        let mut senders = self.senders.lock();
-        let lane = &mut senders.lanes[place];
-        lane.absent = lane.absent && !lane.outlet.is_read();
-        lane.outlet.earn(0);
-        let get = (transfer.local, transfer.remote.address, transfer.done);
-        let asked = !lane.absent && gets.start(place, get, |request| lane.outlet.push(request));
-        self.getting.store(gets.len() > 0, Relaxed);
-        asked
-    }
-
     /// A lone message is often answered at once, and with as much. Asking for the answer's lines
     /// now lets them travel while the layers above are still at work.
     #[inline(always)]
@@ -220,33 +184,14 @@ impl Fabric {
         }
     }
 
-    /// A peer asks for help with a get.
-    pub fn help(&self, place: usize, request: Request) {
-        let mut senders = self.senders.lock();
-        let lane = &mut senders.lanes[place];
-        lane.outlet.earn(request.len());
-        lane.errands.extend(Errand::new(request, lane.outlet.view()));
-        senders.serve(place);
-        self.busy.store(senders.has_work(), Relaxed);
-    }
-
-    /// A peer has streamed part of a get.
-    pub fn pulled(&self, place: usize, part: Part, data: &[u8], sink: &impl Sink) {
-        let mut gets = self.gets.lock();
-        let finished = gets.receive(place, part, data);
-        self.getting.store(gets.len() > 0, Relaxed);
-        drop(gets);
-        finished.into_iter().for_each(|(token, outcome)| sink.done(token, outcome));
-    }
-
     #[inline(always)]
     pub fn poll(&self, sink: &impl Sink) -> usize {
         let mut events = self.receiver.poll(self, sink);
+        if self.transferring.load(Relaxed) {
+            events += self.advance_transfers(sink);
+        }
         if self.busy.load(Relaxed) {
             events += self.work_off_backlog(sink);
-        }
-        if self.getting.load(Relaxed) {
-            events += self.read_overdue(sink);
         }
         if self.receiver.tick() {
             self.review_rings();
@@ -279,32 +224,6 @@ impl Fabric {
         events
     }
 
-    #[inline(never)]
-    fn read_overdue(&self, sink: &impl Sink) -> usize {
-        let mut shares = Vec::new();
-        self.gets.lock().take_overdue(Instant::now(), &mut shares);
-        for share in &shares {
-            let owner = &self.neighbours[share.owner];
-            let outcome =
-                owner.direct.copy(Way::Read, share.local, share.address).map_err(|error| {
-                    if is_bad_buffer(&error) {
-                        return Fault::BadBuffer;
-                    }
-                    sink.lost(owner.peer, &copy_failure(&error));
-                    Fault::PeerLost
-                });
-            let mut gets = self.gets.lock();
-            let finished = gets.finish(share, outcome);
-            gets.resume(Instant::now());
-            self.getting.store(gets.len() > 0, Relaxed);
-            self.senders.lock().lanes[share.owner].absent = true;
-            STATS.single_copies.add(1);
-            drop(gets);
-            finished.into_iter().for_each(|(token, outcome)| sink.done(token, outcome));
-        }
-        shares.len()
-    }
-
     #[cold]
     fn review_rings(&self) {
         if self.neighbours.len() > self.neighbours[self.me].view.geometry.rings as usize {
@@ -325,20 +244,21 @@ impl Fabric {
             return;
         }
         let mut newly_lost = Vec::new();
-        let mut senders = self.senders.lock();
+        let (mut pending, mut senders) = (self.pending.lock(), self.senders.lock());
         let Senders { lanes, finished, .. } = &mut *senders;
-        for (lane, each) in lanes.iter_mut().zip(&self.neighbours) {
+        for (place, (lane, each)) in lanes.iter_mut().zip(&self.neighbours).enumerate() {
             if !lane.lost && watch.has_vanished(each.view) {
                 lane.lost = true;
                 newly_lost.push(each.peer);
             }
             if lane.lost {
                 lane.errands.clear();
+                pending.abandon(place, finished);
                 finished.extend(lane.outlet.abandon().map(|token| (token, Err(Fault::PeerLost))));
             }
         }
         self.busy.store(senders.has_work(), Relaxed);
-        drop((senders, watch));
+        drop((senders, pending, watch));
         newly_lost.into_iter().for_each(|peer| sink.lost(peer, "its process has ended"));
     }
 
@@ -347,7 +267,7 @@ impl Fabric {
     }
 
     pub fn dump(&self, host: &dyn Host, only: Option<PeerId>) -> String {
-        let mut text = format!("  shm: {} gets under way\n", self.gets.lock().len());
+        let mut text = format!("  shm: {} puts and gets under way\n", self.pending.lock().len());
         for (lane, each) in self.senders.lock().lanes.iter_mut().zip(&self.neighbours) {
             let in_use = !lane.is_idle() || lane.outlet.ring.is_some();
             if only.map_or(in_use, |peer| peer == each.peer) {
@@ -359,25 +279,11 @@ impl Fabric {
                 let peer = host.describe(each.peer);
                 writeln!(
                     text,
-                    "  shm to {peer}: {way}, {queued} frames queued, {errands} gets served"
+                    "  shm to {peer}: {way}, {queued} frames queued, {errands} transfers streaming"
                 )
                 .expect("strings grow");
             }
         }
         text
-    }
-}
-
-fn is_bad_buffer(error: &io::Error) -> bool {
-    error.raw_os_error() == Some(libc::EFAULT)
-}
-
-fn copy_failure(error: &io::Error) -> String {
-    match error.raw_os_error() {
-        Some(libc::ESRCH) => "its process has ended".into(),
-        _ => format!(
-            "reading its memory was allowed at first and now fails ({error}); \
-             set btl_mx_single_copy to 0"
-        ),
     }
 }
