@@ -14,8 +14,8 @@ use super::memory::Shared;
 pub const SIZE: usize = 16;
 /// The low bits of the serial, and the units that nobody has taken.
 const LEFT_AT: usize = 0;
-/// The whole serial, and how many units of a put the target has written.
-const WRITTEN_AT: usize = 8;
+/// The whole serial, and how many units the target has copied, unless it streams them.
+const COPIED_AT: usize = 8;
 
 const FIELD: u32 = 20;
 pub const MOST_UNITS: usize = (1 << FIELD) - 1;
@@ -44,12 +44,12 @@ impl Claim {
     }
 
     fn tally(self, order: Ordering) -> Option<usize> {
-        let word = self.memory.load(WRITTEN_AT, order);
+        let word = self.memory.load(COPIED_AT, order);
         (word >> FIELD == self.serial).then_some(word as usize & MOST_UNITS)
     }
 
     pub fn offer(self, units: usize) {
-        self.memory.store(WRITTEN_AT, self.serial << FIELD, Relaxed);
+        self.memory.store(COPIED_AT, self.serial << FIELD, Relaxed);
         self.memory.store(LEFT_AT, self.encode(0..units), Relaxed);
     }
 
@@ -59,8 +59,14 @@ impl Claim {
         self.decode(self.memory.load(LEFT_AT, Relaxed))
     }
 
-    pub fn take_first(self) -> Option<usize> {
-        self.shrink(|left| left.start + 1..left.end).map(|before| before.start)
+    pub fn take_first(self, most: usize) -> Option<Range<usize>> {
+        let split = |left: &Range<usize>| left.start + left.len().min(most);
+        self.shrink(|left| split(left)..left.end).map(|before| before.start..split(&before))
+    }
+
+    /// Undoes the last `take_first`, which gave this many units.
+    pub fn give_back(self, units: usize) {
+        self.memory.fetch_add(LEFT_AT, ((units as u64) << FIELD).wrapping_neg(), Relaxed);
     }
 
     pub fn take_last(self, most: usize) -> Option<Range<usize>> {
@@ -68,10 +74,10 @@ impl Claim {
         self.shrink(|left| left.start..split(left)).map(|before| split(&before)..before.end)
     }
 
-    /// Says that the target has written `unit`, which it took, and all before it.
-    pub fn confirm(self, unit: usize) {
+    /// Says that the target has copied the first `units`, which it took.
+    pub fn confirm(self, units: usize) {
         // Pairs with the Acquire in `confirmed`.
-        self.memory.store(WRITTEN_AT, self.serial << FIELD | (unit as u64 + 1), Release);
+        self.memory.store(COPIED_AT, self.serial << FIELD | units as u64, Release);
     }
 
     pub fn confirmed(self) -> usize {

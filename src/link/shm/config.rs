@@ -12,6 +12,9 @@ crate::params! {
             "Use shared memory within a host; with 0, TCP over loopback takes its place";
         single_copy: bool = "1", Flag,
             "Copy straight from or into a peer that is not inside MPI, where the kernel allows it";
+        long_copy: Option<&'static str> = "auto", Choice(&["ring", "direct"]),
+            "How two ranks that are both inside MPI move over 32 KiB: through a ring, or each by \
+             single copies; auto is direct on Intel's processors";
         max_posted_recv: Option<u32> = "auto", Number(1, 16384),
             "Receive slots in the ring of each busy peer, rounded up to a power of two; auto is \
              256, or 128 above 64 ranks on a host";
@@ -27,7 +30,20 @@ crate::params! {
     }
 }
 
+/// Intel's cores fetch lines from each other so slowly that one copy fewer outweighs the kernel's
+/// work on the pages.
+fn is_intel() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Genu";
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
 impl Config {
+    pub(super) fn copies_directly(&self) -> bool {
+        self.long_copy.map_or_else(is_intel, |way| way == "direct")
+    }
+
     /// The sizes for one of `ranks` ranks on a host, each with `budget` bytes of shared memory.
     pub(super) fn geometry(&self, ranks: usize, budget: usize) -> Geometry {
         let (rings, slots, data, inbox) = match ranks {

@@ -30,7 +30,8 @@ impl Name {
     }
 }
 
-/// A transfer's range in its target's memory. It is the prefix of a [`Kind::Pull`] piece.
+/// A transfer's range in its target's memory, which is the prefix of a [`Kind::Pull`] piece. In a
+/// [`Kind::Offer`], it is the range of the frame's body.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Request {
@@ -53,11 +54,11 @@ impl Part {
     pub fn store(self, origin: View, data: &[u8]) {
         let claim = self.name.claim(origin);
         // Units come in order and none is left out, so the first that is left is this one.
-        if let Some(unit) = claim.take_first() {
+        if let Some(unit) = claim.take_first(1) {
             // SAFETY: a peer puts only once it has written to this process directly, and its put
             // cannot end before the unit just taken is confirmed.
             unsafe { direct::own_memory(self.address, data.len()) }.write(data);
-            claim.confirm(unit);
+            claim.confirm(unit.end);
         }
     }
 }
@@ -120,7 +121,7 @@ impl Errand {
 
     /// A get's unit is taken before it is read. A put's is taken by the target, when it arrives.
     fn next_unit(&mut self) -> Option<usize> {
-        let Some((_, sent)) = &mut self.put else { return self.claim.take_first() };
+        let Some((_, sent)) = &mut self.put else { return Some(self.claim.take_first(1)?.start) };
         self.claim.left().filter(|left| left.contains(sent))?;
         *sent += 1;
         Some(*sent - 1)

@@ -4,6 +4,7 @@
 //! write to, and a few [`ring`]s that busy senders take for themselves. So memory and the cost of
 //! a poll do not grow with the number of ranks, and a rank that sleeps holds up only its own mail.
 
+mod assist;
 mod claim;
 mod config;
 mod direct;
@@ -57,6 +58,7 @@ pub struct Shm {
     others: OnceCell<Vec<Segment>>,
     own: Segment,
     record: Record,
+    copies_directly: bool,
     host: &'static dyn Host,
 }
 
@@ -70,7 +72,8 @@ impl Shm {
         watch::sign_in(own.view);
         let identity = if config.single_copy { Identity::mine() } else { Identity::default() };
         let record = Record { domain, name: own.name, geometry, identity };
-        Ok(Self { fabric: OnceCell::new(), others: OnceCell::new(), own, record, host })
+        let (fabric, others) = (OnceCell::new(), OnceCell::new());
+        Ok(Self { fabric, others, own, record, copies_directly: config.copies_directly(), host })
     }
 
     /// The peer's record, if the two can share memory. Both sides decide from the same records.
@@ -162,7 +165,7 @@ impl Open for Shm {
             neighbours.push(Neighbour { peer, view, direct });
         }
         self.others.get_or_init(|| others);
-        self.fabric.get_or_init(|| Fabric::new(neighbours.into(), me));
+        self.fabric.get_or_init(|| Fabric::new(neighbours.into(), me, self.copies_directly));
         Ok(())
     }
 }

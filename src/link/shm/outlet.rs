@@ -142,6 +142,12 @@ impl Outlet {
         self.ring.as_mut().map_or_else(|| self.inbox.is_empty(), |ring| ring.unread() == 0)
     }
 
+    /// Whether so little is unread that requests which the peer may never need can join it.
+    pub fn keeps_up(&mut self) -> bool {
+        let most = self.view.geometry.slots / 2;
+        self.ring.as_mut().map_or_else(|| self.inbox.is_empty(), |ring| ring.unread() < most)
+    }
+
     /// Sends all of `frame` now, or none of it.
     #[inline(never)]
     pub fn try_send(&mut self, shape: Shape, label: u16, head: &[u8], body: &[u8]) -> bool {

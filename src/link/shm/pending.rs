@@ -1,14 +1,14 @@
-//! This rank's puts and gets, which it shares with their targets.
+//! This rank's puts and gets, which it shares with their targets, and the bodies that it offers.
 //!
-//! While a target is inside MPI the data streams through a ring, which is the faster way. When it
-//! falls silent, or the origin itself polls rarely, the origin copies what is left straight from or
-//! into the target's memory. Neither waits for the other.
+//! What a target does not copy, the origin copies straight from or into the target's memory. So
+//! neither waits for the other.
 
 #![forbid(unsafe_code)]
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use super::assist::UNIT;
 use super::claim::{Claim, MOST_UNITS, SERIALS};
 use super::direct::Way;
 use super::errand::{Name, Part, Request, bytes_of};
@@ -17,7 +17,7 @@ use crate::link::{Fault, Span, Token};
 
 /// An origin that was away for this long may not be back soon, and finishes all at once.
 const ABSENCE: Duration = Duration::from_micros(500);
-/// What an origin copies at a time, so that a target who comes back finds work left.
+/// What an origin takes from a stream at a time, so that a target who comes back finds work left.
 const STRIDE: usize = 256 << 10;
 
 /// A target that has done nothing for this long is taken to be computing. It is a few times what
@@ -39,15 +39,51 @@ pub struct Stretch {
     pub address: u64,
 }
 
+/// Bytes that the origin has taken.
+pub struct Due {
+    pub name: Name,
+    pub stretch: Stretch,
+    /// The target should have streamed them.
+    pub is_overdue: bool,
+}
+
+/// How a transfer is shared.
+#[derive(Clone, Copy)]
+pub enum Method {
+    /// In units of this size through a ring, until the target falls silent.
+    Stream { unit: usize },
+    /// Both ranks make single copies of this many units.
+    Direct { stride: usize },
+    /// The peer fetches it all, and confirms that as one unit.
+    Offer,
+}
+
+/// Who hears of a transfer's end.
+#[derive(Clone, Copy)]
+pub struct Ending {
+    pub token: Option<Token>,
+    /// The claim of the offer that this get fetches.
+    pub offer: Option<Claim>,
+}
+
+impl Ending {
+    pub fn reach(self, outcome: Outcome) -> Option<Finished> {
+        self.offer.inspect(|offer| offer.confirm(1));
+        Some((self.token?, outcome))
+    }
+}
+
 struct Open {
     whole: Stretch,
+    method: Method,
     name: Name,
     claim: Claim,
     unit: usize,
-    /// The units of a put that the target is known to have written.
+    /// The units that the target is known to have copied.
     confirmed: usize,
     missing: usize,
-    finished: Finished,
+    outcome: Outcome,
+    ending: Ending,
 }
 
 #[derive(Clone, Copy)]
@@ -94,11 +130,16 @@ impl Pending {
     pub fn start(
         &mut self,
         whole: Stretch,
-        unit: usize,
-        done: Token,
+        method: Method,
+        ending: Ending,
         ask: impl FnOnce(Request) -> bool,
     ) -> bool {
         let missing = whole.local.len();
+        let unit = match method {
+            Method::Stream { unit } => unit,
+            Method::Direct { .. } => UNIT,
+            Method::Offer => missing,
+        };
         let units = if missing <= unit { missing.min(1) } else { missing.div_ceil(unit) };
         let Some(&index) = self.free.last().filter(|_| (1..=MOST_UNITS).contains(&units)) else {
             return false;
@@ -117,8 +158,9 @@ impl Pending {
             target.heard_at = self.looked_at;
         }
         target.open += 1;
-        let finished = (done, Ok(()));
-        self.open.push_back(Open { whole, name, claim, unit, confirmed: 0, missing, finished });
+        let (confirmed, outcome) = (0, Ok(()));
+        let open = Open { whole, method, name, claim, unit, confirmed, missing, outcome, ending };
+        self.open.push_back(open);
         true
     }
 
@@ -133,42 +175,49 @@ impl Pending {
         self.settle(at, data.len(), Ok(()))
     }
 
-    /// Counts what the targets of puts have written.
+    /// Counts what targets have confirmed.
     pub fn reap(&mut self, finished: &mut impl Extend<Finished>) {
         let mut at = 0;
         while let Some(each) = self.open.get_mut(at) {
-            let now = if each.whole.way == Way::Write { each.claim.confirmed() } else { 0 };
+            let streams_here =
+                matches!(each.method, Method::Stream { .. }) && each.whole.way == Way::Read;
+            let now = if streams_here { 0 } else { each.claim.confirmed() };
             if now <= each.confirmed {
                 at += 1;
                 continue;
             }
             let units = std::mem::replace(&mut each.confirmed, now)..now;
             let bytes = bytes_of(units, each.unit, each.whole.local.len()).len();
+            let here = at;
+            at += usize::from(bytes < each.missing);
             self.targets[each.whole.place].heard = true;
-            let over = self.settle(at, bytes, Ok(()));
-            at += usize::from(over.is_none());
-            finished.extend(over);
+            finished.extend(self.settle(here, bytes, Ok(())));
         }
     }
 
-    /// Takes the bytes that are better copied directly than waited for.
-    pub fn take_overdue(&mut self, now: Instant) -> Vec<(Name, Stretch)> {
+    /// Takes the bytes that are better copied now than waited for.
+    pub fn take_due(&mut self, now: Instant) -> Vec<Due> {
         let was_away = now - std::mem::replace(&mut self.looked_at, now) > ABSENCE;
-        let (mut taken, mut budget) = (Vec::new(), if was_away { usize::MAX } else { STRIDE });
-        for &Open { whole, name, claim, unit, .. } in &self.open {
+        let mut taken = Vec::new();
+        for &Open { whole, method, name, claim, unit, .. } in &self.open {
             let target = &mut self.targets[whole.place];
             if std::mem::take(&mut target.heard) {
                 target.heard_at = now;
             }
-            let overdue = was_away || now - target.heard_at > patience(whole.local.len());
-            if overdue && let Some(units) = claim.take_last(budget.div_ceil(unit)) {
-                budget = budget.saturating_sub(units.len() * unit);
-                let bytes = bytes_of(units, unit, whole.local.len());
-                let local = whole.local.skip(bytes.start).take(bytes.len());
-                let address = whole.address + bytes.start as u64;
-                taken.push((name, Stretch { local, address, ..whole }));
-            }
-            if budget == 0 {
+            let is_late = now - target.heard_at > patience(whole.local.len());
+            let most = match method {
+                Method::Offer => continue,
+                _ if was_away => usize::MAX,
+                Method::Direct { stride } => stride,
+                Method::Stream { .. } if is_late => STRIDE.div_ceil(unit),
+                Method::Stream { .. } => continue,
+            };
+            let Some(units) = claim.take_last(most) else { continue };
+            let bytes = bytes_of(units, unit, whole.local.len());
+            let local = whole.local.skip(bytes.start).take(bytes.len());
+            let stretch = Stretch { local, address: whole.address + bytes.start as u64, ..whole };
+            taken.push(Due { name, stretch, is_overdue: matches!(method, Method::Stream { .. }) });
+            if !was_away && local.len() >= UNIT {
                 break;
             }
         }
@@ -189,15 +238,15 @@ impl Pending {
     }
 
     fn settle(&mut self, at: usize, bytes: usize, outcome: Outcome) -> Option<Finished> {
-        let Open { missing, finished, .. } = &mut self.open[at];
-        *missing = missing.checked_sub(bytes).expect("a stray write has damaged the shared memory");
-        finished.1 = finished.1.and(outcome);
-        if *missing > 0 {
+        let each = &mut self.open[at];
+        assert!(bytes <= each.missing, "a stray write has damaged the shared memory");
+        (each.missing, each.outcome) = (each.missing - bytes, each.outcome.and(outcome));
+        if each.missing > 0 {
             return None;
         }
-        let Open { whole, name, finished, .. } = self.open.remove(at)?;
+        let Open { whole, name, outcome, ending, .. } = self.open.remove(at)?;
         self.free.push(name.index() as u8);
         self.targets[whole.place].open -= 1;
-        Some(finished)
+        ending.reach(outcome)
     }
 }

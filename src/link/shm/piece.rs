@@ -33,6 +33,12 @@ pub enum Kind {
     Pulled,
     /// Part of a put.
     Pushed,
+    /// Asks for help with a put or get, by single copies.
+    Assist,
+    /// The sender of this piece can fetch bodies from the receiver's memory, and wants to.
+    Invitation,
+    /// A bulk frame whose body is to be fetched. The piece's own body is the frame's head.
+    Offer,
 }
 
 /// A piece's kind, label and lengths. The low 16 bits are left to the ring.

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::errand::Part;
+use super::errand::{Part, Request};
 use super::inbox::{Inbox, Letter};
 use super::layout::View;
 use super::memory::Shared;
@@ -236,19 +236,14 @@ impl Receiver {
             Partial { target: Target::Bulk(landing), arrived: 0, len: body.len() }
         } else if header.is(Kind::More) {
             self.partial[place].take().unwrap_or_else(|| damaged())
-        } else if header.is(Kind::BulkStart) || header.is(Kind::MessageStart) {
+        } else if header.is(Kind::BulkStart) {
+            let partial = Partial::start(from.peer, header, prefix, sink);
+            fabric.invite(place, partial.len);
+            partial
+        } else if header.is(Kind::MessageStart) {
             Partial::start(from.peer, header, prefix, sink)
-        } else if header.is(Kind::Pull) {
-            let request = FromBytes::read_from_bytes(prefix).unwrap_or_else(|_| damaged());
-            return fabric.help(place, request);
-        } else if header.is(Kind::Pulled) {
-            let part = FromBytes::read_from_bytes(prefix).unwrap_or_else(|_| damaged());
-            return fabric.pulled(place, part, body, sink);
-        } else if header.is(Kind::Pushed) {
-            let part = Part::read_from_bytes(prefix).unwrap_or_else(|_| damaged());
-            return part.store(fabric.neighbours[place].view, body);
         } else {
-            damaged()
+            return handle_transfer(from, header, (prefix, body), fabric, sink);
         };
         match &mut partial.target {
             Target::Bulk(landing) => landing.store(partial.arrived, body),
@@ -266,6 +261,39 @@ impl Receiver {
                 sink.message(from.peer, label, &mut words.as_mut_bytes()[..partial.len]);
             }
         }
+    }
+}
+
+/// Takes a piece that is about a put, a get or an offer.
+fn handle_transfer(
+    from: Sender,
+    header: Header,
+    (prefix, body): (&[u8], &[u8]),
+    fabric: &Fabric,
+    sink: &impl Sink,
+) {
+    fn read<T: FromBytes>(prefix: &[u8]) -> T {
+        T::read_from_bytes(prefix).unwrap_or_else(|_| damaged())
+    }
+
+    let place = from.place as usize;
+    if header.is(Kind::Pull) {
+        fabric.help(place, read(prefix));
+    } else if header.is(Kind::Pulled) {
+        fabric.pulled(place, read(prefix), body, sink);
+    } else if header.is(Kind::Pushed) {
+        read::<Part>(prefix).store(fabric.neighbours[place].view, body);
+    } else if header.is(Kind::Assist) {
+        fabric.assist(place, read(prefix));
+    } else if header.is(Kind::Invitation) {
+        fabric.accept_invitation(place);
+    } else if header.is(Kind::Offer) {
+        let offer: Request = read(prefix);
+        STATS.count_received(body.len() + offer.len as usize);
+        let landing = sink.place(from.peer, label(header), body, offer.len as usize);
+        fabric.fetch(place, offer, landing, sink);
+    } else {
+        damaged()
     }
 }
 

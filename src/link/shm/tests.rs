@@ -13,6 +13,8 @@ use crate::link::{
 type Settings = &'static [(&'static str, &'static str)];
 const TINY: Settings =
     &[("max_posted_recv", "2"), ("ring_size", "4k"), ("inbox_size", "8k"), ("max_rings", "1")];
+const DIRECT: Settings = &[("long_copy", "direct")];
+const RING: Settings = &[("long_copy", "ring")];
 const LABEL: Label = Label::new(Channel::Mtl, 7);
 const TOKEN: Token = Token { channel: Channel::Mtl, value: 1 };
 
@@ -87,8 +89,11 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 24, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
     #[test]
-    fn frames_arrive_once_and_in_order(tiny: bool, steps in prop::collection::vec(step(), 1..120)) {
-        let ranks = job(3, if tiny { TINY } else { &[] });
+    fn frames_arrive_once_and_in_order(
+        settings in prop::sample::select(&[TINY, DIRECT, RING][..]),
+        steps in prop::collection::vec(step(), 1..120),
+    ) {
+        let ranks = job(3, settings);
         let mut sent = vec![vec![Vec::new(); 3]; 3];
         let mut queued = 0;
         for (serial, step) in steps.into_iter().enumerate() {
@@ -164,9 +169,10 @@ fn a_sleeping_receiver_holds_up_only_its_own_mail() {
 #[test]
 fn a_transfer_finishes_whether_or_not_its_target_helps() {
     let cases = [0, 1, usize::MAX].map(|polls| [(polls, 5), (polls, (3 << 20) + 5)]).concat();
-    for start in [Rank::get, Rank::put] {
+    let ways = [Rank::get, Rank::put].map(|start| [(start, DIRECT), (start, RING)]);
+    for (start, settings) in ways.concat() {
         for &(target_polls, len) in &cases {
-            let ranks = job(2, &[]);
+            let ranks = job(2, settings);
             let source = leak_span(pattern(1, len));
             let copy = start(&ranks[0], 1, source);
             let mut turns = 0..target_polls;
@@ -187,11 +193,31 @@ fn a_transfer_finishes_whether_or_not_its_target_helps() {
 
 #[test]
 fn a_target_that_polls_writes_a_put_itself() {
-    let ranks = job(2, &[]);
-    let target = ranks[0].put(1, leak_span(pattern(3, 100_000)));
-    assert!(target.bytes() == vec![0; 100_000]);
+    for settings in [DIRECT, RING] {
+        let ranks = job(2, settings);
+        let target = ranks[0].put(1, leak_span(pattern(3, 100_000)));
+        assert!(target.bytes() == vec![0; 100_000]);
+        while ranks[1].poll() > 0 {}
+        assert!(target.bytes() == pattern(3, 100_000));
+    }
+}
+
+#[test]
+fn an_offered_body_arrives_while_its_sender_computes() {
+    let ranks = job(2, DIRECT);
+    let send = |seed| {
+        let (body, done) = (leak_span(pattern(seed, 1 << 20)), Some(TOKEN));
+        let frame = Outgoing { shape: Shape::Bulk, body, done, ..Outgoing::control(LABEL, &[]) };
+        ranks[0].link.send(PeerId(1), frame);
+    };
+    send(1);
+    while ranks.iter().map(Rank::poll).sum::<usize>() > 0 {}
+    send(2);
+    assert!(ranks[0].say(1, b"behind it") && !ranks[0].link.is_drained());
     while ranks[1].poll() > 0 {}
-    assert!(target.bytes() == pattern(3, 100_000));
+    assert!(ranks[1].sink.has(3) && ranks[1].sink.frames.borrow()[1].2 == pattern(2, 1 << 20));
+    ranks[0].poll();
+    assert!(ranks[0].sink.done.borrow().len() == 2 && ranks[0].link.is_drained());
 }
 
 #[test]
@@ -210,12 +236,15 @@ fn more_puts_than_claims_all_arrive() {
 
 #[test]
 fn an_unmapped_buffer_is_a_bad_buffer_and_not_a_lost_peer() {
-    let ranks = job(2, &[]);
-    // SAFETY: only the kernel looks at this address, because its owner never polls.
-    ranks[0].get(1, unsafe { Span::new(std::ptr::without_provenance_mut(8), 64) });
-    while ranks[0].sink.done.borrow().is_empty() {
-        ranks[0].poll();
+    for (len, target_polls) in [(64, false), (1 << 20, true)] {
+        let ranks = job(2, DIRECT);
+        // SAFETY: only the kernel looks at this address, because its owner streams nothing.
+        ranks[0].get(1, unsafe { Span::new(std::ptr::without_provenance_mut(8), len) });
+        while ranks[0].sink.done.borrow().is_empty() {
+            target_polls.then(|| ranks[1].poll());
+            ranks[0].poll();
+        }
+        assert_eq!(*ranks[0].sink.done.borrow(), [(TOKEN, Err(Fault::BadBuffer))]);
+        assert!(ranks[0].sink.lost.borrow().is_empty());
     }
-    assert_eq!(*ranks[0].sink.done.borrow(), [(TOKEN, Err(Fault::BadBuffer))]);
-    assert!(ranks[0].sink.lost.borrow().is_empty());
 }

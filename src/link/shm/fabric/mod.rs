@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod offers;
 mod transfers;
 
 use std::collections::VecDeque;
@@ -10,6 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use super::STATS;
+use super::assist::Assist;
 use super::direct::Direct;
 use super::errand::Errand;
 use super::layout::View;
@@ -44,12 +46,17 @@ pub struct Fabric {
     /// In the same order on every rank.
     pub neighbours: Box<[Neighbour]>,
     me: usize,
+    /// Whether long transfers go by single copies even while their target could stream them.
+    copies_directly: bool,
 }
 
+#[derive(Default)]
 struct Senders {
     lanes: Box<[Lane]>,
     /// The places with queued frames or errands.
     backlog: Vec<usize>,
+    /// The transfers of others that this rank helps with, and their origins' places.
+    assists: VecDeque<(usize, Assist)>,
     finished: VecDeque<Finished>,
 }
 
@@ -59,6 +66,10 @@ struct Lane {
     in_backlog: bool,
     /// The peer left a transfer to this rank, and has not been seen inside MPI since.
     absent: bool,
+    /// The peer has asked for long bodies to be offered.
+    wants_offers: bool,
+    /// This rank has asked the same of the peer.
+    invited: bool,
     /// The peer's process has ended, and the sink has been told.
     lost: bool,
 }
@@ -89,12 +100,12 @@ impl Senders {
     }
 
     fn has_work(&self) -> bool {
-        !self.backlog.is_empty() || !self.finished.is_empty()
+        !self.backlog.is_empty() || !self.assists.is_empty() || !self.finished.is_empty()
     }
 }
 
 impl Fabric {
-    pub fn new(neighbours: Box<[Neighbour]>, me: usize) -> Self {
+    pub fn new(neighbours: Box<[Neighbour]>, me: usize, copies_directly: bool) -> Self {
         let ranks = neighbours.len();
         let ids = neighbours.iter().map(|each| each.peer.0 as usize + 1).max().unwrap_or(0);
         let mut places: Box<[u32]> = vec![u32::MAX; ids].into();
@@ -104,12 +115,14 @@ impl Fabric {
             errands: VecDeque::new(),
             in_backlog: false,
             absent: false,
+            wants_offers: false,
+            invited: false,
             lost: false,
         };
         let lanes = neighbours.iter().map(lane).collect();
         Self {
             places,
-            senders: Lock::new(Senders { lanes, backlog: Vec::new(), finished: VecDeque::new() }),
+            senders: Lock::new(Senders { lanes, ..Senders::default() }),
             busy: AtomicBool::new(false),
             transferring: AtomicBool::new(false),
             receiver: Receiver::new(neighbours[me].view, ranks),
@@ -117,6 +130,7 @@ impl Fabric {
             watch: Lock::new(Watch::new()),
             neighbours,
             me,
+            copies_directly,
         }
     }
 
@@ -163,6 +177,9 @@ impl Fabric {
     }
 
     pub fn send(&self, place: usize, frame: Outgoing) {
+        if self.offer(place, &frame) {
+            return;
+        }
         let mut senders = self.senders.lock();
         STATS.count_sent(frame.size());
         let outlet = &mut senders.lanes[place].outlet;
@@ -211,6 +228,15 @@ impl Fabric {
                 senders.lanes[place].in_backlog = false;
                 senders.backlog.swap_remove(index);
             }
+        }
+        if let Some(assist) = senders.assists.pop_front() {
+            drop(senders);
+            let has_more = self.copy_for(assist);
+            senders = self.senders.lock();
+            if has_more {
+                senders.assists.push_front(assist);
+            }
+            events += 1;
         }
         // Only those that are there now: their callbacks may add more without end.
         for _ in 0..senders.finished.len() {
@@ -263,7 +289,8 @@ impl Fabric {
     }
 
     pub fn is_drained(&self) -> bool {
-        self.senders.lock().lanes.iter().all(|lane| lane.outlet.queue.is_empty())
+        !self.transferring.load(Relaxed)
+            && self.senders.lock().lanes.iter().all(|lane| lane.outlet.queue.is_empty())
     }
 
     pub fn dump(&self, host: &dyn Host, only: Option<PeerId>) -> String {

@@ -1,4 +1,4 @@
-//! Puts and gets: streamed while their target helps, and by single copy otherwise.
+//! Puts and gets: shared with their target while it is inside MPI, and by single copy otherwise.
 
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
@@ -6,13 +6,14 @@ use std::time::Instant;
 
 use zerocopy::IntoBytes;
 
-use super::{Fabric, Senders};
+use super::{Fabric, Lane, Senders};
 use crate::link::shm::STATS;
+use crate::link::shm::assist::{self, Assist};
 use crate::link::shm::direct::Way;
 use crate::link::shm::errand::{Errand, Part, Request, unit_size};
-use crate::link::shm::pending::{Pending, Stretch};
+use crate::link::shm::pending::{Due, Ending, Method, Pending, Stretch};
 use crate::link::shm::piece::{Kind, Piece};
-use crate::link::{Action, Fault, Sink, Token, Transfer};
+use crate::link::{Action, Fault, Sink, Transfer};
 
 impl Fabric {
     pub fn transfer(&self, place: usize, transfer: Transfer) -> Result<(), Transfer> {
@@ -23,52 +24,83 @@ impl Fabric {
             Action::Put if direct.is_allowed() => Way::Write,
             _ => return Err(transfer),
         };
-        let address = remote.address;
-        if place != self.me && self.share(Stretch { place, way, local, address }, done) {
+        let ending = Ending { token: Some(done), offer: None };
+        let whole = Stretch { place, way, local, address: remote.address };
+        self.start(whole, ending).map_err(|_| transfer)?;
+        let _counters = self.senders.lock();
+        STATS.transfers.add(1);
+        STATS.bytes_transferred.add(local.len());
+        Ok(())
+    }
+
+    /// The peer's memory is known to be within reach. An error says that it is so no longer.
+    pub(super) fn start(&self, whole: Stretch, ending: Ending) -> io::Result<()> {
+        let Stretch { place, way, local, address } = whole;
+        if place != self.me && self.share(whole, ending) {
             return Ok(());
         }
-        let outcome = match direct.copy(way, local, address) {
-            Ok(()) => Ok(()),
+        let outcome = match self.neighbours[place].direct.copy(way, local, address) {
             Err(error) if is_bad_buffer(&error) => Err(Fault::BadBuffer),
-            Err(_) => return Err(transfer),
+            copied => Ok(copied?),
         };
         let mut senders = self.senders.lock();
-        count(local.len());
         STATS.single_copies.add(1);
-        senders.finished.push_back((done, outcome));
-        self.busy.store(true, Relaxed);
+        senders.finished.extend(ending.reach(outcome));
+        self.busy.store(senders.has_work(), Relaxed);
         Ok(())
     }
 
     /// Starts a transfer together with its target, if that seems to be inside MPI.
-    fn share(&self, whole: Stretch, done: Token) -> bool {
+    fn share(&self, whole: Stretch, ending: Ending) -> bool {
         let (mut pending, mut senders) = (self.pending.lock(), self.senders.lock());
         if pending.is_full() {
             pending.reap(&mut senders.finished);
         }
-        let (own, place) = (self.neighbours[self.me].view, whole.place);
-        let lane = &mut senders.lanes[place];
-        lane.absent = lane.absent && !lane.outlet.is_read();
-        lane.outlet.earn(if whole.way == Way::Write { whole.local.len() } else { 0 });
-        let shared = !lane.absent
-            && match whole.way {
-                Way::Read => pending.start(whole, unit_size(own), done, |request| {
-                    lane.outlet.push(Piece::new(Kind::Pull, 0, request.as_bytes(), &[]))
-                }),
-                Way::Write if lane.outlet.ring.is_none() => false,
-                Way::Write => {
-                    pending.start(whole, unit_size(lane.outlet.view()), done, |request| {
-                        lane.errands.push_back(Errand::for_put(request, own, whole.local));
-                        true
-                    })
-                }
-            };
-        if shared {
-            count(whole.local.len());
+        let (own, Stretch { place, way, local, .. }) = (self.neighbours[self.me].view, whole);
+        let Lane { outlet, errands, absent, .. } = &mut senders.lanes[place];
+        outlet.earn(if way == Way::Write { local.len() } else { 0 });
+        *absent = *absent && !outlet.is_read();
+        let shared = if self.copies_directly && local.len() >= assist::SHORTEST {
+            let stride = assist::stride(local.len(), pending.len() == 0);
+            pending.start(whole, Method::Direct { stride }, ending, |request| {
+                let assist = Assist::new(request, local.address(), stride, way);
+                outlet.keeps_up()
+                    && outlet.push(Piece::new(Kind::Assist, 0, assist.as_bytes(), &[]))
+            })
+        } else if *absent {
+            false
+        } else if way == Way::Read {
+            let method = Method::Stream { unit: unit_size(own) };
+            pending.start(whole, method, ending, |request| {
+                outlet.push(Piece::new(Kind::Pull, 0, request.as_bytes(), &[]))
+            })
+        } else {
+            let method = Method::Stream { unit: unit_size(outlet.view()) };
+            outlet.ring.is_some()
+                && pending.start(whole, method, ending, |request| {
+                    errands.push_back(Errand::for_put(request, own, local));
+                    true
+                })
+        };
+        if shared && way == Way::Write {
             senders.serve(place);
         }
         self.note_work(&pending, &senders);
         shared
+    }
+
+    /// A peer asks for single copies.
+    pub fn assist(&self, place: usize, assist: Assist) {
+        if self.neighbours[place].direct.is_allowed() {
+            let mut senders = self.senders.lock();
+            senders.assists.push_back((place, assist));
+            self.busy.store(true, Relaxed);
+        }
+    }
+
+    /// Returns whether there may be more to copy.
+    pub(super) fn copy_for(&self, (place, assist): (usize, Assist)) -> bool {
+        assist.copy_some(self.neighbours[place].view, &self.neighbours[place].direct)
     }
 
     /// A peer asks for help with a get.
@@ -100,9 +132,9 @@ impl Fabric {
         if pending.len() == 0 {
             return 0;
         }
-        let overdue = pending.take_overdue(Instant::now());
+        let due = pending.take_due(Instant::now());
         drop(pending);
-        for &(name, Stretch { place, way, local, address }) in &overdue {
+        for &Due { name, stretch: Stretch { place, way, local, address }, is_overdue } in &due {
             let target = &self.neighbours[place];
             let outcome = target.direct.copy(way, local, address).map_err(|error| {
                 if is_bad_buffer(&error) {
@@ -113,29 +145,24 @@ impl Fabric {
             });
             let (mut pending, mut senders) = (self.pending.lock(), self.senders.lock());
             senders.finished.extend(pending.finish(name, local.len(), outcome));
-            senders.lanes[place].absent = true;
+            senders.lanes[place].absent |= is_overdue;
             STATS.single_copies.add(1);
             self.note_work(&pending, &senders);
         }
-        overdue.len()
+        due.len()
     }
 
-    fn note_work(&self, pending: &Pending, senders: &Senders) {
+    pub(super) fn note_work(&self, pending: &Pending, senders: &Senders) {
         self.transferring.store(pending.len() > 0, Relaxed);
         self.busy.store(senders.has_work(), Relaxed);
     }
-}
-
-fn count(bytes: usize) {
-    STATS.transfers.add(1);
-    STATS.bytes_transferred.add(bytes);
 }
 
 fn is_bad_buffer(error: &io::Error) -> bool {
     error.raw_os_error() == Some(libc::EFAULT)
 }
 
-fn copy_failure(error: &io::Error) -> String {
+pub(super) fn copy_failure(error: &io::Error) -> String {
     match error.raw_os_error() {
         Some(libc::ESRCH) => "its process has ended".into(),
         _ => format!(

@@ -1,0 +1,58 @@
+//! The target's part of a put or get in which both ranks make single copies.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::direct::{self, Direct, Way};
+use super::errand::{Request, bytes_of};
+use super::layout::View;
+
+/// The unit of such a transfer.
+pub const UNIT: usize = 8 << 10;
+/// A shorter transfer is not worth two system calls.
+pub const SHORTEST: usize = (32 << 10) + 1;
+/// Either rank copies at most this many units at a time, so that the faster one gets more.
+const LONGEST_STRIDE: usize = 64;
+
+/// How many units to copy at a time. A lone transfer is halved; of several, each rank takes
+/// whole ones, which saves calls.
+pub fn stride(len: usize, is_alone: bool) -> usize {
+    len.div_ceil(if is_alone { 2 * UNIT } else { UNIT }).min(LONGEST_STRIDE)
+}
+
+/// The prefix of a [`Kind::Assist`](super::piece::Kind::Assist) piece.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Assist {
+    request: Request,
+    /// The address of the origin's buffer.
+    there: u64,
+    stride: u32,
+    is_put: u32,
+}
+
+impl Assist {
+    /// `way` is the origin's.
+    pub fn new(request: Request, there: u64, stride: usize, way: Way) -> Self {
+        Self { request, there, stride: stride as u32, is_put: (way == Way::Write).into() }
+    }
+
+    /// Copies the next stride, and returns whether there may be more to do.
+    pub fn copy_some(self, origin: View, direct: &Direct) -> bool {
+        let Request { address, len, name } = self.request;
+        let claim = name.claim(origin);
+        let Some(units) = claim.take_first(self.stride as usize) else { return false };
+        let bytes = bytes_of(units.clone(), UNIT, len as usize);
+        let offset = bytes.start as u64;
+        // SAFETY: only the kernel touches it. The origin could do the same by itself, and its
+        // transfer cannot end before the units just taken are confirmed.
+        let here = unsafe { direct::own_memory(address.wrapping_add(offset), bytes.len()) };
+        let way = if self.is_put == 1 { Way::Read } else { Way::Write };
+        if direct.copy(way, here, self.there.wrapping_add(offset)).is_err() {
+            // The origin will meet the same fault, and report it.
+            claim.give_back(units.len());
+            return false;
+        }
+        claim.confirm(units.end);
+        bytes.end < len as usize
+    }
+}
