@@ -129,12 +129,35 @@ fn each_unit_of_a_get_is_taken_once_and_none_by_a_stale_request() {
         let (stale, claim) = (claim::Claim::new(memory, 1), claim::Claim::new(memory, 2));
         claim.offer(4);
         let owner = thread::spawn(move || {
-            assert_eq!(stale.take_first(), None);
-            std::iter::from_fn(|| claim.take_first()).collect::<Vec<_>>()
+            assert_eq!(stale.take_first(1), None);
+            let returned = claim.take_first(2).inspect(|units| claim.give_back(units.len()));
+            assert!(returned.is_none_or(|units| units.start == 0));
+            std::iter::from_fn(|| claim.take_first(1)).flatten().collect::<Vec<_>>()
         });
         let mut units: Vec<_> = std::iter::from_fn(|| claim.take_last(2)).flatten().collect();
         units.extend(owner.join().unwrap());
         units.sort_unstable();
         assert_eq!(units, [0, 1, 2, 3]);
+    });
+}
+
+/// The target writes a unit of a put, unless the origin takes it back. Then the origin reads it.
+#[test]
+fn a_confirmed_unit_has_been_written() {
+    Model::check("claim.rs", 2 * LINE, |memory| {
+        let (claim, unit) = (claim::Claim::new(memory, 1), memory.part(LINE, 1));
+        claim.offer(1);
+        let target = thread::spawn(move || {
+            if let Some(units) = claim.take_first(1) {
+                unit.write(0, &[7]);
+                claim.confirm(units.end);
+            }
+        });
+        match claim.take_last(1) {
+            Some(_) => unit.write(0, &[7]),
+            None => retry(|| (claim.confirmed() == 1).then_some(())),
+        }
+        assert_eq!(unit.read(), [7]);
+        target.join().unwrap();
     });
 }

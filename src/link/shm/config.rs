@@ -4,6 +4,7 @@
 
 use super::inbox::BLOCK;
 use super::layout::{Geometry, MOST_RINGS};
+use super::processor::{Habits, has_slow_lines};
 
 crate::params! {
     /// The shared-memory link.
@@ -30,18 +31,13 @@ crate::params! {
     }
 }
 
-/// Intel's cores fetch lines from each other so slowly that one copy fewer outweighs the kernel's
-/// work on the pages.
-fn is_intel() -> bool {
-    #[cfg(target_arch = "x86_64")]
-    return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Genu";
-    #[cfg(not(target_arch = "x86_64"))]
-    false
-}
-
 impl Config {
-    pub(super) fn copies_directly(&self) -> bool {
-        self.long_copy.map_or_else(is_intel, |way| way == "direct")
+    pub(super) fn habits(&self) -> Habits {
+        let slow_lines = has_slow_lines();
+        Habits {
+            slow_lines,
+            copies_directly: self.long_copy.map_or(slow_lines, |it| it == "direct"),
+        }
     }
 
     /// The sizes for one of `ranks` ranks on a host, each with `budget` bytes of shared memory.

@@ -18,6 +18,7 @@ mod memory;
 mod outlet;
 mod pending;
 mod piece;
+mod processor;
 mod receive;
 mod ring;
 mod segment;
@@ -31,6 +32,7 @@ use fabric::{Fabric, Neighbour};
 use layout::Geometry;
 use once_cell::sync::OnceCell;
 use outlet::Frame;
+use processor::Habits;
 use segment::{Domain, Name, Segment};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -58,7 +60,7 @@ pub struct Shm {
     others: OnceCell<Vec<Segment>>,
     own: Segment,
     record: Record,
-    copies_directly: bool,
+    habits: Habits,
     host: &'static dyn Host,
 }
 
@@ -73,7 +75,7 @@ impl Shm {
         let identity = if config.single_copy { Identity::mine() } else { Identity::default() };
         let record = Record { domain, name: own.name, geometry, identity };
         let (fabric, others) = (OnceCell::new(), OnceCell::new());
-        Ok(Self { fabric, others, own, record, copies_directly: config.copies_directly(), host })
+        Ok(Self { fabric, others, own, record, habits: config.habits(), host })
     }
 
     /// The peer's record, if the two can share memory. Both sides decide from the same records.
@@ -165,7 +167,7 @@ impl Open for Shm {
             neighbours.push(Neighbour { peer, view, direct });
         }
         self.others.get_or_init(|| others);
-        self.fabric.get_or_init(|| Fabric::new(neighbours.into(), me, self.copies_directly));
+        self.fabric.get_or_init(|| Fabric::new(neighbours.into(), me, self.habits));
         Ok(())
     }
 }

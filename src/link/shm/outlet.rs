@@ -10,6 +10,7 @@ use std::collections::VecDeque;
 use super::inbox::{self, Inbox};
 use super::layout::View;
 use super::piece::{Kind, LINE, Piece};
+use super::processor::Habits;
 use super::ring::Producer;
 use super::{STATS, segment};
 use crate::link::{MAX_HEAD, Outgoing, Shape, Token};
@@ -35,13 +36,7 @@ pub struct Outlet {
     price: usize,
     /// The ring's count and the peer's wants at the last review.
     reviewed: (u32, u64),
-}
-
-/// Long bodies are cut so that the receiver copies one part out while the next is copied in.
-/// Parts below 8 KiB measure slower, since each costs a transfer of its slot.
-#[inline(always)]
-fn chunk_size(body: usize, longest_piece: usize) -> usize {
-    (body / 8).next_multiple_of(LINE).clamp(8 << 10, 32 << 10).min(longest_piece - PREFIX_ROOM)
+    slow_lines: bool,
 }
 
 /// A frame as its pieces see it.
@@ -54,7 +49,7 @@ pub struct Frame<'a> {
 }
 
 impl Outlet {
-    pub fn new(view: View, me: u32, ranks: usize) -> Self {
+    pub fn new(view: View, me: u32, ranks: usize, habits: Habits) -> Self {
         let enough_for_all = ranks <= view.geometry.rings as usize;
         Self {
             queue: VecDeque::new(),
@@ -65,6 +60,7 @@ impl Outlet {
             me,
             price: if enough_for_all { 0 } else { RING_PRICE },
             reviewed: (0, 0),
+            slow_lines: habits.slow_lines,
         }
     }
 
@@ -88,6 +84,16 @@ impl Outlet {
 
     fn longest_piece(&self) -> usize {
         self.ring.as_ref().map_or(inbox::LONGEST_PIECE, Producer::longest_piece)
+    }
+
+    /// Long bodies are cut so that the receiver copies one part out while the next is copied in.
+    /// Shorter parts measure slower, since each costs a transfer of its slot.
+    fn chunk_size(&self, body: usize) -> usize {
+        let least = if self.slow_lines && body <= 16 << 10 { 4 << 10 } else { 8 << 10 };
+        (body / 8)
+            .next_multiple_of(LINE)
+            .clamp(least, 32 << 10)
+            .min(self.longest_piece() - PREFIX_ROOM)
     }
 
     /// Counts `bytes` of traffic, and takes a ring if that earns one.
@@ -156,7 +162,7 @@ impl Outlet {
         }
         let frame = Frame { shape, label, head, body };
         self.earn(frame.body.len());
-        let chunk = chunk_size(frame.body.len(), self.longest_piece());
+        let chunk = self.chunk_size(frame.body.len());
         if let Some(piece) = self.whole(frame, chunk) {
             return self.push(piece);
         }
@@ -183,7 +189,7 @@ impl Outlet {
     /// Sends up to `budget` more pieces of `frame`, and returns whether that was all of it.
     fn advance(&mut self, frame: Frame, budget: &mut usize) -> bool {
         let Frame { shape, label, head, body } = frame;
-        let chunk = chunk_size(body.len(), self.longest_piece());
+        let chunk = self.chunk_size(body.len());
         let mut sent = match (self.started, self.whole(frame, chunk)) {
             (Some(sent), _) => sent,
             (None, Some(piece)) => {

@@ -8,6 +8,7 @@
 #![forbid(unsafe_code)]
 
 use std::cell::Cell;
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::memory::Shared;
@@ -17,8 +18,9 @@ use super::piece::{Header, INLINE, LINE, LONGEST, Piece};
 const SLOTS_AT: usize = 2 * LINE;
 
 const SLOTS_AHEAD: u32 = 4;
-/// Longer copies are done by string instructions, which need no help.
-const LONGEST_PREFETCH: usize = 2048 + LINE;
+const LINES_A_POLL: u32 = 24;
+/// Fetching more at once would hold up the caller.
+pub const LONGEST_PREFETCH: usize = 2048 + LINE;
 
 /// Watching more takes lines from a sender that is still writing them.
 const LONGEST_WATCHED: usize = 5 * LINE;
@@ -75,6 +77,8 @@ pub struct Producer {
     /// The receiver's report, as last read.
     freed: Position,
     last_moment: u32,
+    /// The data bytes whose lines are yet to be taken over ahead of time, wrapping.
+    unready: Range<u32>,
 }
 
 impl Producer {
@@ -86,6 +90,7 @@ impl Producer {
             written: Position::default(),
             freed: Position::default(),
             last_moment: 0,
+            unready: 0..0,
         }
     }
 
@@ -141,6 +146,25 @@ impl Producer {
         if len > INLINE && len <= LONGEST_PREFETCH {
             self.memory.prefetch::<true>(self.dimensions.place(self.written.data, len).0, len);
         }
+    }
+
+    /// Has [`ready_some`](Self::ready_some) take over the lines for a frame of `len` bytes.
+    pub fn want_ready(&mut self, len: usize) {
+        let len = (len + len / 32).min(self.dimensions.data as usize / 2) as u32;
+        self.unready = self.written.data..self.written.data.wrapping_add(len & !(LINE as u32 - 1));
+    }
+
+    /// Takes over a few lines that the receiver has finished with. Returns whether any are left.
+    pub fn ready_some(&mut self) -> bool {
+        let Range { start, end } = self.unready;
+        let (at, room) = (start & (self.dimensions.data - 1), self.dimensions.data);
+        let len = end.wrapping_sub(start).min(LINES_A_POLL * LINE as u32).min(room - at);
+        self.unready.start = start.wrapping_add(len);
+        let is_free = self.reaches(Position { data: self.unready.start, ..self.written });
+        if is_free {
+            self.memory.prefetch::<true>(self.dimensions.data_at() + at as usize, len as usize);
+        }
+        is_free && self.unready.start != end
     }
 
     /// Whether `pieces` pieces of up to `longest` bytes, `bytes` in all, are sure to fit.

@@ -38,8 +38,12 @@ static CM: AtomicPtr<PmlEntries> = AtomicPtr::new(ptr::null_mut());
 static SHIM: AtomicPtr<PmlShim> = AtomicPtr::new(ptr::null_mut());
 
 pub fn offer<P: Provider>() {
-    let ours =
-        PmlEntries { send: send::<P>, isend: isend::<P>, recv: recv::<P>, irecv: irecv::<P> };
+    let ours = PmlEntries {
+        send: send::<P, true>,
+        isend: isend::<P, true>,
+        recv: recv::<P>,
+        irecv: irecv::<P>,
+    };
     *OFFERED.lock() = Some(ours);
 }
 
@@ -100,7 +104,9 @@ unsafe fn sent<P: Provider, const IN_LINE: bool>(
     false
 }
 
-unsafe extern "C" fn send<P: Provider>(
+/// What the straight line declines is tried again without `IN_LINE`, and then left to cm.
+#[inline(never)]
+unsafe extern "C" fn send<P: Provider, const IN_LINE: bool>(
     buffer: *mut u8,
     count: usize,
     datatype: RawDatatype,
@@ -111,14 +117,16 @@ unsafe extern "C" fn send<P: Provider>(
 ) -> c_int {
     // SAFETY: see the module's documentation.
     unsafe {
-        if entry(|| sent::<P, false>((buffer, count, datatype), (to, tag, mode), raw)) {
+        if entry(|| sent::<P, IN_LINE>((buffer, count, datatype), (to, tag, mode), raw)) {
             return SUCCESS;
         }
-        (cm().send)(buffer, count, datatype, to, tag, mode, raw)
+        let next = if IN_LINE { send::<P, false> } else { cm().send };
+        next(buffer, count, datatype, to, tag, mode, raw)
     }
 }
 
-unsafe extern "C" fn isend<P: Provider>(
+#[inline(never)]
+unsafe extern "C" fn isend<P: Provider, const IN_LINE: bool>(
     buffer: *mut u8,
     count: usize,
     datatype: RawDatatype,
@@ -130,11 +138,12 @@ unsafe extern "C" fn isend<P: Provider>(
 ) -> c_int {
     // SAFETY: see the module's documentation.
     unsafe {
-        if entry(|| sent::<P, false>((buffer, count, datatype), (to, tag, mode), raw)) {
+        if entry(|| sent::<P, IN_LINE>((buffer, count, datatype), (to, tag, mode), raw)) {
             *request = shim().finished;
             return SUCCESS;
         }
-        (cm().isend)(buffer, count, datatype, to, tag, mode, raw, request)
+        let next = if IN_LINE { isend::<P, false> } else { cm().isend };
+        next(buffer, count, datatype, to, tag, mode, raw, request)
     }
 }
 

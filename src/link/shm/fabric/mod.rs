@@ -18,7 +18,9 @@ use super::layout::View;
 use super::outlet::{Frame, Outlet};
 use super::pending::{Finished, Pending};
 use super::piece::{INLINE, Kind, Piece};
+use super::processor::Habits;
 use super::receive::Receiver;
+use super::ring::{LONGEST_PREFETCH, Producer};
 use super::watch::Watch;
 use crate::link::{Fault, Host, Outgoing, PeerId, Shape, Sink};
 use crate::sync::Lock;
@@ -46,8 +48,7 @@ pub struct Fabric {
     /// In the same order on every rank.
     pub neighbours: Box<[Neighbour]>,
     me: usize,
-    /// Whether long transfers go by single copies even while their target could stream them.
-    copies_directly: bool,
+    habits: Habits,
 }
 
 #[derive(Default)]
@@ -58,6 +59,8 @@ struct Senders {
     /// The transfers of others that this rank helps with, and their origins' places.
     assists: VecDeque<(usize, Assist)>,
     finished: VecDeque<Finished>,
+    /// The place whose ring is being readied for another frame like its last.
+    readying: Option<usize>,
 }
 
 struct Lane {
@@ -100,18 +103,21 @@ impl Senders {
     }
 
     fn has_work(&self) -> bool {
-        !self.backlog.is_empty() || !self.assists.is_empty() || !self.finished.is_empty()
+        self.readying.is_some()
+            || !self.backlog.is_empty()
+            || !self.assists.is_empty()
+            || !self.finished.is_empty()
     }
 }
 
 impl Fabric {
-    pub fn new(neighbours: Box<[Neighbour]>, me: usize, copies_directly: bool) -> Self {
+    pub fn new(neighbours: Box<[Neighbour]>, me: usize, habits: Habits) -> Self {
         let ranks = neighbours.len();
         let ids = neighbours.iter().map(|each| each.peer.0 as usize + 1).max().unwrap_or(0);
         let mut places: Box<[u32]> = vec![u32::MAX; ids].into();
         (0..).zip(&neighbours).for_each(|(place, each)| places[each.peer.0 as usize] = place);
         let lane = |each: &Neighbour| Lane {
-            outlet: Outlet::new(each.view, me as u32, ranks),
+            outlet: Outlet::new(each.view, me as u32, ranks, habits),
             errands: VecDeque::new(),
             in_backlog: false,
             absent: false,
@@ -130,7 +136,7 @@ impl Fabric {
             watch: Lock::new(Watch::new()),
             neighbours,
             me,
-            copies_directly,
+            habits,
         }
     }
 
@@ -172,8 +178,21 @@ impl Fabric {
         };
         if sent {
             STATS.count_sent(size);
+            if size > LONGEST_PREFETCH && self.habits.slow_lines {
+                self.start_readying(&mut senders, place, size);
+            }
         }
         sent
+    }
+
+    /// Has the next polls take over the lines for `size` more bytes.
+    #[inline(never)]
+    fn start_readying(&self, senders: &mut Senders, place: usize, size: usize) {
+        if let Some(ring) = &mut senders.lanes[place].outlet.ring {
+            ring.want_ready(size);
+            senders.readying = Some(place);
+            self.busy.store(true, Relaxed);
+        }
     }
 
     pub fn send(&self, place: usize, frame: Outgoing) {
@@ -229,6 +248,9 @@ impl Fabric {
                 senders.backlog.swap_remove(index);
             }
         }
+        senders.readying = senders.readying.filter(|&place| {
+            senders.lanes[place].outlet.ring.as_mut().is_some_and(Producer::ready_some)
+        });
         if let Some(assist) = senders.assists.pop_front() {
             drop(senders);
             let has_more = self.copy_for(assist);

@@ -17,7 +17,7 @@ use crate::link::{Fault, Landing, Outgoing, Shape, Sink};
 impl Fabric {
     /// A peer streams a body of `len` bytes: tells it, once, if offers would be better.
     pub fn invite(&self, place: usize, len: usize) {
-        if self.copies_directly
+        if self.habits.copies_directly
             && len >= assist::SHORTEST
             && place != self.me
             && self.neighbours[place].direct.is_allowed()

@@ -60,7 +60,7 @@ impl Fabric {
         let Lane { outlet, errands, absent, .. } = &mut senders.lanes[place];
         outlet.earn(if way == Way::Write { local.len() } else { 0 });
         *absent = *absent && !outlet.is_read();
-        let shared = if self.copies_directly && local.len() >= assist::SHORTEST {
+        let shared = if self.habits.copies_directly && local.len() >= assist::SHORTEST {
             let stride = assist::stride(local.len(), pending.len() == 0);
             pending.start(whole, Method::Direct { stride }, ending, |request| {
                 let assist = Assist::new(request, local.address(), stride, way);

@@ -1,0 +1,21 @@
+//! What the processor calls for.
+
+#![forbid(unsafe_code)]
+
+/// How a rank moves long data. Each chooses for itself.
+#[derive(Clone, Copy)]
+pub struct Habits {
+    pub slow_lines: bool,
+    /// Long transfers go by single copies even while their target could stream them.
+    pub copies_directly: bool,
+}
+
+/// Whether cores fetch cache lines from each other so slowly that this bounds a ring, as Intel's do.
+/// Then one copy fewer outweighs the kernel's work on the pages, parts of a frame are better short,
+/// and it pays to take a ring's lines over ahead of time.
+pub fn has_slow_lines() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Genu";
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
