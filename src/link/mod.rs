@@ -60,7 +60,8 @@ pub trait Link: Send + Sync + 'static {
         false
     }
 
-    /// Like [`try_send`](Self::try_send), for a [`Shape::Bulk`] frame.
+    /// Like [`try_send`](Self::try_send), for a [`Shape::Bulk`] frame. A link also declines where
+    /// a message would be faster.
     fn try_send_bulk(&self, _peer: PeerId, _label: Label, _head: &[u8], _body: &[u8]) -> bool {
         false
     }

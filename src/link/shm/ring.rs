@@ -133,9 +133,15 @@ impl Producer {
     #[inline(always)]
     pub fn expect_more(&mut self, moment: u32, len: usize) {
         // Outside a burst the receiver is about to look at the next slots, and would miss them.
-        if std::mem::replace(&mut self.last_moment, moment) == moment {
+        if self.is_in_burst(moment) {
             self.expect(SLOTS_AHEAD, len);
         }
+    }
+
+    /// Whether the last piece had the same `moment`.
+    #[inline(always)]
+    pub fn is_in_burst(&mut self, moment: u32) -> bool {
+        std::mem::replace(&mut self.last_moment, moment) == moment
     }
 
     /// Starts to take over the slot that is `ahead` of the next, and the lines for `len` bytes.

@@ -174,6 +174,12 @@ impl Fabric {
                     true
                 }
             }
+            Some(ring) if self.habits.slow_lines && size <= 16 << 10 => {
+                // Parts only shorten the way of a lone frame. A burst does better as messages.
+                let declines = shape == Shape::Bulk && ring.is_in_burst(self.receiver.polls());
+                !(declines && size <= ring.longest_piece())
+                    && outlet.try_send(shape, label, head, body)
+            }
             _ => outlet.try_send(shape, label, head, body),
         };
         if sent {
