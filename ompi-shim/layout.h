@@ -117,6 +117,7 @@
     ROW(REQUEST_ACTIVE, OMPI_REQUEST_ACTIVE) ROW(REQUEST_INVALID, OMPI_REQUEST_INVALID)            \
     ROW(REQUEST_IS_PENDING, (intptr_t)REQUEST_PENDING)                                             \
     ROW(REQUEST_IS_COMPLETE, (intptr_t)REQUEST_COMPLETED) ROW(UNDEFINED, MPI_UNDEFINED)            \
+    ROW(waiter_count, offsetof(ompi_wait_sync_t, count))                                           \
     ROW(object_references, offsetof(opal_object_t, obj_reference_count))                           \
     ROW(datatype_flags, offsetof(opal_datatype_t, flags))                                          \
     ROW(datatype_size, offsetof(opal_datatype_t, size))

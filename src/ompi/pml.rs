@@ -5,8 +5,8 @@ use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering};
 
-use super::layout;
 use super::mtl::{RawComm, RawStatus};
+use super::{SUCCESS, layout};
 use crate::link::Span;
 use crate::sync::threaded;
 
@@ -149,36 +149,62 @@ impl OwnRequest {
 
     /// # Safety
     /// It was constructed, and is retired once for each [`hold`](Self::hold).
-    #[inline(always)]
     pub unsafe fn retire(self, shim: &PmlShim) {
-        // SAFETY: the promises of both callers, and the offsets come from the headers. The count is
-        // written plainly only where there is one thread.
+        // SAFETY: the promises of both callers.
+        unsafe { (shim.retire)(self.0) }
+    }
+
+    /// Retires it if that takes no call, and says whether it did.
+    ///
+    /// # Safety
+    /// As for [`retire`](Self::retire), and there is one thread.
+    #[inline(always)]
+    pub unsafe fn retire_in_line(self) -> bool {
+        // SAFETY: the promises of both callers, and the offsets come from the headers.
         unsafe {
             let comm = *field::<RawComm>(self.0, layout::request_req_mpi_object);
             let references = field::<i32>(comm, layout::object_references);
             let fortran = *field::<c_int>(self.0, layout::request_req_f_to_c_index);
-            if threaded() || *references == 1 || fortran != layout::UNDEFINED {
-                std::hint::cold_path();
-                return (shim.retire)(self.0);
+            if *references == 1 || fortran != layout::UNDEFINED {
+                return false;
             }
             *references -= 1;
             field::<u32>(self.0, layout::request_req_state).write(layout::REQUEST_INVALID as u32);
         }
+        true
     }
 
     /// Tells whoever waits. That may free the request, and may start other operations.
     #[inline(always)]
     pub fn complete(self, shim: &PmlShim) {
-        // SAFETY: the promise of `new`'s caller, and the offset comes from the headers.
-        unsafe {
-            if !threaded()
-                && self.state().load(Ordering::Relaxed) == layout::REQUEST_IS_PENDING
-                && *field::<usize>(self.0, layout::request_req_complete_cb) == 0
-            {
-                return self.state().store(layout::REQUEST_IS_COMPLETE, Ordering::Relaxed);
-            }
-            (shim.complete)(self.0);
+        if !self.complete_in_line() {
+            // SAFETY: the promise of `new`'s caller.
+            unsafe { (shim.complete)(self.0) }
         }
+    }
+
+    /// Completes it if there is one thread and nobody to call or wake, and says whether it did.
+    #[inline(always)]
+    pub fn complete_in_line(self) -> bool {
+        // SAFETY: the promise of `new`'s caller, and the offsets come from the headers. Until the
+        // request is complete, its state is the address of whoever waits for it, if anyone does.
+        unsafe {
+            if threaded() || *field::<usize>(self.0, layout::request_req_complete_cb) != 0 {
+                return false;
+            }
+            let state = self.state().load(Ordering::Relaxed);
+            if state != layout::REQUEST_IS_PENDING {
+                let waiter = std::ptr::with_exposed_provenance(state);
+                let awaited = field::<i32>(waiter, layout::waiter_count);
+                let status = field::<RawStatus>(self.0, layout::request_req_status);
+                if (*status).error != SUCCESS || *awaited <= 1 {
+                    return false;
+                }
+                *awaited -= 1;
+            }
+        }
+        self.state().store(layout::REQUEST_IS_COMPLETE, Ordering::Relaxed);
+        true
     }
 
     #[inline(always)]

@@ -74,6 +74,12 @@ fn label(header: Header) -> Label {
     Label::from_wire(header.label()).unwrap_or_else(|| damaged())
 }
 
+#[inline(always)]
+fn deliver(from: Sender, header: Header, message: &mut [u8], sink: &impl Sink) {
+    STATS.count_received(message.len());
+    sink.message(from.peer, label(header), message);
+}
+
 impl Receiver {
     pub fn new(view: View, ranks: usize) -> Self {
         let ring = |index| Ring {
@@ -132,37 +138,47 @@ impl Receiver {
         let Ring { consumer, sender, depth, active_at } = &self.rings[index as usize];
         // After a lone message, a look at the next slot would only delay the answer.
         let idle = self.polls().wrapping_sub(active_at.replace(self.polls())) > 1;
-        let mut batch = if idle { 1 } else { BATCH };
-        let (outer, mut count) = (depth.get(), 0);
+        let (mut left, mut last_len) = (if idle { 1 } else { BATCH }, 0);
+        let (outer, before) = (depth.replace(depth.get() + 1), consumer.count());
         // A nested poll may have closed the ring, and its next sender is not known yet.
-        while count < batch
-            && self.open.get() >> index & 1 != 0
-            && let Some((header, bytes)) = consumer.next()
-        {
-            count += 1;
-            if header.is(Kind::RingReturned) {
-                self.close(index);
-                return count;
+        while left > 0 && self.open.get() >> index & 1 != 0 {
+            left -= 1;
+            if let Some((header, mut bytes)) = consumer.next_short_message() {
+                last_len = 0;
+                deliver(sender.get(), header, bytes.bytes(), sink);
+                continue;
             }
-            if !header.is(Kind::Message) {
-                batch = BATCH;
+            let Some(header) = self.take_piece(index, fabric, sink) else { break };
+            last_len = header.len();
+            if idle && !header.is(Kind::Message) && consumer.count().wrapping_sub(before) == 1 {
+                left = BATCH;
             }
-
-            depth.set(outer + 1);
-            self.handle(sender.get(), header, bytes, fabric, sink);
-            depth.set(outer);
-            if batch == 1 {
-                fabric.expect_answer(sender.get().place as usize, header.len());
-                break;
-            }
-            if outer == 0 && consumer.release_is_due() {
-                consumer.release();
-            }
+        }
+        depth.set(outer);
+        let count = (consumer.count().wrapping_sub(before) as usize).min(BATCH);
+        if idle && left == 0 && count == 1 {
+            fabric.expect_answer(sender.get().place as usize, last_len);
         }
         if outer == 0 && count > 0 {
             consumer.release();
         }
         count
+    }
+
+    /// Handles a ring's next piece of any kind, if there is one.
+    #[inline(never)]
+    fn take_piece(&self, index: u32, fabric: &Fabric, sink: &impl Sink) -> Option<Header> {
+        let Ring { consumer, sender, depth, .. } = &self.rings[index as usize];
+        let (header, bytes) = consumer.next()?;
+        if header.is(Kind::RingReturned) {
+            self.close(index);
+            return None;
+        }
+        self.handle(sender.get(), header, bytes, fabric, sink);
+        if depth.get() == 1 && consumer.release_is_due() {
+            consumer.release();
+        }
+        Some(header)
     }
 
     #[cold]
@@ -212,8 +228,7 @@ impl Receiver {
         sink: &impl Sink,
     ) {
         if header.is(Kind::Message) {
-            STATS.count_received(header.len());
-            sink.message(from.peer, label(header), bytes.bytes());
+            deliver(from, header, bytes.bytes(), sink);
         } else {
             self.handle_other(from, header, bytes.bytes(), fabric, sink);
         }

@@ -12,7 +12,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::memory::Shared;
-use super::piece::{Header, INLINE, LINE, LONGEST, Piece};
+use super::piece::{Header, INLINE, Kind, LINE, LONGEST, Piece};
 
 /// The report has two lines to itself, as processors fetch lines in pairs.
 const SLOTS_AT: usize = 2 * LINE;
@@ -251,17 +251,36 @@ impl Consumer {
         }
     }
 
+    /// Pieces read so far, wrapping.
+    #[inline(always)]
+    pub fn count(&self) -> u32 {
+        self.read.get().slots
+    }
+
+    /// [`next`](Self::next), if that is a message within its slot.
+    #[inline(always)]
+    pub fn next_short_message(&self) -> Option<(Header, Shared)> {
+        let (header, slot) = self.peek()?;
+        (header.is(Kind::Message) && header.len() <= INLINE).then(|| {
+            self.read.update(|read| Position { slots: read.slots.wrapping_add(1), ..read });
+            self.last_len.set(0);
+            (header, slot.part(8, header.len()))
+        })
+    }
+
+    #[inline(always)]
+    fn peek(&self) -> Option<(Header, Shared)> {
+        let slot = self.memory.part(self.dimensions.slot_at(self.count()), LINE);
+        // Pairs with the Release in `Producer::push`.
+        let header = Header(slot.load(0, Acquire));
+        (header.0 as u16 == self.count().wrapping_add(1) as u16).then_some((header, slot))
+    }
+
     /// The next piece and its bytes, which stay as they are until [`release`](Self::release).
     #[inline(always)]
     pub fn next(&self) -> Option<(Header, Shared)> {
-        let mut read = self.read.get();
-        let slot = self.memory.part(self.dimensions.slot_at(read.slots), LINE);
-        // Pairs with the Release in `Producer::push`.
-        let header = Header(slot.load(0, Acquire));
+        let ((header, slot), mut read) = (self.peek()?, self.read.get());
         read.slots = read.slots.wrapping_add(1);
-        if header.0 as u16 != read.slots as u16 {
-            return None;
-        }
         let bytes = if header.len() <= INLINE {
             slot.part(8, header.len())
         } else {

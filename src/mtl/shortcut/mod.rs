@@ -158,7 +158,37 @@ unsafe fn post<P: Provider>(raw: RawComm, from: c_int, tag: c_int, into: Span, r
     }
 }
 
+/// The straight line, for a source that has been met and an exact tag.
 unsafe extern "C" fn irecv<P: Provider>(
+    buffer: *mut u8,
+    count: usize,
+    datatype: RawDatatype,
+    from: c_int,
+    tag: c_int,
+    raw: RawComm,
+    handle: *mut *mut c_void,
+) -> c_int {
+    // SAFETY: see the module's documentation.
+    entry(|| unsafe {
+        let comm = comm(raw);
+        if tag != layout::ANY_TAG
+            && let Some(peer) = comm.peer(from)
+            && let Some(into) = contiguous(buffer, count, datatype)
+            && let Some(request) = pool::start_in_line(raw)
+        {
+            *handle = request.ompi_request();
+            let selector = comm.selector(Some(peer), Some(tag));
+            if !running::<P>().receive_now(selector, Some(peer), into, request) {
+                running::<P>().receive_after_all(into, request);
+            }
+            return SUCCESS;
+        }
+        any_irecv::<P>(buffer, count, datatype, from, tag, raw, handle)
+    })
+}
+
+#[inline(never)]
+unsafe extern "C" fn any_irecv<P: Provider>(
     buffer: *mut u8,
     count: usize,
     datatype: RawDatatype,

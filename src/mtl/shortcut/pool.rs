@@ -14,7 +14,7 @@ use crate::ompi::mtl::{RawComm, RawRequest, RequestHead};
 use crate::ompi::pml::{OwnRequest, RequestRoom};
 use crate::ompi::{SUCCESS, entry};
 use crate::portals::Provider;
-use crate::sync::{Amount, Lock};
+use crate::sync::{Amount, Lock, threaded};
 
 #[repr(C)]
 struct Pooled {
@@ -32,13 +32,22 @@ unsafe impl Send for FreeList {}
 
 static FREE: Lock<FreeList> = Lock::new(FreeList(ptr::null_mut()));
 
-#[inline(always)]
-fn take_free() -> Option<*mut Pooled> {
-    let mut free = FREE.lock();
-    let first = free.0;
-    // SAFETY: the list holds live requests, which `let_go` linked.
-    free.0 = unsafe { (!first.is_null()).then(|| (*first).next_free) }?;
-    Some(first)
+impl FreeList {
+    #[inline(always)]
+    fn pop(&mut self) -> Option<*mut Pooled> {
+        let first = self.0;
+        // SAFETY: the list holds live requests, which `push` linked.
+        self.0 = unsafe { (!first.is_null()).then(|| (*first).next_free) }?;
+        Some(first)
+    }
+
+    /// # Safety
+    /// The request is retired, and nobody uses it.
+    #[inline(always)]
+    unsafe fn push(&mut self, pooled: *mut Pooled) {
+        // SAFETY: the caller's promise.
+        unsafe { (*pooled).next_free = std::mem::replace(&mut self.0, pooled) };
+    }
 }
 
 #[cold]
@@ -60,9 +69,27 @@ fn make<P: Provider>() -> *mut Pooled {
 ///
 /// # Safety
 /// `comm` is live.
-#[inline(always)]
 pub unsafe fn start<P: Provider>(comm: RawComm) -> Request {
-    let pooled = take_free().unwrap_or_else(make::<P>);
+    let free = FREE.lock().pop();
+    // SAFETY: the caller's promise.
+    unsafe { begin(free.unwrap_or_else(make::<P>), comm) }
+}
+
+/// [`start`], if that takes no call.
+///
+/// # Safety
+/// `comm` is live.
+#[inline(always)]
+pub unsafe fn start_in_line(comm: RawComm) -> Option<Request> {
+    let free = FREE.try_lock()?.pop()?;
+    // SAFETY: the caller's promise.
+    Some(unsafe { begin(free, comm) })
+}
+
+/// # Safety
+/// `comm` is live, and `pooled` is free.
+#[inline(always)]
+unsafe fn begin(pooled: *mut Pooled, comm: RawComm) -> Request {
     // SAFETY: the caller's promise, and nobody else has this request.
     unsafe {
         let own = OwnRequest::new(pooled.cast());
@@ -75,33 +102,54 @@ pub unsafe fn start<P: Provider>(comm: RawComm) -> Request {
 
 /// # Safety
 /// The caller is one of the two holders, and uses the request no more.
-#[inline(always)]
-unsafe fn let_go(pooled: *mut Pooled) {
+#[inline(never)]
+unsafe extern "C" fn let_go(pooled: *mut Pooled) -> c_int {
     // SAFETY: the caller's promise. The last holder has the request to itself.
-    unsafe {
+    entry(|| unsafe {
         let holders = &(*pooled).holders;
-        if holders.get() == 2 && holders.update(|_| Some(1)) == Some(2) {
-            return;
+        if holders.get() != 2 || holders.update(|_| Some(1)) != Some(2) {
+            OwnRequest::new(pooled.cast()).retire(shim());
+            FREE.lock().push(pooled);
         }
-        OwnRequest::new(pooled.cast()).retire(shim());
-        let mut free = FREE.lock();
-        (*pooled).next_free = std::mem::replace(&mut free.0, pooled);
-    }
+    });
+    SUCCESS
 }
 
 unsafe extern "C" fn on_complete(request: RawRequest) {
-    // SAFETY: the MTL finishes a request of `start` once, and holds it until now.
-    entry(|| unsafe {
+    #[inline(never)]
+    unsafe extern "C" fn in_full(pooled: *mut Pooled) {
+        // SAFETY: as below.
+        unsafe {
+            OwnRequest::new(pooled.cast()).complete(shim());
+            let_go(pooled);
+        }
+    }
+
+    // SAFETY: the MTL finishes a request of `start` once, and holds it until now. It is completed
+    // in line only where there is one thread.
+    unsafe {
         let pooled = request.byte_sub(offset_of!(Pooled, mtl)).cast::<Pooled>();
-        OwnRequest::new(pooled.cast()).complete(shim());
-        let_go(pooled);
-    });
+        if (*pooled).holders.get() == 2 && OwnRequest::new(pooled.cast()).complete_in_line() {
+            return (&raw mut (*pooled).holders).write(Amount::new(1));
+        }
+        in_full(pooled);
+    }
 }
 
 unsafe extern "C" fn free(handle: *mut *mut c_void) -> c_int {
     // SAFETY: Open MPI passes the place of a handle to one of these requests, once.
-    entry(|| unsafe { let_go(handle.replace(shim().no_request).cast()) });
-    SUCCESS
+    unsafe {
+        let pooled = handle.replace(shim().no_request).cast::<Pooled>();
+        if !threaded()
+            && (*pooled).holders.get() == 1
+            && let Some(mut free) = FREE.try_lock()
+            && OwnRequest::new(pooled.cast()).retire_in_line()
+        {
+            free.push(pooled);
+            return SUCCESS;
+        }
+        let_go(pooled)
+    }
 }
 
 unsafe extern "C" fn cancel<P: Provider>(handle: *mut c_void, _: c_int) -> c_int {
@@ -114,7 +162,7 @@ unsafe extern "C" fn cancel<P: Provider>(handle: *mut c_void, _: c_int) -> c_int
 
 /// Frees the requests that are not in use.
 pub fn clear() {
-    while let Some(pooled) = take_free() {
+    while let Some(pooled) = FREE.lock().pop() {
         // SAFETY: `make` made the box, and nothing in a free request needs dropping.
         drop(unsafe { Box::from_raw(pooled) });
     }
