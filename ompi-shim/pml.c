@@ -8,6 +8,12 @@
 #include "ompi/request/request.h"
 #if OMPI_MAJOR_VERSION >= 5
 #include "opal/mca/accelerator/base/base.h"
+/* Weak for the same reason as in host.c. */
+#pragma weak ompi_ftmpi_enabled
+#pragma weak ompi_ftmpi_output_handle
+#pragma weak opal_accelerator_base_selected_component
+#pragma weak opal_threads_base_wait_sync_list
+#pragma weak opal_threads_pthreads_yield_fn
 #endif
 
 /* Whether any buffer can be copied as it is, with no convertor. */

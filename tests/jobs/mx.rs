@@ -136,7 +136,10 @@ fn cases(ompi: OpenMpi, trials: &mut Vec<Trial>) {
     let counters = ["btl_mx_shm_sent", "btl_mx_shm_received", "btl_mx_shm_bytes_sent"];
     let bad_value =
         mx(ompi).program("everyone").args(&["1"]).mca("btl_mx_eager_limit", "12 parsecs");
+    let long_copy = |way| suite(mx(ompi).ranks(3), &[]).mca("btl_mx_long_copy", way);
     trials.extend([
+        long_copy("ring").trial(name("long_copy_ring")),
+        long_copy("direct").trial(name("long_copy_direct")),
         copying.check(no_single_copies).trial(name("single_copy_off")),
         own(1).mca("btl", "mx").links(&["shm"]).trial(name("self_alone")),
         own(3).trial(name("self_beside_btl_self")),

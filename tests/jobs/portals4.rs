@@ -98,6 +98,8 @@ fn settings() -> Vec<(&'static str, Job)> {
     vec![
         ("named_ferrule", ring(alias).mca("mtl_ferrule_summary", 1)),
         ("without_a_btl", ring(job()).without_mca("btl")),
+        ("long_copy_ring", suite(job().ranks(3), &[]).mca("btl_mx_long_copy", "ring")),
+        ("long_copy_direct", suite(job().ranks(3), &[]).mca("btl_mx_long_copy", "direct")),
         ("one_rank", suite(job().ranks(1), BRIEF)),
         ("logical", ring(job().ranks(3)).mca("mtl_portals4_use_logical", 1)),
         (

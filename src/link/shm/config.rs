@@ -12,7 +12,7 @@ crate::params! {
         shared_mem: bool = "1", Flag,
             "Use shared memory within a host; with 0, TCP over loopback takes its place";
         single_copy: bool = "1", Flag,
-            "Copy straight from or into a peer that is not inside MPI, where the kernel allows it";
+            "Copy straight from or into a peer, where the kernel allows it";
         long_copy: Option<&'static str> = "auto", Choice(&["ring", "direct"]),
             "How two ranks that are both inside MPI move over 32 KiB: through a ring, or each by \
              single copies; auto is direct on Intel's processors";
