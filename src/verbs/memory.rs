@@ -177,6 +177,17 @@ impl Buffers {
         self.size
     }
 
+    /// The distance from one buffer to the next.
+    #[inline(always)]
+    pub fn stride(&self) -> usize {
+        self.size.next_multiple_of(64)
+    }
+
+    #[inline(always)]
+    pub fn all(&self) -> Span {
+        self.mapping.0
+    }
+
     pub fn pinned(&self) -> usize {
         self.mapping.0.len()
     }
@@ -189,7 +200,7 @@ impl Buffers {
     #[inline(always)]
     pub fn span(&self, index: usize) -> Span {
         assert!(index < self.count);
-        self.mapping.0.skip(index * self.size.next_multiple_of(64)).take(self.size)
+        self.mapping.0.skip(index * self.stride()).take(self.size)
     }
 
     /// The first `len` bytes of a buffer, for a work request.

@@ -56,8 +56,14 @@ impl Work {
     #[inline(always)]
     pub fn datagram(id: u64, local: Sge, to: &AddressHandle, qp_number: u32, qkey: u32) -> Self {
         let mut work = Self::send(id, local);
-        work.request.wr.ud = ud_t { ah: to.handle.raw(), remote_qpn: qp_number, remote_qkey: qkey };
+        work.address(to, qp_number, qkey);
         work
+    }
+
+    /// Makes a send into a [`datagram`](Self::datagram).
+    #[inline(always)]
+    pub fn address(&mut self, to: &AddressHandle, qp_number: u32, qkey: u32) {
+        self.request.wr.ud = ud_t { ah: to.handle.raw(), remote_qpn: qp_number, remote_qkey: qkey };
     }
 
     #[inline(always)]
@@ -153,6 +159,12 @@ impl Receive {
     pub fn new(id: u64, buffer: Sge) -> Self {
         let (next, sg_list) = (ptr::null_mut(), ptr::null_mut());
         Self { request: ibv_recv_wr { wr_id: id, next, sg_list, num_sge: 1 }, buffer }
+    }
+
+    /// Moves it to another buffer of the same size and region.
+    #[inline(always)]
+    pub fn reuse(&mut self, id: u64, address: u64) {
+        (self.request.wr_id, self.buffer.0.addr) = (id, address);
     }
 
     /// Links the requests, and returns the first, or null.

@@ -106,10 +106,9 @@ impl Link for Ud {
 
     #[inline(always)]
     fn try_send_in_line(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool {
-        self.state.try_lock().is_some_and(|mut state| {
-            let State { engine, adapter, .. } = &mut *state;
-            engine.try_send_short(adapter, peer, Parts { label, shape: Shape::Message, head, body })
-        })
+        let Some(mut state) = self.state.try_lock() else { return false };
+        let State { engine, adapter, .. } = &mut *state;
+        engine.try_send_short(adapter, peer, Parts { label, shape: Shape::Message, head, body })
     }
 
     fn try_send_bulk(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool {

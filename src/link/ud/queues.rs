@@ -45,11 +45,15 @@ pub struct Queues {
     /// A send asks for a completion if its number has none of these bits.
     unsignalled: usize,
     unposted: Vec<Work>,
+    /// Serves every packet that is posted by itself.
+    lone: Work,
     send_batch: Completions,
     /// The last receive completions, of which `unread` are still to be handed out.
     receive_batch: Completions,
     unread: Range<usize>,
-    returned: Vec<Receive>,
+    /// The first `returns` of these wait to be posted. A receive's id is its offset in `buffers`.
+    returned: [Receive; BATCH],
+    returns: usize,
     repost_at: usize,
     /// Why the queue pair no longer works.
     pub failure: Option<String>,
@@ -74,6 +78,8 @@ impl Queues {
             format!("no datagram queue pair ({error}); check btl_ofud_ib_pkey_index, or use mvapi")
         })?;
         STATS.bytes_pinned.add(buffers.pinned());
+        let returned = std::array::from_fn(|_| Receive::new(0, buffers.sge(0, buffers.size())));
+        let lone = Work::send(0, buffers.sge(0, 1));
         let mut queues = Self {
             qp,
             send_cq,
@@ -85,14 +91,18 @@ impl Queues {
             slot: 0,
             unsignalled: (sends / 4).next_power_of_two() - 1,
             unposted: Vec::with_capacity(BATCH),
+            lone,
             send_batch: Completions::new(BATCH),
             receive_batch: Completions::new(BATCH),
             unread: 0..0,
-            returned: Vec::with_capacity(BATCH),
+            returned,
+            returns: 0,
             repost_at: (receives / 8).clamp(1, BATCH),
             failure: None,
         };
-        (2 * sends..2 * sends + receives).for_each(|buffer| queues.give_back(buffer));
+        for index in 2 * sends..2 * sends + receives {
+            queues.give_back(index * queues.buffers.stride());
+        }
         queues.failure.take().map_or(Ok(queues), Err)
     }
 
@@ -128,8 +138,9 @@ impl Queues {
             Some(part) => Sge::new(part, self.buffers.region().lkey),
             None => self.copy(packet),
         };
-        let work = self.work(to, place).inline(self.is_inline(packet));
-        self.unposted.push(work);
+        let (id, signalled) = self.start();
+        let work = Work::datagram(id, place, &to.handle, to.qp_number, to.qkey);
+        self.unposted.push(work.signalled(signalled).inline(self.is_inline(packet)));
         if self.unposted.len() == BATCH {
             self.flush();
         }
@@ -138,7 +149,7 @@ impl Queues {
     fn lent_part(&self, packet: &[u8]) -> Option<Span> {
         let offset =
             (packet.as_ptr() as u64).checked_sub(self.buffers.span(self.sends).address())?;
-        let index = offset as usize / self.buffers.size().next_multiple_of(64);
+        let index = offset as usize / self.buffers.stride();
         (index < self.sends).then(|| self.buffers.span(self.sends + index).take(packet.len()))
     }
 
@@ -159,8 +170,10 @@ impl Queues {
             return self.flush();
         }
         STATS.work_requests.add(1);
-        let work = self.work(to, Sge::unregistered(packet)).inline(true);
-        if let Err(error) = self.qp.post(&mut [work]) {
+        let (id, signalled) = self.start();
+        self.lone.reuse(id, Sge::unregistered(packet), None, signalled);
+        self.lone.address(&to.handle, to.qp_number, to.qkey);
+        if let Err(error) = self.qp.post(std::slice::from_mut(&mut self.lone)) {
             self.fail(error);
         }
     }
@@ -170,11 +183,11 @@ impl Queues {
         packet.len() <= self.qp.sizes().inline as usize
     }
 
+    /// The id of the next send, and whether it asks for a completion.
     #[inline(always)]
-    fn work(&mut self, to: &Address, packet: Sge) -> Work {
+    fn start(&mut self) -> (u64, bool) {
         self.started += 1;
-        Work::datagram(self.started as u64, packet, &to.handle, to.qp_number, to.qkey)
-            .signalled(self.started & self.unsignalled == 0)
+        (self.started as u64, self.started & self.unsignalled == 0)
     }
 
     #[inline(always)]
@@ -242,15 +255,16 @@ impl Queues {
             self.fail(status);
             return None;
         }
-        let len = completion.received().wrapping_sub(GRH_BYTES);
-        Some((buffer, self.buffers.span(buffer).skip(GRH_BYTES).take(len)))
+        let len = completion.received().saturating_sub(GRH_BYTES);
+        Some((buffer, self.buffers.all().skip(buffer + GRH_BYTES).take(len)))
     }
 
     #[inline(always)]
     pub fn give_back(&mut self, buffer: usize) {
-        let sge = self.buffers.sge(buffer, self.buffers.size());
-        self.returned.push(Receive::new(buffer as u64, sge));
-        if self.returned.len() == self.repost_at {
+        let buffer = buffer as u64;
+        self.returned[self.returns].reuse(buffer, self.buffers.all().address() + buffer);
+        self.returns += 1;
+        if self.returns == self.repost_at {
             self.repost();
         }
     }
@@ -258,7 +272,7 @@ impl Queues {
     /// Spends an idle moment on what would otherwise delay a later message.
     #[inline(always)]
     pub fn tidy(&mut self) {
-        if 2 * self.returned.len() >= self.repost_at {
+        if 2 * self.returns >= self.repost_at {
             self.repost();
         }
         if 4 * (self.started - self.finished) > 3 * self.sends {
@@ -268,10 +282,10 @@ impl Queues {
 
     #[inline(never)]
     fn repost(&mut self) {
-        if let Err(error) = self.qp.post_receives(&mut self.returned) {
+        if let Err(error) = self.qp.post_receives(&mut self.returned[..self.returns]) {
             self.fail(error);
         }
-        self.returned.clear();
+        self.returns = 0;
     }
 
     #[cold]

@@ -9,6 +9,7 @@ use super::acks::Verdict;
 use super::flow::{Common, Flow, Need, Resting};
 use super::frames::{Malformed, Parts};
 use super::packet::{Header, Kind, Seq, URGENT};
+use super::pool::Buffer;
 use super::timers::Timers;
 use super::{Event, Micros, Settings, Wire};
 use crate::link::{Label, Landing, Outgoing, PeerId, PeerMap, ProcName};
@@ -59,17 +60,16 @@ impl Engine {
 
     /// Takes a buffer that the wire can send from without a copy.
     pub fn lend(&mut self, buffer: &'static mut [u8]) {
-        self.common.pool.lend(buffer);
+        self.common.pool.give(Buffer::Lent(buffer));
     }
 
     /// [`try_send`](Self::try_send) for the commonest case alone: a short message, to a peer that
     /// has traffic and keeps up with it.
     #[inline(always)]
     pub fn try_send_short(&mut self, wire: &mut impl Wire, peer: PeerId, frame: Parts) -> bool {
-        self.flows.get_mut(peer).is_some_and(|flow| {
-            list(&mut self.listed, peer, flow);
-            flow.try_send_short(frame, &mut self.common, wire)
-        })
+        let Some(flow) = self.flows.get_mut(peer) else { return false };
+        list(&mut self.listed, peer, flow);
+        flow.try_send_short(frame, &mut self.common, wire)
     }
 
     /// Sends all of a frame now, or does nothing and returns false.
@@ -105,8 +105,11 @@ impl Engine {
             && !flow.assembly.is_open()
         {
             flow.arrivals.advance(header);
-            flow.on_header(header, None, &mut self.common);
-            self.pressed |= flow.has_backlog();
+            flow.hear(header);
+            if flow.has_backlog() {
+                std::hint::cold_path();
+                self.pressed = true;
+            }
             list(&mut self.listed, from, flow);
             self.common.stats.count_received(payload.len());
             return Some((from, label));
@@ -123,18 +126,23 @@ impl Engine {
         header: &Header,
         payload: &[u8],
     ) -> Option<(PeerId, Label)> {
-        let (stats, kind) = (self.common.stats, header.kind()?);
+        let stats = self.common.stats;
+        let Some(kind) = header.kind() else {
+            stats.dropped.add(1);
+            return None;
+        };
         self.pressed = true;
         if kind == Kind::Bye {
             self.on_farewell(from, Seq(header.seq.get()));
             return None;
         }
         let (flow, common) = self.touch(wire, from)?;
+        let arrived = payload.try_into().ok().filter(|_| kind == Kind::Ack);
+        flow.hear(header);
+        flow.take_in(arrived.map(u128::from_le_bytes), common.now, &mut common.pool);
         if kind == Kind::Ack {
-            flow.on_header(header, payload.try_into().ok().map(u128::from_le_bytes), common);
             return None;
         }
-        flow.on_header(header, None, common);
         if header.kind & URGENT != 0 && !std::mem::replace(&mut flow.busy, true) {
             common.count_busy_senders(1);
         }
@@ -157,9 +165,9 @@ impl Engine {
 
     #[inline(always)]
     fn check<'a>(&self, packet: &'a [u8]) -> Option<(&'a Header, &'a [u8])> {
-        let ours = Header::ref_from_prefix(packet).ok().filter(|(header, _)| {
-            header.secret.get() == self.common.settings.secret && header.kind().is_some()
-        });
+        let ours = Header::ref_from_prefix(packet)
+            .ok()
+            .filter(|(header, _)| header.secret.get() == self.common.settings.secret);
         if ours.is_none() {
             self.common.stats.dropped.add(1);
         }
@@ -233,7 +241,7 @@ impl Engine {
     /// Sends the acknowledgements, retransmissions and queued packets whose time has come.
     #[inline(always)]
     pub fn tick(&mut self, wire: &mut impl Wire, now: Micros) {
-        (self.common.now, self.pressed) = (now, false);
+        (self.common.before, self.common.now, self.pressed) = (self.common.now, now, false);
         if self.deadline().is_some_and(|at| at <= now) {
             self.serve(wire, now);
         }
@@ -341,7 +349,7 @@ impl Engine {
 
     /// Whether every frame has been acknowledged and reported.
     pub fn is_drained(&self) -> bool {
-        self.common.pool.in_use() == 0 && !self.has_news() && !self.has_events()
+        self.common.pool.kept == 0 && !self.has_news() && !self.has_events()
     }
 
     /// Each peer that has traffic, with its state in words.
@@ -357,6 +365,7 @@ impl Engine {
         }
         let flow = self.flows.get_mut(peer)?;
         list(&mut self.listed, peer, flow);
+        flow.take_in(None, self.common.now, &mut self.common.pool);
         Some((flow, &mut self.common))
     }
 
@@ -386,7 +395,8 @@ impl Engine {
 
 #[inline(always)]
 fn list(listed: &mut VecDeque<PeerId>, peer: PeerId, flow: &mut Flow) {
-    if !std::mem::replace(&mut flow.listed, true) {
+    if !flow.listed {
+        flow.listed = true;
         listed.push_back(peer);
     }
 }

@@ -8,12 +8,12 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::acks::Arrivals;
 use super::frames::{Assembly, Parts};
 use super::packet::{HEADER, Header, Kind, Seq, URGENT};
-use super::pool::{Buffer, Pool};
-use super::retransmit::Flight;
+use super::pool::Pool;
+use super::retransmit::{Flight, TINY};
 use super::timers::{self, Departures, LINGER, MAX_TIMEOUT, RoundTrip};
 use super::window::{self, SHORT, Window};
 use super::{Event, MAX_WINDOW, Micros, Path, Settings, Wire};
-use crate::link::{Fault, Outgoing, PeerId, Shape, Token};
+use crate::link::{Fault, Outgoing, PeerId, Shape, Span, Token};
 use crate::stats::Stats;
 
 /// The window of each peer while the pool's budget is spent.
@@ -30,15 +30,16 @@ pub struct Common {
     /// The window that peers are offered.
     pub offer: u8,
     busy_senders: usize,
-    /// The time of the last tick.
+    /// The times of the last tick, and of the one before.
     pub now: Micros,
+    pub before: Micros,
 }
 
 impl Common {
     pub fn new(settings: Settings, stats: &'static Stats) -> Self {
         let offer = window::share(settings.receive_queue, 0);
         let (pool, events, silent) = (Pool::default(), VecDeque::new(), Vec::new());
-        Self { settings, stats, pool, events, silent, offer, busy_senders: 0, now: 0 }
+        Self { settings, stats, pool, events, silent, offer, busy_senders: 0, now: 0, before: 0 }
     }
 
     pub fn count_busy_senders(&mut self, change: isize) {
@@ -74,6 +75,16 @@ impl Resting {
     }
 }
 
+/// What the peer's last packet said about those sent from here.
+#[derive(Clone, Copy)]
+struct Heard {
+    ack: Seq,
+    echo: u16,
+    offer: u8,
+    /// It has not been [taken in](Flow::take_in) yet.
+    is_new: bool,
+}
+
 pub struct Flow {
     peer: PeerId,
     path: Path,
@@ -84,7 +95,8 @@ pub struct Flow {
     sent: Option<usize>,
     flight: Flight,
     window: Window,
-    /// Packets sent since the flight was empty or an acknowledgement was asked for.
+    heard: Heard,
+    /// Packets sent since all were acknowledged, or an acknowledgement was asked for.
     unasked: usize,
     /// The last transmission made, the last one dated, the last one echoed, and the last one
     /// that a timeout caused.
@@ -125,6 +137,7 @@ impl Flow {
             sent: None,
             flight: Flight::new(resting.next),
             window: Window::new(offer),
+            heard: Heard { ack: resting.next, echo: 0, offer, is_new: false },
             unasked: 0,
             number: resting.number,
             dated: resting.number,
@@ -179,23 +192,22 @@ impl Flow {
         wire: &mut impl Wire,
     ) -> bool {
         let (size, limit) = (frame.size(), self.window.size_for(SHORT));
-        let is_clear = size <= SHORT
+        let is_clear = size <= TINY - HEADER
             && frame.shape == Shape::Message
             && self.queue.is_empty()
             && self.flight.len() < limit
             && !common.pool.is_spent();
-        if !is_clear || !wire.has_room(1) {
+        if !is_clear || !wire.has_room(1) || !self.flight.has_slot() {
             return false;
         }
-        let mut buffer = common.pool.take_short();
-        let (header, payload) = buffer.split_at_mut(HEADER);
-        header.copy_from_slice(self.data_header(Kind::Whole, frame, limit, common).as_bytes());
-        let (head, body) = payload[..size].split_at_mut(frame.head.len());
-        head.copy_from_slice(frame.head);
-        body.copy_from_slice(frame.body);
-        wire.transmit_alone(self.peer, &buffer[..HEADER + size]);
-        self.flight.push(Buffer::Short(buffer), HEADER + size, self.number);
+        let header = self.data_header(Kind::Whole, frame, limit, common);
+        let packet = self.flight.push_tiny(HEADER + size, self.number, &mut common.pool);
+        packet[..HEADER].copy_from_slice(header.as_bytes());
+        let (head, body) = packet[HEADER..].split_at_mut(frame.head.len());
+        Span::copy(frame.head, head);
+        Span::copy(frame.body, body);
         common.stats.count_sent(size);
+        wire.transmit_alone(self.peer, packet);
         true
     }
 
@@ -266,12 +278,11 @@ impl Flow {
     ) {
         let mtu = self.path.mtu.into();
         let (len, limit) = (frame.next_len(*sent, mtu), self.limit(frame, common));
-        let mut buffer = common.pool.take(len);
-        let (header, payload) = buffer[..len].split_at_mut(HEADER);
-        let kind = frame.cut(sent, mtu, payload);
-        header.copy_from_slice(self.data_header(kind, frame, limit, common).as_bytes());
-        wire.transmit(self.peer, &buffer[..len]);
-        self.flight.push(buffer, len, self.number);
+        let header = self.data_header(frame.next_kind(*sent, mtu), frame, limit, common);
+        let packet = self.flight.push(len, self.number, &mut common.pool);
+        packet[..HEADER].copy_from_slice(header.as_bytes());
+        frame.cut(sent, mtu, &mut packet[HEADER..]);
+        wire.transmit(self.peer, packet);
     }
 
     /// Numbers a new packet, which must then join the flight.
@@ -279,7 +290,7 @@ impl Flow {
     fn data_header(&mut self, kind: Kind, frame: Parts, limit: usize, common: &Common) -> Header {
         let mut kind = kind as u8;
         // Two answers for each window keep it moving, and one of them may be lost.
-        self.unasked = if self.flight.is_empty() { 1 } else { self.unasked + 1 };
+        self.unasked = if self.heard.ack == self.flight.next_seq() { 1 } else { self.unasked + 1 };
         if self.unasked > 1 && self.unasked >= limit / 2 {
             kind |= URGENT;
             self.unasked = 0;
@@ -328,26 +339,36 @@ impl Flow {
         }
     }
 
-    /// Takes in what any packet says about those sent from here. `arrived` comes with an `Ack`.
+    /// Notes what a packet says about those sent from here, in place of what the last one said.
     #[inline(always)]
-    pub fn on_header(&mut self, header: &Header, arrived: Option<u128>, common: &mut Common) {
-        self.silence = 0;
-        let Some(freed) = self.flight.acknowledge(Seq(header.ack.get()), &mut common.pool) else {
+    pub fn hear(&mut self, header: &Header) {
+        let (ack, echo) = (Seq(header.ack.get()), header.echo.get());
+        self.heard = Heard { ack, echo, offer: header.offer, is_new: true };
+    }
+
+    /// Acts on what was heard, if that is still to do. `arrived` comes with an `Ack`.
+    ///
+    /// A round trip ends at `tick`, the last one before the packet came, which leaves out any time
+    /// spent away from MPI since.
+    #[inline]
+    pub fn take_in(&mut self, arrived: Option<u128>, tick: Micros, pool: &mut Pool) {
+        if !std::mem::take(&mut self.heard.is_new) {
             return;
-        };
-        self.window.on_offer(header.offer);
+        }
+        self.silence = 0;
+        let Some(freed) = self.flight.acknowledge(self.heard.ack, pool) else { return };
+        self.window.on_offer(self.heard.offer);
         self.window.on_acked(freed);
         // Data alone must not put off a retransmission: the peer may not be hearing this side.
         if freed > 0 || self.flight.is_empty() {
             self.active_at = None;
         }
-        let age = (self.number as u16).wrapping_sub(header.echo.get());
+        let age = (self.number as u16).wrapping_sub(self.heard.echo);
         let echo = self.number.saturating_sub(age.into());
         if echo > self.echoed {
             self.echoed = echo;
-            // Ending the trip at the last tick leaves out any time spent away from MPI since.
-            if let Some(left) = self.departures.take(echo).filter(|&left| left < common.now) {
-                self.round_trip.add(common.now - left);
+            if let Some(left) = self.departures.take(echo).filter(|&left| left < tick) {
+                self.round_trip.add(tick - left);
             }
         }
         if let Some(arrived) = arrived
@@ -361,6 +382,7 @@ impl Flow {
     #[inline(always)]
     pub fn serve(&mut self, common: &mut Common, wire: &mut impl Wire) -> Need {
         let now = common.now;
+        self.take_in(None, common.before, &mut common.pool);
         let had_room = !self.has_backlog() || self.pump(common, wire);
         let mut ack_time = self.arrivals.ack_time(now);
         if ack_time.is_some_and(|at| at <= now) {

@@ -85,18 +85,23 @@ impl<'a> Parts<'a> {
         })
     }
 
-    /// Fills the payload of that packet, and advances `sent`.
-    pub(super) fn cut(&self, sent: &mut Option<usize>, mtu: usize, mut payload: &mut [u8]) -> Kind {
-        let mut append = |bytes: &[u8]| {
-            let room = payload.split_off_mut(..bytes.len()).expect("the packet holds the head");
-            room.copy_from_slice(bytes);
-        };
-        let kind = match (*sent, self.shape) {
+    /// The kind of that packet.
+    pub(super) fn next_kind(&self, sent: Option<usize>, mtu: usize) -> Kind {
+        match (sent, self.shape) {
             (Some(_), _) => Kind::More,
             _ if self.is_whole(mtu) => Kind::Whole,
             (None, Shape::Message) => Kind::Long,
             (None, Shape::Bulk) => Kind::Bulk,
+        }
+    }
+
+    /// Fills the payload of that packet, and advances `sent`.
+    pub(super) fn cut(&self, sent: &mut Option<usize>, mtu: usize, mut payload: &mut [u8]) {
+        let mut append = |bytes: &[u8]| {
+            let room = payload.split_off_mut(..bytes.len()).expect("the packet holds the head");
+            room.copy_from_slice(bytes);
         };
+        let kind = self.next_kind(*sent, mtu);
         if matches!(kind, Kind::Long | Kind::Bulk) {
             let (body, head) = ((self.body.len() as u64).into(), self.head.len() as u8);
             append(Opening { body, head }.as_bytes());
@@ -108,7 +113,6 @@ impl<'a> Parts<'a> {
         let end = start + payload.len();
         payload.copy_from_slice(&self.body[start..end]);
         *sent = Some(end);
-        kind
     }
 }
 

@@ -1,12 +1,12 @@
 //! The packets that a peer has not acknowledged, and which of them were lost.
 
-use std::collections::VecDeque;
-
 use super::packet::Seq;
 use super::pool::{Buffer, Pool};
 
 /// A packet counts as lost once one that left this many transmissions later has arrived.
 const REORDERING: u64 = 3;
+/// The longest packet that needs no buffer.
+pub const TINY: usize = 92;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Fate {
@@ -18,40 +18,57 @@ enum Fate {
 
 #[derive(Debug)]
 struct Kept {
-    buffer: Buffer,
+    /// Holds the packet, unless `tiny` does.
+    buffer: Option<Buffer>,
+    tiny: [u8; TINY],
     len: u16,
     /// The number of its last transmission.
     number: u64,
     fate: Fate,
 }
 
+impl Kept {
+    /// Acknowledging a packet restores `buffer` and `fate` to these.
+    const FREE: Self =
+        Self { buffer: None, tiny: [0; TINY], len: 0, number: 0, fate: Fate::Travelling };
+}
+
 /// Unacknowledged packets, in sequence.
 #[derive(Debug)]
 pub struct Flight {
     oldest: Seq,
-    kept: VecDeque<Kept>,
+    next: Seq,
+    /// Indexed by the low bits of a sequence number, so its length is a power of two, or zero.
+    ring: Vec<Kept>,
+    buffers: usize,
     arrived: usize,
     lost: usize,
 }
 
 impl Flight {
     pub fn new(next: Seq) -> Self {
-        Self { oldest: next, kept: VecDeque::new(), arrived: 0, lost: 0 }
+        Self { oldest: next, next, ring: Vec::new(), buffers: 0, arrived: 0, lost: 0 }
     }
 
     #[inline(always)]
     pub fn next_seq(&self) -> Seq {
-        self.oldest.plus(self.len())
+        self.next
     }
 
     #[inline(always)]
     pub fn len(&self) -> usize {
-        self.kept.len()
+        self.next.since(self.oldest)
     }
 
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.kept.is_empty()
+        self.next == self.oldest
+    }
+
+    #[inline(always)]
+    fn at(&mut self, seq: Seq) -> &mut Kept {
+        let mask = self.ring.len() - 1;
+        &mut self.ring[seq.0 as usize & mask]
     }
 
     /// The packets that may still take up room in the network.
@@ -71,9 +88,49 @@ impl Flight {
         self.arrived > 0
     }
 
+    /// Whether [`push_tiny`](Self::push_tiny) may be called.
     #[inline(always)]
-    pub fn push(&mut self, buffer: Buffer, len: usize, number: u64) {
-        self.kept.push_back(Kept { buffer, len: len as u16, number, fate: Fate::Travelling });
+    pub fn has_slot(&self) -> bool {
+        self.len() < self.ring.len()
+    }
+
+    /// [`push`](Self::push) for at most [`TINY`] bytes.
+    #[inline(always)]
+    pub fn push_tiny(&mut self, len: usize, number: u64, pool: &mut Pool) -> &mut [u8] {
+        &mut self.claim(len, number, pool).tiny[..len]
+    }
+
+    /// Adds a packet that is about to be transmission `number`, and returns the room for it.
+    pub fn push(&mut self, len: usize, number: u64, pool: &mut Pool) -> &mut [u8] {
+        if !self.has_slot() {
+            self.grow();
+        }
+        if len <= TINY {
+            return self.push_tiny(len, number, pool);
+        }
+        self.buffers += 1;
+        &mut self.claim(len, number, pool).buffer.insert(pool.take(len))[..len]
+    }
+
+    #[inline(always)]
+    fn claim(&mut self, len: usize, number: u64, pool: &mut Pool) -> &mut Kept {
+        let seq = self.next;
+        self.next = seq.plus(1);
+        pool.kept += 1;
+        let kept = self.at(seq);
+        (kept.len, kept.number) = (len as u16, number);
+        kept
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        let old = self.ring.len();
+        self.ring.reserve_exact(old.max(2));
+        self.ring.resize_with((2 * old).max(2), || Kept::FREE);
+        for index in 0..self.len() {
+            let seq = self.oldest.plus(index).0 as usize;
+            self.ring.swap(seq % old, seq % (2 * old));
+        }
     }
 
     /// Frees the packets before `ack` and counts them. `None` if it is old, or was never sent.
@@ -83,15 +140,24 @@ impl Flight {
         if count > self.len() {
             return None;
         }
-        for _ in 0..count {
-            let kept = self.kept.pop_front()?;
-            if kept.fate != Fate::Travelling {
-                self.uncount(kept.fate);
-            }
-            pool.give(kept.buffer);
+        if self.buffers | self.arrived | self.lost != 0 {
+            self.clear(count, pool);
         }
+        pool.kept -= count;
         self.oldest = ack;
         Some(count)
+    }
+
+    #[inline(never)]
+    fn clear(&mut self, count: usize, pool: &mut Pool) {
+        for index in 0..count {
+            let seq = self.oldest.plus(index);
+            self.set_fate(seq, Fate::Travelling);
+            if let Some(buffer) = self.at(seq).buffer.take() {
+                self.buffers -= 1;
+                pool.give(buffer);
+            }
+        }
     }
 
     /// Takes in which packets have `arrived`, from the oldest on, as of transmission `echo`.
@@ -102,12 +168,13 @@ impl Flight {
         let settled = after_pause.filter(|&number| number <= echo).unwrap_or(0);
         let mut last_lost = None;
         for index in 0..self.len() {
-            let Kept { number, fate, .. } = self.kept[index];
+            let seq = self.oldest.plus(index);
+            let Kept { number, fate, .. } = *self.at(seq);
             if index > 0 && arrived >> index & 1 == 1 {
-                self.set_fate(index, Fate::Arrived);
+                self.set_fate(seq, Fate::Arrived);
             } else if fate == Fate::Travelling && (number + REORDERING <= echo || number < settled)
             {
-                self.set_fate(index, Fate::Lost);
+                self.set_fate(seq, Fate::Lost);
                 last_lost = last_lost.max(Some(number));
             }
         }
@@ -116,26 +183,22 @@ impl Flight {
 
     /// The first lost packet, or else the oldest, to go again as transmission `number`.
     pub fn repeat(&mut self, number: u64) -> &[u8] {
-        let index = self.kept.iter().position(|kept| kept.fate == Fate::Lost).unwrap_or(0);
-        self.set_fate(index, Fate::Travelling);
-        let kept = &mut self.kept[index];
+        let oldest = self.oldest;
+        let mut all = (0..self.len()).map(|index| oldest.plus(index));
+        let seq = all.find(|&seq| self.at(seq).fate == Fate::Lost).unwrap_or(oldest);
+        self.set_fate(seq, Fate::Travelling);
+        let kept = self.at(seq);
         kept.number = number;
-        &kept.buffer[..kept.len.into()]
+        &kept.buffer.as_deref().unwrap_or(&kept.tiny)[..kept.len.into()]
     }
 
-    fn set_fate(&mut self, index: usize, fate: Fate) {
-        let old = std::mem::replace(&mut self.kept[index].fate, fate);
-        self.uncount(old);
-        self.arrived += usize::from(fate == Fate::Arrived);
-        self.lost += usize::from(fate == Fate::Lost);
-    }
-
-    #[cold]
-    fn uncount(&mut self, fate: Fate) {
-        match fate {
+    fn set_fate(&mut self, seq: Seq, fate: Fate) {
+        match std::mem::replace(&mut self.at(seq).fate, fate) {
             Fate::Travelling => {}
             Fate::Arrived => self.arrived -= 1,
             Fate::Lost => self.lost -= 1,
         }
+        self.arrived += usize::from(fate == Fate::Arrived);
+        self.lost += usize::from(fate == Fate::Lost);
     }
 }
