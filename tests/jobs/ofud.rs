@@ -26,6 +26,12 @@ fn lossy(faults: &str) -> Job {
     counted(with_faults(cabled(), faults), "retransmissions", 1..u64::MAX)
 }
 
+/// The cable drops packets of over 1500 bytes, although its ports allow 4096.
+fn narrow() -> Job {
+    let shaper = "tc qdisc add dev veth$end root tbf rate 1gbit burst 1500 limit 1m";
+    brief(cabled().setup(&format!("for end in 0 1; do {shaper}; done")))
+}
+
 /// Rank 0's receive queue is far smaller than what the others send it at once.
 fn overflowing() -> Job {
     let job = one_port().ranks(4).mca("btl_ofud_rd_num", 4).mca("btl_ofud_sd_num", 4);
@@ -114,6 +120,7 @@ pub fn trials() -> Vec<Trial> {
     let starved = memlock(one_port(), 4096).program("conformance").fails_with("raise `ulimit -l`");
     let no_fence = loses_its_last_message().mca("async_mpi_finalize", 1);
     let leaves = silence(cabled().mca("async_mpi_finalize", 1), &["leaves", "8"]).links(&[]);
+    let blocked = narrow().mca("btl_ofud_peer_timeout", 200).fails_with("lower btl_ofud_ib_mtu");
     let paused = r#""$@" & job=$!
         while sleep "$((RANDOM % 20))"; kill -0 $job 2>/dev/null; do
             rank=$(cat pid-$((RANDOM % 3))) && kill -STOP "$rank" && sleep "$((RANDOM % 8))" &&
@@ -135,9 +142,11 @@ pub fn trials() -> Vec<Trial> {
         .job("ofud::a_dead_rank_that_never_sent_is_named", dies("stranger-dies"))
         .job("ofud::a_computing_sender_is_waited_for", keeps_waiting(4))
         .job("ofud::a_timeout_can_be_asked_for", timed_out)
+        .job("ofud::a_narrow_path_is_explained", blocked)
         .job("ofud::an_old_job_script_runs_under_8_mib", old_job_script())
         .job("soak::ofud::too_little_locked_memory_is_explained", starved)
         .job("soak::ofud::the_last_message_survives_with_no_fence", no_fence)
+        .job("soak::ofud::a_narrow_path_takes_a_lower_mtu", narrow().mca("btl_ofud_ib_mtu", 1024))
         .job("soak::ofud::a_dead_sender_is_named", dies("sender-dies"))
         .job("soak::ofud::a_dead_idle_peer_is_named", dies("idler-dies"))
         .job("soak::ofud::a_rank_that_finishes_first_is_not_lost", leaves.prints("done"))

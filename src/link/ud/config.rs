@@ -14,6 +14,8 @@ params! {
         ib_qkey: u32 = "0x01330133", Number(0, 0x7fff_ffff), "The key of the queue pairs";
         ib_service_level: u8 = "0", Number(0, 15), "The service level";
         ib_src_path_bits: u8 = "0", Number(0, 127), "The source path bits";
+        ib_mtu: usize = "4096", Number(256, 4096),
+            "The most bytes in a packet, for a path that is narrower than its two ports";
         sd_num: usize = "128", Number(4, 1 << 20),
             "Sends at a time for each port, with two buffers each; lowered to fit the device and \
              the locked-memory limit";

@@ -215,7 +215,8 @@ impl Open for Ud {
                 // SAFETY: only the adapter reads the buffer besides, and it outlives the engine.
                 engine.lend(unsafe { slice::from_raw_parts_mut(buffer.start(), buffer.len()) });
             }
-            let adapter = Adapter::new(queues, port.clone(), directory.clone(), path);
+            let adapter =
+                Adapter::new(queues, port.clone(), directory.clone(), path, config.ib_mtu);
             let watch = Watch::new(port.clone(), directory.clone(), prober, timeout);
             let state = Lock::new(State { engine, adapter, watch, pace: Pace::default() });
             links.push(Self { port, directory, state });

@@ -29,6 +29,8 @@ pub struct Watch {
     /// When the next routine probe is due, and who had the last one.
     routine_at: Option<Micros>,
     last_called: Option<PeerId>,
+    /// A narrow switch blocks many paths, and one warning does for all.
+    has_warned: bool,
 }
 
 impl Watch {
@@ -38,7 +40,17 @@ impl Watch {
         prober: Prober,
         timeout: Option<Micros>,
     ) -> Self {
-        Self { port, directory, prober, timeout, due: 0, routine_at: None, last_called: None }
+        let (routine_at, last_called) = (None, None);
+        Self {
+            port,
+            directory,
+            prober,
+            timeout,
+            due: 0,
+            routine_at,
+            last_called,
+            has_warned: false,
+        }
     }
 
     #[cold]
@@ -46,6 +58,7 @@ impl Watch {
         self.due = now + PERIOD;
         self.at_port(engine, adapter);
         self.at_silent_peers(engine);
+        self.at_blocked_paths(engine);
         // Otherwise a closed door may only mean that a rank has finished, and its farewell was lost.
         let all_must_live = self.directory.host.holds_back_job();
         if all_must_live {
@@ -90,6 +103,22 @@ impl Watch {
                     timeout / 1_000_000
                 );
                 engine.lose(peer, cause);
+            }
+        }
+    }
+
+    fn at_blocked_paths(&mut self, engine: &mut Engine) {
+        while let Some((peer, len)) = engine.next_blocked() {
+            let cause = format!(
+                "short packets from {} reach it, but one of {len} bytes does not; raise the MTU \
+                 of the switches between, or lower btl_ofud_ib_mtu",
+                self.port.name
+            );
+            if self.timeout.is_some() {
+                engine.lose(peer, cause);
+            } else if !std::mem::replace(&mut self.has_warned, true) {
+                let host = self.directory.host;
+                host.warn(&format!("ofud: messages to {} wait: {cause}", host.describe(peer)));
             }
         }
     }

@@ -24,6 +24,7 @@ pub struct Adapter {
     port: Arc<Port>,
     directory: Directory,
     path: verbs::Path,
+    max_mtu: usize,
     addresses: PeerMap<Address>,
     /// The ranks behind one port share a handle.
     handles: FxHashMap<Vec<u8>, Arc<AddressHandle>>,
@@ -32,9 +33,15 @@ pub struct Adapter {
 }
 
 impl Adapter {
-    pub fn new(queues: Queues, port: Arc<Port>, directory: Directory, path: verbs::Path) -> Self {
+    pub fn new(
+        queues: Queues,
+        port: Arc<Port>,
+        directory: Directory,
+        path: verbs::Path,
+        max_mtu: usize,
+    ) -> Self {
         let (addresses, handles) = (PeerMap::new(), FxHashMap::default());
-        Self { queues, port, directory, path, addresses, handles, wait_until: None }
+        Self { queues, port, directory, path, max_mtu, addresses, handles, wait_until: None }
     }
 
     /// Why nothing can be sent any more, for the user.
@@ -84,7 +91,7 @@ impl Wire for Adapter {
         let (qp_number, qkey) = (entry.qp_number.get(), entry.qkey.get());
         self.addresses.get_or_insert_with(peer, || Address { handle, qp_number, qkey });
         STATS.connections.add(1);
-        let mtu = self.port.record.mtu().min(entry.port.mtu()) as u16;
+        let mtu = self.port.record.mtu().min(entry.port.mtu()).min(self.max_mtu) as u16;
         Ok(Path { secret: entry.secret.get(), mtu })
     }
 

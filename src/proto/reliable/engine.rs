@@ -139,7 +139,7 @@ impl Engine {
         let (flow, common) = self.touch(wire, from)?;
         let arrived = payload.try_into().ok().filter(|_| kind == Kind::Ack);
         flow.hear(header);
-        flow.take_in(arrived.map(u128::from_le_bytes), common.now, &mut common.pool);
+        flow.take_in(arrived.map(u128::from_le_bytes), common.now, common);
         if kind == Kind::Ack {
             return None;
         }
@@ -282,6 +282,11 @@ impl Engine {
         self.common.silent.pop()
     }
 
+    /// A peer that short packets reach, and the length of one that keeps failing to.
+    pub fn next_blocked(&mut self) -> Option<(PeerId, usize)> {
+        self.common.blocked.pop()
+    }
+
     /// Whether `peer` has left a timeout unanswered.
     pub fn is_silent(&self, peer: PeerId) -> bool {
         self.flows.get(peer).is_some_and(Flow::is_silent)
@@ -365,7 +370,7 @@ impl Engine {
         }
         let flow = self.flows.get_mut(peer)?;
         list(&mut self.listed, peer, flow);
-        flow.take_in(None, self.common.now, &mut self.common.pool);
+        flow.take_in(None, self.common.now, &mut self.common);
         Some((flow, &mut self.common))
     }
 

@@ -12,12 +12,16 @@ use super::pool::Pool;
 use super::retransmit::{Flight, TINY};
 use super::timers::{self, Departures, LINGER, MAX_TIMEOUT, RoundTrip};
 use super::window::{self, SHORT, Window};
-use super::{Event, MAX_WINDOW, Micros, Path, Settings, Wire};
+use super::{Event, MAX_WINDOW, MIN_MTU, Micros, Path, Settings, Wire};
 use crate::link::{Fault, Outgoing, PeerId, Shape, Span, Token};
 use crate::stats::Stats;
 
 /// The window of each peer while the pool's budget is spent.
 const RATION: usize = 4;
+/// After a long silence, one timeout in so many sends a nudge in place of a long packet.
+const NUDGE_EVERY: u64 = 4;
+/// The nudges that are answered in a row before the long packet counts as blocked.
+const NUDGES: u8 = 3;
 
 /// What all flows share.
 pub struct Common {
@@ -27,6 +31,8 @@ pub struct Common {
     pub events: VecDeque<Event>,
     /// Peers that owe an answer, and for how long they have.
     pub silent: Vec<(PeerId, Micros)>,
+    /// Peers that get short packets but not one of this length.
+    pub blocked: Vec<(PeerId, usize)>,
     /// The window that peers are offered.
     pub offer: u8,
     busy_senders: usize,
@@ -38,8 +44,20 @@ pub struct Common {
 impl Common {
     pub fn new(settings: Settings, stats: &'static Stats) -> Self {
         let offer = window::share(settings.receive_queue, 0);
-        let (pool, events, silent) = (Pool::default(), VecDeque::new(), Vec::new());
-        Self { settings, stats, pool, events, silent, offer, busy_senders: 0, now: 0, before: 0 }
+        let (pool, events) = (Pool::default(), VecDeque::new());
+        let (silent, blocked) = (Vec::new(), Vec::new());
+        Self {
+            settings,
+            stats,
+            pool,
+            events,
+            silent,
+            blocked,
+            offer,
+            busy_senders: 0,
+            now: 0,
+            before: 0,
+        }
     }
 
     pub fn count_busy_senders(&mut self, change: isize) {
@@ -110,6 +128,9 @@ pub struct Flow {
     active_at: Option<Micros>,
     /// The sum of the timeouts since the peer was heard. This process's own absences add little.
     silence: Micros,
+    /// The last nudge's number, and how many were answered since the peer made progress.
+    nudge: Option<u64>,
+    nudges_answered: u8,
     /// The engine's notes: whether the next tick will serve this flow, when its timer is set for,
     /// and whether the peer counts as a busy sender.
     pub listed: bool,
@@ -147,6 +168,8 @@ impl Flow {
             round_trip: resting.round_trip,
             active_at: None,
             silence: 0,
+            nudge: None,
+            nudges_answered: 0,
             listed: false,
             timer: Micros::MAX,
             busy: false,
@@ -313,6 +336,19 @@ impl Flow {
         common.stats.retransmissions.add(1);
     }
 
+    /// Sends a bare header that passes for a duplicate, and so is answered. That tells a path which
+    /// drops long packets from a peer that is not listening.
+    fn send_nudge(&mut self, common: &Common, wire: &mut impl Wire) {
+        self.number += 1;
+        self.nudge = Some(self.number);
+        let past = Seq(self.flight.oldest().0.0.wrapping_sub(1));
+        wire.transmit(
+            self.peer,
+            self.header(Kind::More as u8 | URGENT, 0, past, common).as_bytes(),
+        );
+        common.stats.retransmissions.add(1);
+    }
+
     /// Sends a [`Kind::Ack`] or a [`Kind::Bye`].
     pub fn signal(&mut self, kind: Kind, common: &Common, wire: &mut impl Wire) {
         let mut packet = [0; HEADER + size_of::<u128>()];
@@ -351,17 +387,17 @@ impl Flow {
     /// A round trip ends at `tick`, the last one before the packet came, which leaves out any time
     /// spent away from MPI since.
     #[inline]
-    pub fn take_in(&mut self, arrived: Option<u128>, tick: Micros, pool: &mut Pool) {
+    pub fn take_in(&mut self, arrived: Option<u128>, tick: Micros, common: &mut Common) {
         if !std::mem::take(&mut self.heard.is_new) {
             return;
         }
         self.silence = 0;
-        let Some(freed) = self.flight.acknowledge(self.heard.ack, pool) else { return };
+        let Some(freed) = self.flight.acknowledge(self.heard.ack, &mut common.pool) else { return };
         self.window.on_offer(self.heard.offer);
         self.window.on_acked(freed);
         // Data alone must not put off a retransmission: the peer may not be hearing this side.
         if freed > 0 || self.flight.is_empty() {
-            self.active_at = None;
+            (self.active_at, self.nudge, self.nudges_answered) = (None, None, 0);
         }
         let age = (self.number as u16).wrapping_sub(self.heard.echo);
         let echo = self.number.saturating_sub(age.into());
@@ -371,10 +407,15 @@ impl Flow {
                 self.round_trip.add(tick - left);
             }
         }
-        if let Some(arrived) = arrived
-            && let Some(lost) = self.flight.review(arrived, echo, self.after_pause)
-        {
+        let Some(arrived) = arrived else { return };
+        if let Some(lost) = self.flight.review(arrived, echo, self.after_pause) {
             self.window.on_loss(lost, self.number);
+        }
+        if self.nudge.take_if(|nudge| *nudge == echo).is_some() {
+            self.nudges_answered = self.nudges_answered.saturating_add(1);
+            if self.nudges_answered == NUDGES {
+                common.blocked.push((self.peer, self.flight.oldest().1));
+            }
         }
     }
 
@@ -382,7 +423,7 @@ impl Flow {
     #[inline(always)]
     pub fn serve(&mut self, common: &mut Common, wire: &mut impl Wire) -> Need {
         let now = common.now;
-        self.take_in(None, common.before, &mut common.pool);
+        self.take_in(None, common.before, common);
         let had_room = !self.has_backlog() || self.pump(common, wire);
         let mut ack_time = self.arrivals.ack_time(now);
         if ack_time.is_some_and(|at| at <= now) {
@@ -444,7 +485,12 @@ impl Flow {
         self.silence += self.patience(common);
         self.active_at = None;
         if !self.flight.is_empty() {
-            self.repeat(common, wire);
+            let suspicious = self.silence >= MAX_TIMEOUT && self.flight.oldest().1 > MIN_MTU.into();
+            if suspicious && self.number.is_multiple_of(NUDGE_EVERY) {
+                self.send_nudge(common, wire);
+            } else {
+                self.repeat(common, wire);
+            }
             self.after_pause = Some(self.number);
         }
         if self.silence >= MAX_TIMEOUT / 2 {

@@ -71,6 +71,11 @@ impl Flight {
         &mut self.ring[seq.0 as usize & mask]
     }
 
+    /// The first packet, which must exist, and its length.
+    pub fn oldest(&mut self) -> (Seq, usize) {
+        (self.oldest, self.at(self.oldest).len.into())
+    }
+
     /// The packets that may still take up room in the network.
     #[inline(always)]
     pub fn travelling(&self) -> usize {

@@ -42,6 +42,8 @@ pub struct Conditions {
     pub packet_cost: Micros,
     pub receive_queue: usize,
     pub mtu: u16,
+    /// A longer packet is dropped on its way.
+    pub path_mtu: usize,
 }
 
 impl Conditions {
@@ -55,6 +57,7 @@ impl Conditions {
         packet_cost: 1,
         receive_queue: 1024,
         mtu: 4096,
+        path_mtu: usize::MAX,
     };
 }
 
@@ -255,14 +258,14 @@ impl<S: Sink + Default> Network<S> {
     }
 
     fn route(&mut self, departure: Micros) {
-        let Conditions { loss, duplication, reordering, lateness, latency, .. } =
+        let Conditions { loss, duplication, reordering, lateness, latency, path_mtu, .. } =
             self.fabric.conditions;
         for (to, packet) in std::mem::take(&mut self.fabric.sent) {
             let copies = 1 + usize::from(self.fabric.random.percent(duplication));
             for copy in std::iter::repeat_n(packet, copies) {
                 let random = &mut self.fabric.random;
                 let late = if random.percent(reordering) { random.below(lateness as _) } else { 0 };
-                if !random.percent(loss) {
+                if !random.percent(loss) && copy.len() <= path_mtu {
                     self.plan(departure + latency + late as Micros, to.0 as usize, copy);
                 }
             }

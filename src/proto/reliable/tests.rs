@@ -71,7 +71,8 @@ fn random_run(seed: u64) {
     }
     settle(&mut net);
     net.run_for(5 * SECOND);
-    for (rank, node) in net.nodes.iter().enumerate() {
+    for (rank, node) in net.nodes.iter_mut().enumerate() {
+        assert_eq!(node.engine.next_blocked(), None);
         let mut got = vec![Vec::new(); size];
         for (from, label, bytes) in node.sink.frames.take() {
             got[from.0 as usize].push((label, bytes));
@@ -163,6 +164,20 @@ fn a_rank_that_computes_for_an_hour_is_neither_lost_nor_flooded() {
     net.run_for(3600 * SECOND);
     assert!(net.nodes[0].stats.retransmissions.get() < 3600 * 3 / 2);
     assert!(net.nodes[0].silence > 3590 * SECOND && net.nodes[0].sink.lost.borrow().is_empty());
+    assert!(net.run_until(2 * SECOND, |net| net.nodes[1].sink.has(1)));
+}
+
+#[test]
+fn a_path_that_drops_long_packets_is_reported_once_and_used_when_mended() {
+    let mut net = Net::new(2, 1, Conditions { path_mtu: 1500, ..Conditions::CLEAN });
+    net.pause(1, 60 * SECOND);
+    net.send(0, 1, bulk(100_000));
+    let mut blocked_after = |seconds| {
+        net.run_for(seconds * SECOND);
+        net.nodes[0].engine.next_blocked()
+    };
+    assert_eq!([59, 15, 600].map(&mut blocked_after), [None, Some((PeerId(1), 4096)), None]);
+    net.fabric.conditions.path_mtu = 4096;
     assert!(net.run_until(2 * SECOND, |net| net.nodes[1].sink.has(1)));
 }
 
