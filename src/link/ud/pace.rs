@@ -10,7 +10,7 @@ const SPINNING: Micros = 50;
 const WHILE_SPINNING: usize = 8;
 const WHILE_TIMELESS: usize = 256;
 /// The packets that go to the program without a tick, if none of them presses the engine.
-const IN_A_ROW: usize = 8;
+const IN_A_ROW: usize = 16;
 
 #[derive(Default)]
 pub struct Pace {

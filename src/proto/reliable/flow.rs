@@ -220,9 +220,10 @@ impl Flow {
             && self.queue.is_empty()
             && self.flight.len() < limit
             && !common.pool.is_spent();
-        if !is_clear || !wire.has_room(1) || !self.flight.has_slot() {
+        if !is_clear || !wire.has_room(1) {
             return false;
         }
+        self.flight.make_room();
         let header = self.data_header(Kind::Whole, frame, limit, common);
         let packet = self.flight.push_tiny(HEADER + size, self.number, &mut common.pool);
         packet[..HEADER].copy_from_slice(header.as_bytes());

@@ -93,13 +93,14 @@ impl Flight {
         self.arrived > 0
     }
 
-    /// Whether [`push_tiny`](Self::push_tiny) may be called.
     #[inline(always)]
-    pub fn has_slot(&self) -> bool {
-        self.len() < self.ring.len()
+    pub fn make_room(&mut self) {
+        if self.len() == self.ring.len() {
+            self.grow();
+        }
     }
 
-    /// [`push`](Self::push) for at most [`TINY`] bytes.
+    /// [`push`](Self::push) for at most [`TINY`] bytes, after [`make_room`](Self::make_room).
     #[inline(always)]
     pub fn push_tiny(&mut self, len: usize, number: u64, pool: &mut Pool) -> &mut [u8] {
         &mut self.claim(len, number, pool).tiny[..len]
@@ -107,9 +108,7 @@ impl Flight {
 
     /// Adds a packet that is about to be transmission `number`, and returns the room for it.
     pub fn push(&mut self, len: usize, number: u64, pool: &mut Pool) -> &mut [u8] {
-        if !self.has_slot() {
-            self.grow();
-        }
+        self.make_room();
         if len <= TINY {
             return self.push_tiny(len, number, pool);
         }
@@ -128,6 +127,7 @@ impl Flight {
     }
 
     #[cold]
+    #[inline(never)]
     fn grow(&mut self) {
         let old = self.ring.len();
         self.ring.reserve_exact(old.max(2));
