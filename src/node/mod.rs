@@ -67,6 +67,9 @@ impl Node {
         if self.summary {
             self.stats.iter().for_each(|stats| ompi::print(&stats.summary(HOST.me().rank)));
         }
+        if self.started > 0 {
+            HOST.outdate_records();
+        }
         drop(self.kinds);
         drop(self.kept);
         rma::reset();

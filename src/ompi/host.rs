@@ -1,8 +1,8 @@
 //! Open MPI as the [`Host`] of the links: peers, the modex and memory hooks.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::{CStr, CString, c_void};
 use std::slice;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use once_cell::sync::{Lazy, OnceCell};
 use parking_lot::Mutex;
@@ -14,12 +14,16 @@ use super::{entry, fatal, print, warn};
 use crate::link::{Host, PeerId, ProcName, WIRE_VERSION};
 use crate::params::{Owner, Param, Source};
 
-pub static HOST: OmpiHost =
-    OmpiHost { peers: Lazy::new(Mutex::default), verbose: AtomicBool::new(false) };
+pub static HOST: OmpiHost = OmpiHost {
+    peers: Lazy::new(Mutex::default),
+    verbose: AtomicBool::new(false),
+    restarts: AtomicU32::new(0),
+};
 
 pub struct OmpiHost {
     peers: Lazy<Mutex<Peers>>,
     verbose: AtomicBool,
+    restarts: AtomicU32,
 }
 
 #[derive(Default)]
@@ -35,6 +39,20 @@ impl OmpiHost {
 
     pub fn is_verbose(&self) -> bool {
         self.verbose.load(Ordering::Relaxed)
+    }
+
+    /// The links have closed. If a new session starts MPI again, it does so on every rank of the job.
+    pub fn outdate_records(&self) {
+        self.restarts.fetch_add(1, Ordering::Relaxed);
+    }
+
+    /// PMIx goes on giving the first value of a remote rank's key, so each start of MPI has keys
+    /// of its own. Other jobs cannot know the count, and ask for the plain key.
+    fn modex_key(&self, key: &str, own_job: bool) -> CString {
+        c_string(&match self.restarts.load(Ordering::Relaxed) {
+            restarts @ 1.. if own_job => format!("ferrule.{key}.{restarts}"),
+            _ => format!("ferrule.{key}"),
+        })
     }
 
     /// # Safety
@@ -138,10 +156,13 @@ impl Host for OmpiHost {
     fn publish(&self, key: &str, record: &[u8]) {
         let (version, architecture) = record_prefix();
         let record = [&version[..], &architecture, record].concat();
-        let key = c_string(&format!("ferrule.{key}"));
-        // SAFETY: the key and the record outlive the call, which copies them.
-        if !unsafe { (shim().publish)(key.as_ptr(), record.as_ptr(), record.len()) } {
-            fatal("ferrule: the launcher refused this rank's address; check its PMIx server");
+        let mut keys = vec![self.modex_key(key, true), self.modex_key(key, false)];
+        keys.dedup();
+        for key in keys {
+            // SAFETY: the key and the record outlive the call, which copies them.
+            if !unsafe { (shim().publish)(key.as_ptr(), record.as_ptr(), record.len()) } {
+                fatal("ferrule: the launcher refused this rank's address; check its PMIx server");
+            }
         }
     }
 
@@ -149,10 +170,11 @@ impl Host for OmpiHost {
         // With PMIx 5, two threads that ask for one remote process at once can wait for ever.
         static ASKING: Mutex<()> = Mutex::new(());
         let _turn = ASKING.lock();
-        let (key, mut size) = (c_string(&format!("ferrule.{key}")), 0);
+        let name = self.name(peer);
+        let (key, mut size) = (self.modex_key(key, name.job == self.me().job), 0);
         // SAFETY: the shim returns NULL, or `size` bytes that are ours to free.
         let record = unsafe {
-            let bytes = (shim().lookup)(self.name(peer), key.as_ptr(), &mut size);
+            let bytes = (shim().lookup)(name, key.as_ptr(), &mut size);
             if bytes.is_null() {
                 return None;
             }
