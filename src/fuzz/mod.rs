@@ -3,6 +3,8 @@
 //! `scripts/fuzz` runs them under libFuzzer and AddressSanitizer. The unit test here runs them on
 //! seeded noise, and on every input in `fuzz/findings/NAME`.
 
+#[cfg(feature = "verbs")]
+mod connected;
 mod datagrams;
 mod one_sided;
 pub(crate) mod open_mpi;
@@ -18,6 +20,8 @@ use std::sync::Once;
 use parking_lot::Mutex;
 use slab::Slab;
 
+#[cfg(feature = "verbs")]
+pub use self::connected::connected;
 pub use self::datagrams::datagrams;
 pub use self::one_sided::one_sided;
 pub use self::portals::portals;
@@ -211,5 +215,7 @@ mod tests {
             }
         )*};
     }
+    #[cfg(feature = "verbs")]
+    replays!(connected);
     replays!(datagrams mtl one_sided portals records shared_memory tcp_handshake tcp_stream);
 }

@@ -7,9 +7,9 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::receive::Arrival;
 use super::ring::RemoteRing;
 use super::state::State;
-use super::wire::{RingOffer, kind};
+use super::wire::{RingOffer, What, kind};
 use super::{MAX_MESSAGE, STATS};
-use crate::link::{Label, Landing};
+use crate::link::{Label, Landing, MAX_HEAD};
 
 /// The frame that has begun to arrive. `at` bytes of `len` are there.
 pub enum Incoming {
@@ -27,7 +27,7 @@ pub enum Piece<'a> {
         words: Vec<u64>,
         len: usize,
     },
-    /// A bulk frame of `len` bytes needs a landing, for [`State::land`].
+    /// A bulk frame of `len` bytes needs a landing, for [`Incoming::land`].
     Bulk {
         label: Label,
         head: &'a [u8],
@@ -42,56 +42,62 @@ impl State {
     pub fn piece<'a>(&mut self, arrival: &'a Arrival) -> Option<Piece<'a>> {
         let (connection, bytes) =
             (&mut self.connections[arrival.connection], arrival.payload.bytes());
-        match (arrival.what.kind, &connection.incoming) {
-            (kind::MORE, _) => self.more(arrival.connection, bytes),
-            (kind::RING, _) => {
-                let offer = RingOffer::read_from_bytes(bytes).ok()?;
-                connection.remote_ring = RemoteRing::new(&offer, connection.packet_size);
-                connection.flow.ring_granted(offer.slots.into());
-                Some(Piece::Nothing)
-            }
-            (kind @ (kind::LONG | kind::BULK), Incoming::Nothing) => {
-                let label = Label::from_wire(arrival.what.label.get())?;
+        if arrival.what.kind != kind::RING {
+            return connection.incoming.take(arrival.what, bytes, &mut self.assembly);
+        }
+        let offer = RingOffer::read_from_bytes(bytes).ok()?;
+        connection.remote_ring = RemoteRing::new(&offer, connection.packet_size);
+        connection.flow.ring_granted(offer.slots.into());
+        Some(Piece::Nothing)
+    }
+}
+
+impl Incoming {
+    /// Takes a packet of a frame, with `spare` buffers for a message. `None` means malformed.
+    pub fn take<'a>(
+        &mut self,
+        what: What,
+        bytes: &'a [u8],
+        spare: &mut Vec<Vec<u64>>,
+    ) -> Option<Piece<'a>> {
+        match (what.kind, &self) {
+            (kind::MORE, _) => self.more(bytes),
+            (kind::LONG | kind::BULK, Self::Nothing) => {
+                let label = Label::from_wire(what.label.get())?;
                 let (len, rest) = bytes.split_first_chunk()?;
                 let len = usize::try_from(u64::from_le_bytes(*len)).ok()?;
-                let (head, start) = rest.split_at_checked(arrival.what.head_len.into())?;
-                let whole = len.checked_add(head.len()).filter(|_| start.len() <= len)?;
-                if kind == kind::BULK {
+                let (head, start) = rest.split_at_checked(what.head_len.into())?;
+                let sound = head.len() <= MAX_HEAD && start.len() <= len;
+                let whole = len.checked_add(head.len()).filter(|_| sound)?;
+                if what.kind == kind::BULK {
                     STATS.count_received(whole);
                     return Some(Piece::Bulk { label, head, len, start });
                 }
-                let mut words = self.assembly.pop().unwrap_or_default();
+                let mut words = spare.pop().unwrap_or_default();
                 words.resize(
                     words.len().max((whole <= MAX_MESSAGE).then_some(whole)?.div_ceil(8)),
                     0,
                 );
-                connection.incoming = Incoming::Message { label, words, at: 0, len: whole };
-                self.more(arrival.connection, rest)
+                *self = Self::Message { label, words, at: 0, len: whole };
+                self.more(rest)
             }
             _ => None,
         }
     }
 
     /// Starts a bulk frame of `len` bytes with its first ones.
-    pub fn land(
-        &mut self,
-        index: usize,
-        landing: Landing,
-        len: usize,
-        start: &[u8],
-    ) -> Option<Piece<'static>> {
-        self.connections[index].incoming = Incoming::Bulk { landing, at: 0, len };
-        self.more(index, start)
+    pub fn land(&mut self, landing: Landing, len: usize, start: &[u8]) -> Option<Piece<'static>> {
+        *self = Self::Bulk { landing, at: 0, len };
+        self.more(start)
     }
 
-    fn more(&mut self, index: usize, bytes: &[u8]) -> Option<Piece<'static>> {
-        let incoming = &mut self.connections[index].incoming;
-        let (at, len) = match incoming {
-            Incoming::Message { words, at, len, .. } if bytes.len() <= *len - *at => {
+    fn more(&mut self, bytes: &[u8]) -> Option<Piece<'static>> {
+        let (at, len) = match self {
+            Self::Message { words, at, len, .. } if bytes.len() <= *len - *at => {
                 words.as_mut_bytes()[*at..][..bytes.len()].copy_from_slice(bytes);
                 (at, *len)
             }
-            Incoming::Bulk { landing, at, len } if bytes.len() <= *len - *at => {
+            Self::Bulk { landing, at, len } if bytes.len() <= *len - *at => {
                 landing.store(*at, bytes);
                 (at, *len)
             }
@@ -101,13 +107,13 @@ impl State {
         if *at < len {
             return Some(Piece::Nothing);
         }
-        match std::mem::replace(incoming, Incoming::Nothing) {
-            Incoming::Message { label, words, .. } => {
+        match std::mem::replace(self, Self::Nothing) {
+            Self::Message { label, words, .. } => {
                 STATS.count_received(len);
                 Some(Piece::Message { label, words, len })
             }
-            Incoming::Bulk { landing, .. } => Some(Piece::Landed(landing)),
-            Incoming::Nothing => None,
+            Self::Bulk { landing, .. } => Some(Piece::Landed(landing)),
+            Self::Nothing => None,
         }
     }
 }

@@ -4,7 +4,7 @@
 //! use. The adapter delivers packets once and in order; this link adds receive credits, cuts
 //! frames into packets, and does puts, gets and atomics on registered memory.
 
-mod assembly;
+pub(crate) mod assembly;
 mod cache;
 mod config;
 mod connection;
@@ -96,7 +96,9 @@ impl Rc {
         let mut piece = self.state.lock().piece(&arrival)?;
         if let Piece::Bulk { label, head, len, start } = piece {
             let landing = sink.place(arrival.peer, label, head, len);
-            piece = self.state.lock().land(arrival.connection, landing, len, start)?;
+            piece = self.state.lock().connections[arrival.connection]
+                .incoming
+                .land(landing, len, start)?;
         }
         match piece {
             Piece::Message { label, mut words, len } => {
