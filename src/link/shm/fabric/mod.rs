@@ -229,11 +229,10 @@ impl Fabric {
     #[inline(always)]
     pub fn poll(&self, sink: &impl Sink) -> usize {
         let mut events = self.receiver.poll(self, sink);
-        if self.transferring.load(Relaxed) {
-            events += self.advance_transfers(sink);
-        }
+        let copied = if self.transferring.load(Relaxed) { self.advance_transfers(sink) } else { 0 };
+        events += copied;
         if self.busy.load(Relaxed) {
-            events += self.work_off_backlog(sink);
+            events += self.work_off_backlog(copied == 0, sink);
         }
         if self.receiver.tick() {
             self.review_rings();
@@ -242,8 +241,9 @@ impl Fabric {
         events
     }
 
+    /// A rank assists only if it `has_time`: where both have copying to do, each is best at its own.
     #[inline(never)]
-    fn work_off_backlog(&self, sink: &impl Sink) -> usize {
+    fn work_off_backlog(&self, has_time: bool, sink: &impl Sink) -> usize {
         let mut senders = self.senders.lock();
         let mut events = 0;
         for index in (0..senders.backlog.len()).rev() {
@@ -257,7 +257,7 @@ impl Fabric {
         senders.readying = senders.readying.filter(|&place| {
             senders.lanes[place].outlet.ring.as_mut().is_some_and(Producer::ready_some)
         });
-        if let Some(assist) = senders.assists.pop_front() {
+        if has_time && let Some(assist) = senders.assists.pop_front() {
             drop(senders);
             let has_more = self.copy_for(assist);
             senders = self.senders.lock();
