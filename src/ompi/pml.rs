@@ -128,6 +128,16 @@ impl OwnRequest {
         }
     }
 
+    /// When one of several requests fails, Open MPI frees all that show an error, pending or not.
+    #[inline(always)]
+    pub fn clear_error(self) {
+        // SAFETY: the promise of `new`'s caller, and the offset comes from the headers.
+        unsafe {
+            let status = field::<RawStatus>(self.0, layout::request_req_status);
+            ((*status).error, (*status).cancelled) = (SUCCESS, 0);
+        }
+    }
+
     /// Keeps `comm`, and with it its context, until [`retire`](Self::retire).
     ///
     /// # Safety

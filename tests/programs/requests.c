@@ -86,6 +86,21 @@ static void an_error_goes_to_the_communicators_handler(void)
     MPI_Irecv(words, 1, MPI_INT, next, 4, comm, &request);
     MPI_Error_class(MPI_Wait(&request, MPI_STATUS_IGNORE), &class);
     CHECK(class == MPI_ERR_TRUNCATE, "a truncated receive gave error class %d", class);
+
+    /* The failed request is used again, and has to outlast the failure of its neighbour. */
+    MPI_Request pair[2];
+    MPI_Status statuses[2];
+    int late = -1, over = 0, indices[2];
+    MPI_Irecv(&late, 1, MPI_INT, next, 5, comm, pair);
+    MPI_Irecv(words, 1, MPI_INT, next, 4, comm, pair + 1);
+    MPI_Send((int[2]){0}, 2, MPI_INT, next, 4, comm);
+    MPI_Error_class(MPI_Waitsome(2, pair, &over, indices, statuses), &class);
+    CHECK(class != MPI_SUCCESS && over == 1, "%d requests ended, with error class %d", over, class);
+    CHECK(pair[0] != MPI_REQUEST_NULL, "a pending request was freed");
+    MPI_Barrier(WORLD);
+    MPI_Send(&rank, 1, MPI_INT, next, 5, comm);
+    MPI_Wait(pair, MPI_STATUS_IGNORE);
+    CHECK(late == next, "the pending receive holds %d", late);
     MPI_Comm_free(&comm);
 }
 

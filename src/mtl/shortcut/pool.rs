@@ -94,6 +94,7 @@ unsafe fn begin(pooled: *mut Pooled, comm: RawComm) -> Request {
     unsafe {
         let own = OwnRequest::new(pooled.cast());
         own.begin();
+        own.clear_error();
         own.hold(comm);
         (&raw mut (*pooled).holders).write(Amount::new(2));
         Request::new((&raw mut (*pooled).mtl).cast())
