@@ -166,10 +166,9 @@ impl<P: Provider> Mtl<P> {
         }
     }
 
-    /// Whether a send that was reported complete still keeps data for its receiver to fetch.
+    /// Whether a send that was reported complete still keeps data that has not left.
     pub fn owes_data(&self) -> bool {
-        let owes = |it: &Waiting<P>| matches!(it.send.waiter, Waiter::Nobody) && it.unanswered;
-        self.sends.lock().waiting.values().any(owes)
+        self.sends.lock().waiting.values().any(|it| matches!(it.send.waiter, Waiter::Nobody))
     }
 
     /// Takes the credit for a short message, asking for more if little is left.
