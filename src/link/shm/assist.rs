@@ -36,6 +36,10 @@ impl Assist {
         Self { request, there, stride: stride as u32, is_put: (way == Way::Write).into() }
     }
 
+    pub fn is_needed(self, origin: View) -> bool {
+        self.request.name.claim(origin).left().is_some()
+    }
+
     /// Copies the next stride, and returns whether there may be more to do.
     pub fn copy_some(self, origin: View, direct: &Direct) -> bool {
         let Request { address, len, name } = self.request;

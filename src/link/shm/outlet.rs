@@ -166,12 +166,18 @@ impl Outlet {
         if let Some(piece) = self.whole(frame, chunk) {
             return self.push(piece);
         }
-        let (pieces, bytes) = (frame.body.len().div_ceil(chunk), PREFIX_ROOM + frame.body.len());
-        let fits = |ring: &mut Producer| ring.has_room(pieces, PREFIX_ROOM + chunk, bytes);
-        self.ring.as_mut().is_some_and(fits) && {
+        self.has_room(frame.body.len()) && {
             assert!(self.advance(frame, &mut { usize::MAX }), "the ring had room");
             true
         }
+    }
+
+    /// Whether there is a ring that can take all parts of a body of `len` bytes now.
+    pub fn has_room(&mut self, len: usize) -> bool {
+        let chunk = self.chunk_size(len);
+        let (pieces, longest, bytes) =
+            (len.div_ceil(chunk), PREFIX_ROOM + chunk, PREFIX_ROOM + len);
+        self.ring.as_mut().is_some_and(|ring| ring.has_room(pieces, longest, bytes))
     }
 
     /// The frame as one piece, if that is how it goes. A message is cut only if it must be, since

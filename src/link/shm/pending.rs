@@ -103,6 +103,8 @@ pub struct Pending {
     serial: u64,
     targets: Box<[Target]>,
     looked_at: Instant,
+    /// The fetch of an offer has started since this was last cleared.
+    pub has_new_fetch: bool,
 }
 
 impl Pending {
@@ -115,11 +117,16 @@ impl Pending {
             serial: 0,
             targets: vec![Target { open: 0, heard: false, heard_at: now }; ranks].into(),
             looked_at: now,
+            has_new_fetch: false,
         }
     }
 
     pub fn len(&self) -> usize {
         self.open.len()
+    }
+
+    pub fn is_fetching(&self) -> bool {
+        self.open.iter().any(|each| each.ending.offer.is_some())
     }
 
     pub fn is_full(&self) -> bool {
@@ -152,6 +159,7 @@ impl Pending {
             return false;
         }
         self.free.pop();
+        self.has_new_fetch |= ending.offer.is_some();
         self.looked_at = Instant::now();
         let target = &mut self.targets[whole.place];
         if target.open == 0 {

@@ -214,10 +214,12 @@ fn an_offered_body_arrives_while_its_sender_computes() {
     while ranks.iter().map(Rank::poll).sum::<usize>() > 0 {}
     send(2);
     assert!(ranks[0].say(1, b"behind it") && !ranks[0].link.is_drained());
-    while ranks[1].poll() > 0 {}
-    assert!(ranks[1].sink.has(3) && ranks[1].sink.frames.borrow()[1].2 == pattern(2, 1 << 20));
+    // One poll has to do, since the receiver may compute as well.
+    ranks[1].poll();
     ranks[0].poll();
     assert!(ranks[0].sink.done.borrow().len() == 2 && ranks[0].link.is_drained());
+    while ranks[1].poll() > 0 {}
+    assert!(ranks[1].sink.has(3) && ranks[1].sink.frames.borrow()[1].2 == pattern(2, 1 << 20));
 }
 
 #[test]

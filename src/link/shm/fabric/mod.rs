@@ -257,6 +257,10 @@ impl Fabric {
         senders.readying = senders.readying.filter(|&place| {
             senders.lanes[place].outlet.ring.as_mut().is_some_and(Producer::ready_some)
         });
+        let is_over = |&mut (place, assist): &mut (usize, Assist)| {
+            !assist.is_needed(self.neighbours[place].view)
+        };
+        while senders.assists.pop_front_if(is_over).is_some() {}
         if has_time && let Some(assist) = senders.assists.pop_front() {
             drop(senders);
             let has_more = self.copy_for(assist);

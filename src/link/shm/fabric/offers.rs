@@ -43,6 +43,7 @@ impl Fabric {
         let whole = Stretch { place, way: Way::Write, local: body, address: body.address() };
         let offered = lane.wants_offers
             && lane.outlet.queue.is_empty()
+            && !lane.outlet.has_room(body.len())
             && pending.start(
                 whole,
                 Method::Offer,

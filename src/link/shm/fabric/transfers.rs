@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use zerocopy::IntoBytes;
 
@@ -122,9 +122,26 @@ impl Fabric {
         finished.into_iter().for_each(|(token, outcome)| sink.done(token, outcome));
     }
 
-    /// A put's token passes through `senders`, under whose lock its errand reads its data.
+    /// Returns the number of copies. The poll that finds an offer sees it through, unless the sender
+    /// stalls over its share: this rank may be about to leave MPI, and the sender waits for its word.
     #[inline(never)]
     pub(super) fn advance_transfers(&self, sink: &impl Sink) -> usize {
+        const LONGEST_STALL: Duration = Duration::from_micros(50);
+        let mut copies = self.copy_what_is_due(sink);
+        if std::mem::take(&mut self.pending.lock().has_new_fetch) {
+            let mut busy_at = Instant::now();
+            while self.pending.lock().is_fetching() && busy_at.elapsed() < LONGEST_STALL {
+                let more = self.copy_what_is_due(sink);
+                if more > 0 {
+                    (copies, busy_at) = (copies + more, Instant::now());
+                }
+            }
+        }
+        copies
+    }
+
+    /// A put's token passes through `senders`, under whose lock its errand reads its data.
+    fn copy_what_is_due(&self, sink: &impl Sink) -> usize {
         let (mut pending, mut senders) = (self.pending.lock(), self.senders.lock());
         pending.reap(&mut senders.finished);
         self.note_work(&pending, &senders);
