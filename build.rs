@@ -28,7 +28,8 @@ fn main() {
 /// Without `$PORTALS4` it uses declarations with no library behind them, which is enough to lint.
 fn compile_portals_glue() {
     const GLUE: &str = "src/portals/system/glue.c";
-    let prefix = PathBuf::from(setting("PORTALS4").unwrap_or_else(|| "tests/portals4".into()));
+    let given = setting("PORTALS4").map(PathBuf::from);
+    let prefix = given.as_deref().unwrap_or(Path::new("tests/portals4"));
     let header = prefix.join("include/portals4.h");
     assert!(header.exists(), "{} is missing; set PORTALS4 to its prefix", header.display());
     println!("cargo::rerun-if-changed={GLUE}");
@@ -36,10 +37,20 @@ fn compile_portals_glue() {
     let mut glue = cc::Build::new();
     glue.file(GLUE).flag("-isystem").flag(prefix.join("include")).warnings_into_errors(true);
     glue.compile("portals_glue");
-    for dir in ["lib", "lib64"].map(|dir| prefix.join(dir)).iter().filter(|dir| dir.exists()) {
-        println!("cargo::rustc-link-search={}", dir.display());
-        println!("cargo::rustc-link-arg=-Wl,-rpath,{}", dir.display());
+    if let Some(prefix) = given {
+        link_portals(&prefix);
     }
+}
+
+fn link_portals(prefix: &Path) {
+    let arch = env::var("CARGO_CFG_TARGET_ARCH").expect("cargo names the architecture");
+    let dirs = ["lib", "lib64", &format!("lib/{arch}-linux-gnu")].map(|dir| prefix.join(dir));
+    let has_library = |dir: &&PathBuf| dir.join("libportals.so").exists();
+    let Some(dir) = dirs.iter().find(has_library).map(|dir| dir.display()) else {
+        panic!("{}/lib/libportals.so is missing; set PORTALS4 to its prefix", prefix.display());
+    };
+    println!("cargo::rustc-link-search={dir}");
+    println!("cargo::rustc-link-arg=-Wl,-rpath,{dir}");
     println!("cargo::rustc-link-lib=portals");
 }
 
