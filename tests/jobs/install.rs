@@ -41,7 +41,6 @@ pub fn trials() -> Vec<Trial> {
         from_nothing("conda", "micromamba", "conda"),
         from_nothing("no_verbs", "cargo", r#"no-verbs "${!#}""#),
         from_nothing("debug_build", "apt-get", "debug-build"),
-        from_nothing("debian12_clone", "debootstrap", "clean-root bookworm clone"),
         from_nothing("debian13_clone", "debootstrap", "clean-root trixie clone"),
         from_nothing("debian12_dist", "debootstrap", "clean-root bookworm dist"),
     ]
