@@ -4,6 +4,7 @@
 //! [`Module::new`] made for the same link type, and with the arguments that `btl.h` describes.
 
 use std::cell::UnsafeCell;
+use std::collections::BTreeMap;
 use std::ffi::{CString, c_int, c_void};
 use std::ptr;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -50,6 +51,24 @@ impl Front {
     #[inline(always)]
     pub(super) fn is_open(&self) -> bool {
         self.open.load(Ordering::Relaxed)
+    }
+
+    /// Says why this module reaches `peer` or not, unless a more exclusive one has taken that peer.
+    /// Open MPI asks those first.
+    fn explain(&self, peer: PeerId, exclusivity: u32, reach: &Result<String, String>) {
+        static TAKEN: Mutex<BTreeMap<PeerId, u32>> = Mutex::new(BTreeMap::new());
+        let mut taken = TAKEN.lock();
+        if taken.get(&peer).is_some_and(|&by| by > exclusivity) {
+            return;
+        }
+        let (verb, reason) = match reach {
+            Ok(reason) => {
+                taken.insert(peer, exclusivity);
+                ("reaches", reason)
+            }
+            Err(reason) => ("does not reach", reason),
+        };
+        HOST.trace(&format!("{} {verb} {}: {reason}", self.title, HOST.describe(peer)));
     }
 
     /// An endpoint is a number, not an address: it is never NULL, differs for each module and
@@ -184,11 +203,8 @@ unsafe extern "C" fn add_procs<L: Link>(
             let peer = unsafe { HOST.peer_of(*procs.add(index)) };
             let reach = link.reach(peer);
             if HOST.is_verbose() {
-                let (verb, reason) = match &reach {
-                    Ok(reason) => ("reaches", reason),
-                    Err(reason) => ("does not reach", reason),
-                };
-                HOST.trace(&format!("{} {verb} {}: {reason}", front.title, HOST.describe(peer)));
+                // SAFETY: Open MPI does not write to the table during this call.
+                front.explain(peer, unsafe { (*table).exclusivity }, &reach);
             }
             let endpoint = if reach.is_ok() { front.endpoint(peer) } else { ptr::null_mut() };
             // SAFETY: `endpoints` has `count` places, and `reachable` is NULL or a bitmap.

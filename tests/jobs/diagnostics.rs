@@ -37,7 +37,16 @@ fn ompi_info_explains_every_parameter(ompi: OpenMpi) -> Result {
 
 fn verbose(ompi: OpenMpi) -> Job {
     let job = job(Mx, ompi).ranks(3).two_hosts("").mca("btl_mx_verbose", 1).says("ferrule: rank");
-    job.says("rank 1 on a: it shares this host's /dev/shm").says("rank 2 on b: ")
+    job.check(|outcome| {
+        let chosen = |line: &&str| line.contains("rank 0: mx over") && line.contains(" reaches ");
+        let lines: Vec<_> = outcome.stderr.lines().filter(chosen).collect();
+        for (peer, link) in [("rank 1 on a: it shares", "shm"), ("rank 2 on b: ", "tcp")] {
+            let mut named = lines.iter().filter(|line| line.contains(peer)).peekable();
+            ensure!(named.peek().is_some(), "no link is named for {peer}");
+            ensure!(named.all(|line| line.contains(link)), "more than {link} is named for {peer}");
+        }
+        Ok(())
+    })
 }
 
 fn dump(transport: Transport, ompi: OpenMpi, parameter: &str) -> Job {
