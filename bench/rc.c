@@ -2,7 +2,10 @@
  * Prints "name value" lines. x86-64 only, as it counts instructions by single-stepping.
  *
  *   rc time    latency and bandwidth, and their ratios to bare verbs' in the same round
- *   rc count   instructions, posts and pinned memory */
+ *   rc count   instructions, in all and by library; posts and pinned memory
+ *   rc trace   that, and each instruction's library, offset and count, for addr2line */
+#define _GNU_SOURCE
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <infiniband/verbs.h>
 #include <mpi.h>
@@ -114,17 +117,47 @@ static double bandwidth(const struct way *way) {
     return WINDOW * MIB / (MPI_Wtime() - start) / 1e6;
 }
 
-static volatile long steps;
-static void on_step(int signal) { steps += signal == SIGTRAP; }
+static void *trace[STEPPED * 10000];
+static volatile size_t steps;
+static int tracing;
+
+static void on_step(int signal, siginfo_t *info, void *context) {
+    (void)signal, (void)context;
+    NEED(steps < sizeof trace / sizeof *trace);
+    trace[steps++] = info->si_addr;
+}
 
 /* User-space instructions of one call. The flags are pushed, so build with -mno-red-zone. */
 static double instructions(void (*call)(int)) {
     enum { TRAP_FLAG = 0x100 };
-    steps = 0;
+    size_t before = steps;
     __writeeflags(__readeflags() | TRAP_FLAG);
     call(8);
     __writeeflags(__readeflags() & ~TRAP_FLAG);
-    return steps;
+    return steps - before;
+}
+
+static int by_address(const void *a, const void *b) {
+    return (*(char *const *)a > *(char *const *)b) - (*(char *const *)a < *(char *const *)b);
+}
+
+/* Prints each library's share of the steps taken, and forgets them. */
+static void attribute(const char *prefix) {
+    Dl_info in = {0}, next;
+    size_t first = 0;
+    qsort(trace, steps, sizeof *trace, by_address);
+    for (size_t i = 0, end; i <= steps; i = end) {
+        for (end = i + 1; end < steps && trace[end] == trace[i]; end++) {}
+        if (i == steps || !dladdr(trace[i], &next)) next = (Dl_info){.dli_fname = "unknown"};
+        if (i > 0 && (i == steps || next.dli_fbase != in.dli_fbase)) {
+            printf("%sinstructions_in_%s %.3f\n", prefix, basename(in.dli_fname), (double)(i - first) / STEPPED);
+            first = i;
+        }
+        in = next;
+        if (tracing && i < steps)
+            printf("%sstep %s %#tx %zu\n", prefix, in.dli_fname, (char *)trace[i] - (char *)in.dli_fbase, end - i);
+    }
+    steps = 0;
 }
 
 /* The number after `label` in a file of /proc/self. */
@@ -167,6 +200,7 @@ static void count_instructions(const struct way *way, atomic_int *answered) {
         receive += instructions(way->receive) / STEPPED;
     }
     say(way->prefix, "instructions_send", &send, 1), say(way->prefix, "instructions_receive", &receive, 1);
+    attribute(way->prefix);
 }
 
 static void count(void) {
@@ -184,7 +218,7 @@ static void count(void) {
     atomic_int *answered = mmap(NULL, sizeof *answered, PROT_READ | PROT_WRITE, MAP_SHARED, board, 0);
     NEED(answered != MAP_FAILED);
     bare_connect();
-    signal(SIGTRAP, on_step);
+    NEED(!sigaction(SIGTRAP, &(struct sigaction){.sa_sigaction = on_step, .sa_flags = SA_SIGINFO}, NULL));
     for (int way = 0; way < 2; way++) latency(ways + way), count_instructions(ways + way, answered);
 }
 
@@ -194,7 +228,8 @@ int main(int argc, char **argv) {
     peer = 1 - rank;
     NEED(argc == 2 && (memory = aligned_alloc(4096, WINDOW * MIB)));
     memset(memory, 1, WINDOW * MIB);
-    if (!strcmp(argv[1], "count")) {
+    tracing = !strcmp(argv[1], "trace");
+    if (tracing || !strcmp(argv[1], "count")) {
         count();
     } else {
         bare_connect();
