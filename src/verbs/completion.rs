@@ -164,7 +164,9 @@ impl Cq {
         // SAFETY: the queue is live, and `room` holds that many `ibv_wc`.
         let count =
             unsafe { ibv_poll_cq(self.handle.raw(), room.len() as _, room.as_mut_ptr().cast()) };
-        check("ibv_poll_cq", count.min(0))?;
+        if count < 0 {
+            check("ibv_poll_cq", count)?;
+        }
         Ok(&room[..count as usize])
     }
 }

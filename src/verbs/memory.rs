@@ -131,6 +131,7 @@ pub struct Buffers {
     region: Region,
     mapping: Mapping,
     size: usize,
+    stride: usize,
     count: usize,
 }
 
@@ -163,7 +164,7 @@ impl Buffers {
         });
         let region =
             Region::new(port, start.addr()..start.addr() + need, remote | Access::LOCAL_WRITE)?;
-        Ok(Self { region, mapping, size, count })
+        Ok(Self { region, mapping, size, stride: size.next_multiple_of(64), count })
     }
 
     #[inline(always)]
@@ -180,7 +181,7 @@ impl Buffers {
     /// The distance from one buffer to the next.
     #[inline(always)]
     pub fn stride(&self) -> usize {
-        self.size.next_multiple_of(64)
+        self.stride
     }
 
     #[inline(always)]
@@ -200,7 +201,8 @@ impl Buffers {
     #[inline(always)]
     pub fn span(&self, index: usize) -> Span {
         assert!(index < self.count);
-        self.mapping.0.skip(index * self.stride()).take(self.size)
+        // SAFETY: the mapping holds `count` strides, and none is shorter than a buffer.
+        unsafe { Span::new(self.mapping.0.start().add(index * self.stride), self.size) }
     }
 
     /// The first `len` bytes of a buffer, for a work request.

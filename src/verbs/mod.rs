@@ -12,6 +12,7 @@ mod fabric;
 mod memory;
 mod ports;
 mod queue_pair;
+mod receives;
 mod work;
 
 use std::io;
@@ -25,6 +26,7 @@ pub use fabric::{Fabric, PortRecord, pair_ports, partner};
 pub use memory::{Buffers, PinError, Region, locked_memory_limit, page_size};
 pub use ports::{Selection, open_ports};
 pub use queue_pair::{AddressHandle, Path, Qp, QpSizes, RcTuning, Srq};
+pub use receives::Receives;
 pub use work::{Receive, Sge, Work};
 
 /// Bytes that the adapter puts before the payload of every datagram it receives.
@@ -43,11 +45,12 @@ pub type Result<T> = std::result::Result<T, Error>;
 /// The outcome of a call that returns zero, or else an error number or -1 with `errno` set.
 #[inline(always)]
 fn check(call: &'static str, code: i32) -> Result<()> {
-    match code {
-        0 => Ok(()),
-        -1 => Err(Error { call, cause: io::Error::last_os_error() }),
-        _ => Err(Error { call, cause: io::Error::from_raw_os_error(code.abs()) }),
-    }
+    if code == 0 { Ok(()) } else { Err(Error { call, cause: cause_of(code) }) }
+}
+
+#[cold]
+fn cause_of(code: i32) -> io::Error {
+    if code == -1 { io::Error::last_os_error() } else { io::Error::from_raw_os_error(code.abs()) }
 }
 
 /// An object that libibverbs or librdmacm made, and that its wrapper destroys.

@@ -8,7 +8,7 @@ use rdma_sys::ibv_qp_attr_mask as Mask;
 use rdma_sys::ibv_qp_state::*;
 use rdma_sys::*;
 
-use super::{Blank, Cq, Fabric, Handle, Port, PortRecord, Receive, Result, Work, check};
+use super::{Blank, Cq, Fabric, Handle, Port, PortRecord, Receive, Receives, Result, Work, check};
 
 /// How packets travel to a peer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -77,11 +77,12 @@ impl Srq {
         Ok(Arc::new(Self { handle: Handle::new("ibv_create_srq", raw)?, _port: port.clone() }))
     }
 
-    #[inline]
-    pub fn post(&self, buffers: &mut [Receive]) -> Result<()> {
-        // SAFETY: the queue is live, and the chain lies in `buffers`.
+    /// Posts those that are free.
+    pub fn restock(&self, receives: &mut Receives) -> Result<()> {
+        let Some(chain) = receives.take_free() else { return Ok(()) };
+        // SAFETY: the queue is live, and `receives` owns the chain.
         check("ibv_post_srq_recv", unsafe {
-            ibv_post_srq_recv(self.handle.raw(), Receive::chain(buffers), &mut ptr::null_mut())
+            ibv_post_srq_recv(self.handle.raw(), chain, &mut ptr::null_mut())
         })
     }
 
@@ -236,6 +237,15 @@ impl Qp {
         // SAFETY: the queue pair is live, and the chain lies in `buffers`.
         check("ibv_post_recv", unsafe {
             ibv_post_recv(self.handle.raw(), Receive::chain(buffers), &mut ptr::null_mut())
+        })
+    }
+
+    /// Posts those that are free.
+    pub fn restock(&self, receives: &mut Receives) -> Result<()> {
+        let Some(chain) = receives.take_free() else { return Ok(()) };
+        // SAFETY: the queue pair is live, and `receives` owns the chain.
+        check("ibv_post_recv", unsafe {
+            ibv_post_recv(self.handle.raw(), chain, &mut ptr::null_mut())
         })
     }
 

@@ -15,7 +15,7 @@ use super::wire::{HIGH, Hello, Place};
 use crate::link::{Access, PeerId};
 use crate::proto::credit::Flow;
 use crate::proto::switchboard::Serial;
-use crate::verbs::{self, Buffers, Cq, Port, Qp, QpSizes, Receive, Srq};
+use crate::verbs::{self, Buffers, Cq, Port, Qp, QpSizes, Receives, Srq};
 
 /// A work request's id: its connection's serial, what it is, and a number.
 #[derive(Clone, Copy)]
@@ -91,7 +91,9 @@ impl Cqs {
 /// A queue pair with its receive buffers, as the dialer makes it.
 pub struct Endpoint {
     pub qp: Qp,
+    /// There are none with a shared queue.
     pub buffers: Option<Buffers>,
+    pub receives: Receives,
     pub claim: Claim,
     pub serial: Serial,
     pub lane: usize,
@@ -116,19 +118,16 @@ impl Endpoint {
         let (qp, claim) = made.map_err(|error| {
             format!("{error}; the device or `ulimit -l` allows no more queue pairs, so try ofud")
         })?;
-        Ok(Self { qp, buffers, claim, serial, lane })
+        let mut receives = Receives::default();
+        if let Some(buffers) = &buffers {
+            receives.add(buffers, |number| WorkId::pack(serial, WorkId::OWN_RECEIVE, number));
+        }
+        Ok(Self { qp, buffers, receives, claim, serial, lane })
     }
 
-    #[inline(always)]
-    pub fn receive(&self, buffers: &Buffers, index: u32) -> Receive {
-        let id = WorkId::pack(self.serial, WorkId::OWN_RECEIVE, index);
-        Receive::new(id, buffers.sge(index as usize, buffers.size()))
-    }
-
-    pub fn post_all_receives(&self) -> verbs::Result<()> {
-        let Some(buffers) = &self.buffers else { return Ok(()) };
-        let all = (0..buffers.count() as u32).map(|index| self.receive(buffers, index));
-        self.qp.post_receives(&mut all.collect::<Vec<_>>())
+    /// Posts the receives that are free, which at first are all.
+    pub fn restock(&mut self) -> verbs::Result<()> {
+        self.qp.restock(&mut self.receives)
     }
 }
 
@@ -176,8 +175,6 @@ pub struct Connection {
     pub behind: bool,
     /// Packets that the sink holds.
     pub lent: u32,
-    /// The numbers of free receive buffers.
-    pub unposted: Vec<u32>,
     pub incoming: Incoming,
     /// Short messages still to come before the peer is offered a ring, or 0 for never.
     pub until_ring: u32,
@@ -211,7 +208,6 @@ impl Connection {
             waiting: false,
             behind: true,
             lent: 0,
-            unposted: Vec::with_capacity(lane.receives as usize),
             incoming: Incoming::Nothing,
             until_ring: if end.lane == HIGH { plan.ring_threshold } else { 0 },
             ring: None,

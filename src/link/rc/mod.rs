@@ -81,6 +81,18 @@ impl Rc {
         Ok((partner, self.listings[self.index].way_to(&partner)?))
     }
 
+    #[inline(never)]
+    fn try_send_any(
+        &self,
+        peer: PeerId,
+        shape: Shape,
+        label: Label,
+        head: &[u8],
+        body: &[u8],
+    ) -> bool {
+        self.state.lock().try_send(peer, shape, label, head, body)
+    }
+
     #[cold]
     fn dial(&self, peer: PeerId, lane: usize) {
         let line = Line { peer: self.host.name(peer), lane: lane as u8 };
@@ -213,20 +225,20 @@ impl Link for Rc {
         Ok(format!("{name} to {}, connected by {way}", partner.port))
     }
 
-    #[inline]
+    #[inline(always)]
     fn try_send(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool {
-        let mut state = self.state.lock();
-        state.try_send_inline(peer, label, head, body)
-            || state.try_send(peer, Shape::Message, label, head, body)
+        self.try_send_in_line(peer, label, head, body)
+            || self.try_send_any(peer, Shape::Message, label, head, body)
     }
 
     #[inline(always)]
     fn try_send_in_line(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool {
-        self.state.try_lock().is_some_and(|mut it| it.try_send_inline(peer, label, head, body))
+        let Some(mut state) = self.state.try_lock() else { return false };
+        state.try_send_inline(peer, label, head, body)
     }
 
     fn try_send_bulk(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool {
-        self.state.lock().try_send(peer, Shape::Bulk, label, head, body)
+        self.try_send_any(peer, Shape::Bulk, label, head, body)
     }
 
     fn send(&self, peer: PeerId, frame: Outgoing) {

@@ -9,7 +9,7 @@ use super::connection::WorkId;
 use super::plan::Lane;
 use crate::link::{Access, Span};
 use crate::proto::credit::Repost;
-use crate::verbs::{self, Buffers, PinError, Port, Receive, Sge, Srq};
+use crate::verbs::{self, Buffers, PinError, Port, Receives, Sge, Srq};
 
 /// Equal buffers, numbered from zero, in as many registrations as it took.
 struct Shelf {
@@ -106,7 +106,9 @@ pub struct SharedReceives {
     srq: Arc<Srq>,
     shelf: Shelf,
     lane: u32,
-    unposted: Vec<Receive>,
+    receives: Receives,
+    /// Receives that were freed since the last post.
+    unposted: usize,
     /// Times that the queue ran low.
     pub refills: u64,
 }
@@ -118,53 +120,47 @@ impl SharedReceives {
         lane: usize,
         plan: &Lane,
     ) -> Result<Self, PinError> {
-        let shelf = Shelf::new(port, plan.buffer_size);
-        let mut queue = Self { srq, shelf, lane: lane as u32, unposted: Vec::new(), refills: 0 };
+        let (shelf, receives) = (Shelf::new(port, plan.buffer_size), Receives::default());
+        let mut queue = Self { srq, shelf, lane: lane as u32, receives, unposted: 0, refills: 0 };
         queue.grow_to(plan.shared_receives(1)).map(|()| queue)
     }
 
+    #[inline(always)]
     pub fn count(&self) -> usize {
-        self.shelf.places.len()
+        self.receives.count()
     }
 
     pub fn grow_to(&mut self, count: u32) -> Result<(), PinError> {
         let more = (count as usize).saturating_sub(self.count());
         if more > 0 {
-            self.shelf.add(more)?.for_each(|number| self.put_aside(number));
+            self.shelf.add(more)?;
+            let id = |number| WorkId::pack(0, WorkId::SHARED_RECEIVE + self.lane, number);
+            self.receives.add(self.shelf.blocks.last().expect("just added"), id);
             self.refill().map_err(|cause| PinError { need: more * self.shelf.size, cause })?;
         }
         Ok(())
     }
 
     #[inline(always)]
-    pub fn span(&mut self, number: u32) -> Span {
-        let (block, index) = self.shelf.find(number);
-        block.span(index)
-    }
-
-    #[inline(always)]
-    fn put_aside(&mut self, number: u32) {
-        let id = WorkId::pack(0, WorkId::SHARED_RECEIVE + self.lane, number);
-        let (block, index) = self.shelf.find(number);
-        self.unposted.push(Receive::new(id, block.sge(index, block.size())));
+    pub fn span(&self, number: u32) -> Span {
+        self.receives.buffer(number)
     }
 
     /// A buffer is free. They are posted again in batches.
     #[inline(always)]
     pub fn give_back(&mut self, number: u32) -> Repost {
-        self.put_aside(number);
+        self.receives.free(number);
+        self.unposted += 1;
         match (self.count() / 8).min(16) {
-            batch if self.unposted.len() >= 2 * batch => Repost::Now,
-            batch if self.unposted.len() == batch => Repost::Soon,
+            batch if self.unposted >= 2 * batch => Repost::Now,
+            batch if self.unposted == batch => Repost::Soon,
             _ => Repost::NotYet,
         }
     }
 
     pub fn post(&mut self) -> verbs::Result<()> {
-        let posted =
-            if self.unposted.is_empty() { Ok(()) } else { self.srq.post(&mut self.unposted) };
-        self.unposted.clear();
-        posted
+        self.unposted = 0;
+        self.srq.restock(&mut self.receives)
     }
 
     /// Posts every free buffer, and asks to be told when the queue runs low.

@@ -107,13 +107,15 @@ impl State {
                 continue;
             };
             let connection = &self.connections[index];
-            let (buffer, source) = match &connection.end.buffers {
-                _ if what == WorkId::SEND => {
+            let (buffer, source) = match what {
+                WorkId::SEND => {
                     self.sent(index, number);
                     continue;
                 }
-                Some(own) => (own.span(number as usize), Source::Own(number)),
-                None => (self.shared[connection.end.lane].span(number), Source::Shared(number)),
+                WorkId::OWN_RECEIVE => {
+                    (connection.end.receives.buffer(number), Source::Own(number))
+                }
+                _ => (self.shared[connection.end.lane].span(number), Source::Shared(number)),
             };
             let packet = buffer.take(len);
             let header = Header::read_from_prefix(packet.bytes()).ok().map(|(header, _)| header);
@@ -250,7 +252,7 @@ impl State {
         connection.lent -= 1;
         let repost = match arrival.source {
             Source::Own(number) => {
-                connection.unposted.push(number);
+                connection.end.receives.free(number);
                 connection.flow.buffer_freed()
             }
             Source::Shared(number) => self.shared[connection.end.lane].give_back(number),
@@ -280,7 +282,7 @@ impl State {
     fn free_spare(&mut self, index: usize, source: Source) {
         let connection = &mut self.connections[index];
         match source {
-            Source::Own(number) => connection.unposted.push(number),
+            Source::Own(number) => connection.end.receives.free(number),
             Source::Shared(number) => _ = self.shared[connection.end.lane].give_back(number),
             Source::Slot(_) => unreachable!("a slot is paid for"),
         }
@@ -291,16 +293,11 @@ impl State {
     #[inline(never)]
     pub fn repost(&mut self, index: usize) {
         let connection = &mut self.connections[index];
-        let end = &connection.end;
-        let posted = match &end.buffers {
-            None => self.shared[end.lane].post(),
-            Some(_) if connection.unposted.is_empty() => return,
-            Some(own) => {
-                self.receives.clear();
-                self.receives.extend(connection.unposted.iter().map(|&it| end.receive(own, it)));
-                connection.unposted.clear();
+        let posted = match self.shared.get_mut(connection.end.lane) {
+            Some(queue) => queue.post(),
+            None => {
                 connection.flow.reposted();
-                end.qp.post_receives(&mut self.receives)
+                connection.end.restock()
             }
         };
         match posted {

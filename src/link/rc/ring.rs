@@ -56,10 +56,10 @@ impl Ring {
 
     #[inline(always)]
     fn footer(&self) -> &AtomicU64 {
-        let footer = self.slots.span(self.next).skip(self.slots.size() - FOOTER);
+        let footer = self.slots.span(self.next).start().wrapping_add(self.slots.size() - FOOTER);
         // SAFETY: slots are aligned multiples of 64 bytes that live as long as `self`, and this
         // process reaches a footer only from here.
-        unsafe { AtomicU64::from_ptr(footer.start().cast()) }
+        unsafe { AtomicU64::from_ptr(footer.cast()) }
     }
 
     /// The next packet, if it has arrived. It is empty if the footer makes no sense.
@@ -85,13 +85,18 @@ impl Ring {
     /// Returns how many slots the peer may now write again.
     #[inline(always)]
     pub fn release(&mut self, slot: u32) -> u32 {
-        self.released[slot as usize] = true;
+        if slot as usize != self.oldest {
+            self.released[slot as usize] = true;
+            return 0;
+        }
         let mut count = 0;
-        while std::mem::take(&mut self.released[self.oldest]) {
+        loop {
             self.oldest = if self.oldest + 1 == self.released.len() { 0 } else { self.oldest + 1 };
             count += 1;
+            if !std::mem::take(&mut self.released[self.oldest]) {
+                return count;
+            }
         }
-        count
     }
 }
 
@@ -101,7 +106,7 @@ pub struct RemoteRing {
     start: u64,
     pub rkey: u32,
     slot_size: usize,
-    /// The most framed bytes that this side writes into a slot.
+    /// The longest packet that this side writes into a slot.
     pub room: usize,
     slots: usize,
     next: usize,
@@ -111,7 +116,7 @@ impl RemoteRing {
     pub fn new(offer: &RingOffer, packet_size: usize) -> Self {
         let slot_size = offer.slot_size.get() as usize;
         let (start, rkey) = (offer.start.address.get(), offer.start.rkey.get());
-        let room = slot_size.min(packet_size);
+        let room = slot_size.min(packet_size).saturating_sub(FOOTER) / 8 * 8;
         Self { start, rkey, slot_size, room, slots: offer.slots.into(), next: 0 }
     }
 

@@ -113,7 +113,7 @@ impl Connection {
         let road = match what.kind {
             _ if self.sends.room() == 0 => return None,
             kind::UPDATE | kind::FAREWELL => Road::Spare,
-            _ => self.flow.road(ring::framed(len) <= self.remote_ring.room)?,
+            _ => self.flow.road(len <= self.remote_ring.room)?,
         };
         Some((road, if road == Road::Ring { ring::framed(len) } else { len }))
     }

@@ -22,7 +22,7 @@ use super::transfer::Operation;
 use super::wire::{HIGH, LOW, What, kind};
 use crate::link::{Fault, Host, Label, Outgoing, PeerId, PeerMap, Shape, Token};
 use crate::proto::switchboard::Serial;
-use crate::verbs::{self, Completions, Receive, Region, page_size};
+use crate::verbs::{self, Completions, Region, page_size};
 
 /// Something to do with the lock released.
 pub enum Step {
@@ -71,8 +71,6 @@ pub struct State {
     pub batch: Completions,
     /// The entries of `batch` that have not been acted on.
     pub unread: Range<usize>,
-    /// Room for one post of receives.
-    pub receives: Vec<Receive>,
     /// One for each lane, or none.
     pub shared: Vec<SharedReceives>,
     pub outbox: Outbox,
@@ -113,7 +111,6 @@ impl State {
             cqs: Vec::new(),
             batch: Completions::new(BATCH),
             unread: 0..0,
-            receives: Vec::with_capacity(BATCH),
             shared,
             outbox,
             cache,
@@ -170,11 +167,10 @@ impl State {
         body: &[u8],
     ) -> bool {
         let Some((index, to, outbox)) = self.clear_way(peer) else { return false };
-        let posted = outbox.at_once(to, label, head, body);
-        posted.is_some_and(|posted| self.check_post(index, posted))
+        let Some(posted) = outbox.at_once(to, label, head, body) else { return false };
+        self.check_post(index, posted)
     }
 
-    #[inline(never)]
     pub fn try_send(
         &mut self,
         peer: PeerId,

@@ -269,13 +269,13 @@ impl Calls {
 
     /// Hands over a call that was answered, after sending its first packet.
     fn connected(&mut self, serial: Serial, hello: Hello) {
-        let Call { line, id, end } = self.calls.remove(&serial).expect("a call under way");
+        let Call { line, id, mut end } = self.calls.remove(&serial).expect("a call under way");
         self.board.connected(line);
         self.callees.remove(&line);
         let first =
             Work::send(WorkId::pack(serial, WorkId::SEND, 0), self.common.zeros.sge(0, HEADER));
         let mut news = self.mailbox.outgoing();
-        match end.post_all_receives().and_then(|()| end.qp.post(&mut [first])) {
+        match end.restock().and_then(|()| end.qp.post(&mut [first])) {
             Ok(()) => {
                 self.live.insert(serial, Live { line, _id: id, qp: end.qp.number() });
                 news.push(News::Connected { end, hello, called: true });
@@ -305,9 +305,9 @@ impl Calls {
         &mut self,
         (line, serial): (Line, Serial),
         hello: Hello,
-        answer: impl FnOnce(&mut Self, &Endpoint) -> verbs::Result<Option<CmId>>,
+        answer: impl FnOnce(&mut Self, &mut Endpoint) -> verbs::Result<Option<CmId>>,
     ) {
-        let end = match Endpoint::new(&self.common, &mut self.cqs, serial, line.lane.into()) {
+        let mut end = match Endpoint::new(&self.common, &mut self.cqs, serial, line.lane.into()) {
             Ok(end) => end,
             Err(cause) => {
                 self.board.answer_ended(line, serial);
@@ -316,7 +316,7 @@ impl Calls {
         };
         let mailbox = self.mailbox.clone();
         let mut news = mailbox.outgoing();
-        let (outcome, qp) = (answer(self, &end), end.qp.number());
+        let (outcome, qp) = (answer(self, &mut end), end.qp.number());
         news.push(News::Connected { end, hello, called: false });
         match outcome {
             Ok(id) => _ = self.live.insert(serial, Live { line, _id: id, qp }),
@@ -338,7 +338,7 @@ impl Calls {
         let (reply, tuning) = (self.hello(line, &self.own, hello.call.get()), self.tuning(&hello));
         self.answer((line, serial), hello, |_, end| {
             id.take_request(serial, &end.qp, &tuning)?;
-            end.post_all_receives()?;
+            end.restock()?;
             id.accept(&end.qp, &tuning, reply.as_bytes()).map(|()| Some(id))
         });
     }
@@ -366,7 +366,7 @@ impl Calls {
                 Verdict::Answer { serial, .. } => {
                     self.answer((line, serial), hello, |calls, end| {
                         calls.connect_by_card(end, card)?;
-                        end.post_all_receives()?;
+                        end.restock()?;
                         reply(calls, end.qp.number());
                         Ok(None)
                     })
