@@ -29,9 +29,17 @@ pub enum CmEvent {
     Rejected(Vec<u8>),
     /// The peer's address has no route, or its host does not answer for it.
     NoRoute(io::Error),
-    /// The other side's process did not take its next step in time.
+    /// The other side's process did not take its next step in time, or has too many calls waiting.
     Silence,
     Disconnected,
+}
+
+/// On InfiniBand and RoCE, a kernel refuses in its listener's name when the backlog is full. Our
+/// own refusals have private bytes, and a port with no listener gives another reason.
+fn rejection(reason: i32, data: Vec<u8>) -> CmEvent {
+    const BY_CONSUMER: i32 = 28;
+    let is_backlog = reason == BY_CONSUMER && data.iter().all(|&byte| byte == 0);
+    if is_backlog { CmEvent::Silence } else { CmEvent::Rejected(data) }
 }
 
 /// A stream of events. It never blocks.
@@ -131,7 +139,7 @@ impl CmChannel {
             }
             RDMA_CM_EVENT_CONNECT_RESPONSE => CmEvent::Accepted(data()),
             RDMA_CM_EVENT_ESTABLISHED if iwarp => CmEvent::Accepted(data()),
-            RDMA_CM_EVENT_REJECTED => CmEvent::Rejected(data()),
+            RDMA_CM_EVENT_REJECTED => rejection(event.status, data()),
             RDMA_CM_EVENT_UNREACHABLE | RDMA_CM_EVENT_CONNECT_ERROR => match -event.status {
                 libc::EHOSTUNREACH | libc::ENETUNREACH => CmEvent::NoRoute(cause()),
                 _ => CmEvent::Silence,
@@ -172,8 +180,18 @@ impl CmId {
         Err(Error { call: "rdma_bind_addr", cause })
     }
 
-    pub fn resolve_route(&self) -> Result<()> {
+    /// A `traffic_class` of 0 leaves the administrator's default. The callee takes the caller's.
+    pub fn resolve_route(&self, mut traffic_class: u8) -> Result<()> {
+        const OPTION_ID: i32 = 0;
+        const OPTION_ID_TOS: i32 = 0;
         self.check_port()?;
+        if traffic_class != 0 {
+            let value = (&raw mut traffic_class).cast();
+            // SAFETY: the id is live, and the option's value is one byte.
+            check("rdma_set_option", unsafe {
+                rdma_set_option(self.handle.raw(), OPTION_ID, OPTION_ID_TOS, value, 1)
+            })?;
+        }
         // SAFETY: the id is live.
         check("rdma_resolve_route", unsafe { rdma_resolve_route(self.handle.raw(), RESOLVE_MS) })
     }
@@ -260,5 +278,18 @@ impl Drop for CmId {
     fn drop(&mut self) {
         // SAFETY: the id is live, and `next_event` has acknowledged each of its events.
         unsafe { rdma_destroy_id(self.handle.raw()) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_backlog_is_no_refusal() {
+        assert!(matches!(rejection(28, vec![0; 148]), CmEvent::Silence));
+        for (reason, byte) in [(28, b'x'), (8, 0), (-libc::ECONNREFUSED, 0)] {
+            assert!(matches!(rejection(reason, vec![byte; 148]), CmEvent::Rejected(_)));
+        }
     }
 }

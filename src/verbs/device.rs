@@ -3,11 +3,12 @@
 use std::ffi::CStr;
 use std::net::{IpAddr, Ipv6Addr};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 
 use if_addrs::{IfAddr, Interface};
 use rdma_sys::*;
 
-use super::{Blank, Fabric, Handle, PortRecord, Result, check};
+use super::{Blank, Event, Fabric, Handle, PortRecord, Result, check};
 
 const LINK_LAYER_ETHERNET: u8 = 2;
 const GID_TYPE_ROCE_V2: u32 = 2;
@@ -124,6 +125,20 @@ impl Context {
         };
         (code == 0).then_some(entry)
     }
+
+    fn gids(&self, number: u8, port: &ibv_port_attr) -> impl Iterator<Item = GidEntry> {
+        (0..port.gid_tbl_len.min(256) as u32).filter_map(move |at| self.gid(number, at))
+    }
+
+    /// Empty entries, and those that cannot be read, are zero.
+    fn partition_keys(&self, number: u8, port: &ibv_port_attr) -> impl Iterator<Item = u16> {
+        (0..port.pkey_tbl_len).map(move |index| {
+            let mut key = 0;
+            // SAFETY: the context is open.
+            unsafe { ibv_query_pkey(self.handle.raw(), number, index.into(), &mut key) };
+            u16::from_be(key)
+        })
+    }
 }
 
 impl Drop for Context {
@@ -151,6 +166,8 @@ pub struct Caps {
     pub atomics: bool,
     /// The port's nominal rate, in Mbit/s.
     pub bandwidth: u32,
+    /// The first partition that the port is a full member of, or else 0.
+    pub pkey_index: u16,
 }
 
 /// An active port with a protection domain of its own.
@@ -161,7 +178,9 @@ pub struct Port {
     pub caps: Caps,
     /// What peers need to know.
     pub record: PortRecord,
-    pub(super) gid_index: u8,
+    /// It changes when the address is removed and added again.
+    pub(super) gid_index: AtomicU8,
+    gid_is_gone: AtomicBool,
     pub(super) flags: u8,
     pub(super) domain: Handle<ibv_pd>,
     pub(super) context: Context,
@@ -188,8 +207,10 @@ impl Port {
             // Some iWARP drivers leave it unset.
             max_message: if port.max_msg_sz == 0 { 1 << 30 } else { port.max_msg_sz },
             max_region: limits.max_mr_size,
-            atomics: limits.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE,
+            // iWARP's connection manager never grants a queue pair the right to them.
+            atomics: !context.iwarp && limits.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE,
             bandwidth: bandwidth(&port),
+            pkey_index: full_membership(context.partition_keys(number, &port)),
         };
         // SAFETY: the context is open.
         let domain = Handle::new("ibv_alloc_pd", unsafe { ibv_alloc_pd(context.handle.raw()) })
@@ -200,12 +221,36 @@ impl Port {
             number,
             caps,
             record,
-            gid_index,
+            gid_index: gid_index.into(),
+            gid_is_gone: false.into(),
             flags: port.flags,
             domain,
             context,
         }))
     }
+
+    /// Looks whether the port still has the address that it published.
+    pub(super) fn check_address(&self) -> Option<Event> {
+        let port = self.context.port(self.number).ok()?;
+        if self.record.is(Fabric::InfiniBand) && ![0, self.record.lid.get()].contains(&port.lid) {
+            return Some(Event::Fatal("the subnet manager gave the port another LID"));
+        }
+        let v2 = self.record.is(Fabric::RoceV2);
+        let ours = |it: &GidEntry| it.gid == self.record.gid && (it.kind == GID_TYPE_ROCE_V2) == v2;
+        let found = self.context.gids(self.number, &port).find(ours);
+        let was_gone = self.gid_is_gone.swap(found.is_none(), Relaxed);
+        match found.map(|entry| entry.index as u8) {
+            Some(index) => (self.gid_index.swap(index, Relaxed) != index || was_gone)
+                .then_some(Event::AddressBack),
+            None => (!was_gone).then_some(Event::AddressGone),
+        }
+    }
+}
+
+/// Two limited members of a partition cannot talk to each other.
+fn full_membership(mut keys: impl Iterator<Item = u16>) -> u16 {
+    const FULL: u16 = 0x8000;
+    keys.position(|key| key > FULL).unwrap_or(0) as u16
 }
 
 impl Drop for Port {
@@ -235,8 +280,9 @@ fn address(context: &Context, number: u8, port: &ibv_port_attr) -> Option<(u8, P
         });
         (Fabric::Iwarp, entry, Some(interface?))
     } else if port.link_layer == LINK_LAYER_ETHERNET {
-        let table = (0..port.gid_tbl_len.min(256) as u32).filter_map(|at| context.gid(number, at));
-        let entry = table.min_by_key(|it| (rank(gid_ip(it)), it.kind != GID_TYPE_ROCE_V2))?;
+        let entry = best_gid(context.gids(number, port), |ip| {
+            best_address(&interfaces, |it| it.ip() == ip).is_some()
+        })?;
         let fabric = if entry.kind == GID_TYPE_ROCE_V2 { Fabric::RoceV2 } else { Fabric::RoceV1 };
         (fabric, entry, best_address(&interfaces, |it| it.ip() == gid_ip(&entry)))
     } else {
@@ -252,6 +298,14 @@ fn address(context: &Context, number: u8, port: &ibv_port_attr) -> Option<(u8, P
     });
     let mtu = 128 << port.active_mtu.clamp(1, 5);
     Some((entry.index as u8, PortRecord::new(fabric, entry.gid, port.lid, mtu, network)))
+}
+
+/// A RoCE port's table has the addresses of other network namespaces too.
+fn best_gid(
+    table: impl Iterator<Item = GidEntry>,
+    is_ours: impl Fn(IpAddr) -> bool,
+) -> Option<GidEntry> {
+    table.min_by_key(|it| (!is_ours(gid_ip(it)), rank(gid_ip(it)), it.kind != GID_TYPE_ROCE_V2))
 }
 
 fn gid_ip(entry: &GidEntry) -> IpAddr {
@@ -278,4 +332,30 @@ fn hardware_address(interface: &Interface) -> Option<Vec<u8>> {
     let name = interface.name.split(':').next()?;
     let text = std::fs::read_to_string(format!("/sys/class/net/{name}/address")).ok()?;
     text.trim().split(':').map(|byte| u8::from_str_radix(byte, 16).ok()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_full_membership_is_chosen() {
+        let index = |keys: &[u16]| full_membership(keys.iter().copied());
+        assert_eq!(index(&[0xffff, 0x8001]), 0);
+        assert_eq!(index(&[0x7fff, 0x8000, 0, 0x8012]), 3);
+        assert_eq!(index(&[0x7fff, 0x0012]), 0);
+    }
+
+    #[test]
+    fn a_gid_of_this_namespace_comes_first_then_ipv4_then_roce_v2() {
+        let addresses = ["fe80::1", "::ffff:10.0.0.1", "fd00::2", "::ffff:10.0.0.2"];
+        let table = (0..8).map(|index| GidEntry {
+            gid: addresses[index as usize / 2].parse::<Ipv6Addr>().unwrap().octets(),
+            kind: 1 + index % 2,
+            index,
+            ..GidEntry::default()
+        });
+        let chosen = best_gid(table, |ip| ip.to_string().ends_with('2'));
+        assert_eq!(chosen.map(|it| it.index), Some(7));
+    }
 }

@@ -14,8 +14,12 @@ pub enum Event {
     /// Traffic resumes if the port returns soon enough.
     PortDown,
     PortUp,
-    /// A shared receive queue fell below the limit that it was armed with.
-    SrqLow,
+    /// The port's address was removed.
+    AddressGone,
+    /// It was added again. Address handles and connections made before may not work.
+    AddressBack,
+    /// The shared receive queue with this tag fell below the limit that it was armed with.
+    SrqLow(usize),
     /// The queue pair with this number failed, for the cause given.
     QpFailed(u32, &'static str),
     /// Nothing on the port works any more, for the cause given.
@@ -61,7 +65,13 @@ impl Port {
         Some(match () {
             () if is(IBV_EVENT_PORT_ERR) && ours() => Event::PortDown,
             () if is(IBV_EVENT_PORT_ACTIVE) && ours() => Event::PortUp,
-            () if is(IBV_EVENT_SRQ_LIMIT_REACHED) => Event::SrqLow,
+            () if (is(IBV_EVENT_GID_CHANGE) || is(IBV_EVENT_LID_CHANGE)) && ours() => {
+                self.check_address()?
+            }
+            () if is(IBV_EVENT_SRQ_LIMIT_REACHED) => {
+                // SAFETY: the event names a queue, which lives until it is acknowledged.
+                Event::SrqLow(unsafe { (*about.srq).srq_context }.addr())
+            }
             () if is(IBV_EVENT_QP_FATAL) => failed("the queue pair had a fatal error"),
             () if is(IBV_EVENT_QP_REQ_ERR) => failed("the peer sent an invalid request"),
             () if is(IBV_EVENT_QP_ACCESS_ERR) => failed("the peer addressed unregistered memory"),

@@ -72,10 +72,15 @@ impl PortRecord {
         IpNet::new(self.ip()?, self.prefix_len).ok()
     }
 
-    /// Sorts ports alike on all hosts that are on the same subnets.
+    /// Sorts ports alike on all hosts that are on the same subnets, and unconfigured ones last.
     pub fn subnet(&self) -> impl Ord + use<> {
         let prefix = self.is(Fabric::InfiniBand).then(|| self.gid[..8].to_vec());
-        (self.fabric, prefix, self.network().map(|it| it.trunc()))
+        (self.is_unconfigured(), self.fabric, prefix, self.network().map(|it| it.trunc()))
+    }
+
+    /// An Ethernet port is active once it has a cable, and then nothing tells where that leads.
+    fn is_unconfigured(&self) -> bool {
+        !self.is(Fabric::InfiniBand) && self.network().is_none()
     }
 
     fn is_same_port(&self, other: &Self) -> bool {
@@ -87,7 +92,7 @@ impl PortRecord {
             && match (self.network(), other.network()) {
                 _ if self.is(Fabric::InfiniBand) => self.gid[..8] == other.gid[..8],
                 (Some(a), Some(b)) => a.contains(&b.addr()) && b.contains(&a.addr()),
-                (a, b) => a == b,
+                _ => false,
             }
     }
 
@@ -101,6 +106,10 @@ impl PortRecord {
         self.fabric == other.fabric
             && (self.is(Fabric::RoceV2) || self.is(Fabric::Iwarp))
             && self.ip().zip(other.ip()).is_some_and(|(a, b)| a.is_ipv4() == b.is_ipv4())
+    }
+
+    fn may_share_a_segment(&self, other: &Self) -> bool {
+        self.fabric == other.fabric && self.is_unconfigured() && other.is_unconfigured()
     }
 }
 
@@ -117,8 +126,8 @@ impl fmt::Display for PortRecord {
 
 /// For each of `mine`, the index in `theirs` of the one port it talks to, if any.
 ///
-/// The two processes get the same pairs. A port pairs with itself before any other, and IP routers
-/// are relied on only between processes that share no subnet.
+/// The two processes get the same pairs. A port pairs with itself before any other. IP routers
+/// are relied on only between processes that share no subnet, and unconfigured ports only after them.
 pub fn pair_ports(
     (me, mine): (ProcName, &[PortRecord]),
     (peer, theirs): (ProcName, &[PortRecord]),
@@ -135,8 +144,10 @@ pub fn pair_ports(
     pair_by(&mut pairs, PortRecord::is_same_port);
     pair_by(&mut pairs, PortRecord::shares_subnet_and_network);
     pair_by(&mut pairs, PortRecord::shares_subnet);
-    if pairs.is_empty() {
-        pair_by(&mut pairs, PortRecord::may_be_routed);
+    for guess in [PortRecord::may_be_routed, PortRecord::may_share_a_segment] {
+        if pairs.is_empty() {
+            pair_by(&mut pairs, guess);
+        }
     }
     let mut partners = vec![None; mine.len()];
     for (a, b) in pairs {
@@ -197,6 +208,17 @@ mod tests {
         ] {
             assert_eq!(pair_ports((A, &[port(a, 1, 1)]), (B, &[port(b, 2, 2)])), [expected]);
         }
+    }
+
+    #[test]
+    fn ethernet_ports_with_no_address_are_the_last_resort() {
+        let [(bare_a, routed_a), (bare_b, routed_b)] = [1, 2].map(|host| {
+            let bare = PortRecord::new(Fabric::RoceV2, [host; 16], 0, 1024, None);
+            (bare, port(Fabric::RoceV2, host, host))
+        });
+        assert_eq!(pair_ports((A, &[bare_a, routed_a]), (B, &[bare_b, routed_b])), [None, Some(1)]);
+        assert_eq!(pair_ports((A, &[bare_a, routed_a]), (B, &[bare_b])), [Some(0), None]);
+        assert!(port(Fabric::Iwarp, 1, 1).subnet() < bare_a.subnet());
     }
 
     fn ports() -> impl Strategy<Value = Vec<PortRecord>> {

@@ -45,7 +45,7 @@ impl PinError {
 
     /// Whether releasing other registrations might help.
     pub fn is_shortage(&self) -> bool {
-        matches!(self.cause.cause.raw_os_error(), Some(libc::ENOMEM | libc::EPERM | libc::EAGAIN))
+        self.cause.is_shortage()
     }
 }
 

@@ -40,6 +40,13 @@ pub struct Error {
     pub cause: io::Error,
 }
 
+impl Error {
+    /// Whether releasing pinned memory might help.
+    pub fn is_shortage(&self) -> bool {
+        matches!(self.cause.raw_os_error(), Some(libc::ENOMEM | libc::EPERM | libc::EAGAIN))
+    }
+}
+
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// The outcome of a call that returns zero, or else an error number or -1 with `errno` set.

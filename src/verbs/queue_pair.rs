@@ -17,6 +17,8 @@ pub struct Path {
     pub service_level: u8,
     pub source_path_bits: u8,
     pub static_rate: u8,
+    /// On RoCE v2, the IP header's type of service.
+    pub traffic_class: u8,
 }
 
 impl Path {
@@ -33,7 +35,8 @@ impl Path {
         if !port.record.is(Fabric::InfiniBand) || port.flags & grh_required != 0 {
             to.is_global = 1;
             to.grh.dgid.raw = peer.gid;
-            to.grh.sgid_index = port.gid_index;
+            to.grh.sgid_index = port.gid_index.load(Ordering::Relaxed);
+            to.grh.traffic_class = self.traffic_class;
             to.grh.hop_limit = 64;
         }
         to
@@ -69,8 +72,10 @@ pub struct Srq {
 }
 
 impl Srq {
-    pub fn new(port: &Arc<Port>, entries: u32) -> Result<Arc<Self>> {
+    /// Its events carry `tag`.
+    pub fn new(port: &Arc<Port>, entries: u32, tag: usize) -> Result<Arc<Self>> {
         let mut init = ibv_srq_init_attr::blank();
+        init.srq_context = ptr::without_provenance_mut(tag);
         (init.attr.max_wr, init.attr.max_sge) = (entries, 1);
         // SAFETY: the domain is live.
         let raw = unsafe { ibv_create_srq(port.domain.raw(), &mut init) };

@@ -31,8 +31,8 @@ const SHARED: Settings = &[("use_srq", "1"), ("rd_num", "8"), ("srq_rd_per_peer"
 const NO_IP: Settings = &[("connect", "datagram")];
 
 const RING_USED: &[(&str, u64)] = &[("from_ring=", 80)];
-/// Once for each burst, so the limit was set again after the first.
-const RAN_LOW_TWICE: &[(&str, u64)] = &[("ran_low=", 2)];
+/// So the limit was set again after the first time. The queue doubles each time.
+const RAN_LOW_TWICE: &[(&str, u64)] = &[("ran_low=", 2), ("shared=", 32)];
 
 fn with(job: Job, settings: Settings) -> Job {
     settings.iter().fold(job, |job, (name, value)| job.mca(&format!("btl_mvapi_{name}"), value))
@@ -157,6 +157,19 @@ fn port_down() -> Job {
     says_once(job, "mvapi: this host has no usable RDMA port (rxe0:1: it is down")
 }
 
+/// While the port's address is away, another takes its place in the table of GIDs.
+fn readdressed() -> Job {
+    let change = "ip addr del 10.77.0.1/24 dev veth0 && sleep 2 && \
+        ip addr add 10.79.0.1/24 dev veth0 && ip addr add 10.77.0.1/24 dev veth0 && sleep 2";
+    let job = with(one_port(), NO_IP).driver(
+        r#""$@" || status=$?
+        ip addr del 10.79.0.1/24 dev veth0
+        ip neigh replace 10.77.0.2 dev veth0 lladdr 02:00:00:00:00:02
+        exit ${status-0}"#,
+    );
+    rdma(job, &["readdressed", change]).says("port rxe0:1 lost its address")
+}
+
 /// Every parameter of the old component, at its old default.
 fn old_job_script() -> Job {
     let old = "max_btls=4 mpool=rdma reg_mru_len=16 free_list_num=8 free_list_inc=32 \
@@ -181,6 +194,10 @@ fn soft_roce() -> Guest {
     let cached = counts(rdma(one_port(), &["remapped"]), "registration_hits", 1..);
     let uncached = rdma(one_port().mca("mpi_leave_pinned", 0), &["reused", "2"]);
     let evicting = rdma(memlock(one_port(), 8 << 20), &["reused", "40"]);
+    let crowded = with(memlock(one_port().ranks(3), 8 << 20), &[("use_srq", "0")]);
+    let crowded = rdma(crowded, &["crowded"]);
+    let pathed = with(cabled(), &[("ib_traffic_class", "104"), ("ib_service_level", "3")]);
+    let pathed = rdma(pathed, &["long", "1"]).says("rdma_cm chooses the path on rxe");
     let starved = memlock(one_port(), 64 << 10);
     // Rank 1 has one port of the two, and not the first.
     let unequal = two_ports()
@@ -221,6 +238,7 @@ fn soft_roce() -> Guest {
         .job("mvapi::del_procs_frees_the_peers", lets_peers_go(with(one_port(), RINGS)))
         .job("mvapi::windows_work_when_port_names_are_crossed", crossed_names())
         .job("mvapi::a_computing_rank_answers_a_first_send", rdma(one_port(), &["unattended"]))
+        .job("mvapi::the_cache_makes_room_for_a_connection", crowded)
         .job("mvapi::shared_memory_wins_within_a_host", beside_mx())
         .job("mvapi::a_cut_link_ends_the_job", cut_for_good())
         .job(
@@ -233,6 +251,7 @@ fn soft_roce() -> Guest {
             outlived(with(one_port(), &[("use_srq", "1")])),
         )
         .job("soak::mvapi::spawned_jobs_are_freed", rdma(one_port(), &["spawns", "3"]))
+        .job("soak::mvapi::an_ignored_path_is_reported", pathed)
         .job("soak::mvapi::an_old_job_script_runs", old_job_script())
         .job(
             "soak::mvapi::nothing_stays_pinned_on_request",
@@ -270,7 +289,8 @@ fn soft_roce() -> Guest {
             guest = guest.job(format!("soak::mvapi::{ompi}::suite_{name}"), job);
         }
     }
-    // It is last, as the port takes a moment to come back.
+    // These are last, as the port takes a moment to come back.
+    guest = guest.job("soak::mvapi::a_port_follows_its_address", readdressed());
     guest.job("mvapi::a_port_that_is_down_is_reported", port_down())
 }
 

@@ -2,6 +2,8 @@
  *
  *   remapped       buffers whose pages change between messages, or cannot be written
  *   reused COUNT   COUNT buffers of 256 KiB, each sent four times
+ *   crowded        ranks 0 and 1 cache all that they may pin, and then first talk to rank 2
+ *   readdressed C  the shell command runs before the ranks first talk
  *   long MIB       one message of that length
  *   unattended     rank 0's first send must complete while rank 1 stays out of MPI
  *   bursts         answered messages, then bursts that rank 1 sleeps through; it ends with SIGUSR1
@@ -19,6 +21,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -164,6 +167,31 @@ static long pinned_kib(void)
     return kib;
 }
 
+static void reuse(size_t count)
+{
+    char *buffers = map(NULL, count * SIZE);
+    for (size_t i = 0; i < 4 * count; i++)
+        pass(buffers + i % count * SIZE, SIZE, "wrong data in a reused buffer");
+}
+
+/* Rank 0 calls, and rank 1 is called. */
+static void crowded(void)
+{
+    int word = 0;
+    if (rank < 2) {
+        reuse(8);
+        rlim_t bytes = pinned_kib() << 10;
+        require(!setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){bytes, bytes}), "setrlimit failed");
+        trade_words(1, MPI_COMM_WORLD, 1 - rank);
+    }
+    if (rank != 0)
+        MPI_Recv(&word, 1, MPI_INT, rank == 2 ? 0 : 2, 3, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    word++;
+    if (rank != 1)
+        MPI_Ssend(&word, 1, MPI_INT, rank == 0 ? 2 : 1, 3, MPI_COMM_WORLD);
+    require(rank != 1 || word == 3, "wrong data from rank 2");
+}
+
 static void spawn_one(char *program)
 {
     char path[4096];
@@ -199,9 +227,13 @@ int main(int argc, char **argv)
     if (!strcmp(argv[1], "remapped")) {
         remapped();
     } else if (!strcmp(argv[1], "reused")) {
-        char *buffers = map(NULL, number * SIZE);
-        for (size_t i = 0; i < 4 * number; i++)
-            pass(buffers + i % number * SIZE, SIZE, "wrong data in a reused buffer");
+        reuse(number);
+    } else if (!strcmp(argv[1], "crowded")) {
+        crowded();
+    } else if (!strcmp(argv[1], "readdressed")) {
+        require(argc == 3 && (rank == 1 || !system(argv[2])), "cannot change the address");
+        rank == 0 ? make_file("readdressed") : await_file("readdressed");
+        trade_words(20, MPI_COMM_WORLD, 1 - rank);
     } else if (!strcmp(argv[1], "long")) {
         pass(map(NULL, number << 20), number << 20, "wrong data in a long message");
     } else if (!strcmp(argv[1], "unattended")) {

@@ -116,6 +116,14 @@ impl<R> Cache<R> {
         self.idle.values().next().copied().map(|key| self.retire(key)).is_some()
     }
 
+    /// Leaves half of what is pinned to others from now on. Returns whether any was released.
+    pub fn shrink(&mut self) -> bool {
+        let before = self.pinned;
+        self.most_pinned = self.most_pinned.min(before / 2);
+        while self.pinned > self.most_pinned && self.evict() {}
+        self.pinned < before
+    }
+
     /// The key of an entry that covers `pages`, made by `register` if need be. An `essential` one
     /// may exceed `most_pinned`.
     pub fn acquire(

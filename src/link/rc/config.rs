@@ -34,7 +34,9 @@ crate::params! {
         use_srq: Option<bool> = "auto", Flag,
             "Share receive queues among all peers; auto does so above 16 ranks, or when locked \
              memory is short";
-        srq_rd_max: u32 = "1000", Number(4, MAX), "The most receives in a shared queue";
+        srq_rd_max: u32 = "1000", Number(4, MAX),
+            "The most receives in a shared queue, which doubles when it runs low if locked memory \
+             allows; 1/8 as many for the low-priority one";
         srq_rd_per_peer: u32 = "16", Number(0, 4096),
             "Receives that a shared queue gains each time the number of peers doubles";
         srq_sd_max: u32 = "192", Number(1, MAX),
@@ -67,11 +69,14 @@ crate::params! {
             "A packet is sent again after 4.096 microseconds times 2 to this power";
         ib_retry_count: u8 = "6", Number(0, 7),
             "Times that a packet is sent again before its peer is lost; Soft-RoCE takes 7 as endless";
-        ib_min_rnr_timer: u8 = "12", Number(0, 31),
+        ib_min_rnr_timer: u8 = "8", Number(0, 31),
             "Verbs' code for the pause after a shared receive queue was found empty";
         ib_rnr_retry: u8 = "7", Number(0, 7),
             "Tries after a shared receive queue was found empty; 7 is endless";
-        ib_pkey_ix: u16 = "0", Number(0, 65535), "The index of the partition key";
+        ib_pkey_ix: Option<u16> = "auto", Number(0, 65535),
+            "The index of the partition key; auto is the first with full membership";
+        ib_traffic_class: u8 = "0", Number(0, 255),
+            "The traffic class, which on RoCE v2 is the DSCP times 4; 0 is the system's default";
         ib_service_level: u8 = "0", Number(0, 15), "The service level";
         ib_static_rate: u8 = "0", Number(0, 255), "Verbs' code for a rate limit, or 0 for none";
         ib_src_path_bits: u8 = "0", Number(0, 127), "The low bits of the source LID";

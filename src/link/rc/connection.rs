@@ -75,10 +75,8 @@ impl Cqs {
     fn claim(&mut self, common: &Common, entries: u32) -> verbs::Result<Claim> {
         let roomy = self.0.iter().position(|it| it.free.load(Ordering::Relaxed) >= entries);
         if roomy.is_none() {
-            let shared: u32 = common.plan.lanes.iter().map(|lane| lane.shared[2]).sum();
-            let size =
-                self.0.last().map_or(common.plan.first_cq, |last| last.size.saturating_mul(2));
-            let size = size.min(common.port.caps.max_cqe).max(shared + entries);
+            let size = common.plan.next_cq(self.0.last().map(|last| last.size));
+            let shared = common.plan.shared_entries();
             let cq = Cq::new(&common.port, size)?;
             self.0.push(Arc::new(SharedCq { cq, size, free: AtomicU32::new(size - shared) }));
         }
@@ -99,24 +97,37 @@ pub struct Endpoint {
     pub lane: usize,
 }
 
+/// Why an endpoint could not be made.
+pub struct Unmade {
+    pub cause: String,
+    /// Whether releasing pinned memory might help.
+    pub is_shortage: bool,
+}
+
 impl Endpoint {
     pub fn new(
         common: &Common,
         cqs: &mut Cqs,
         serial: Serial,
         lane: usize,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, Unmade> {
         let Common { port, plan, srqs, .. } = common;
         let Lane { sends, receives, buffer_size: size, .. } = plan.lanes[lane];
         let own = || Buffers::new(port, receives as usize, size, Access::empty());
-        let buffers = srqs.is_none().then(own).transpose().map_err(|error| error.to_string())?;
+        let buffers = srqs.is_none().then(own).transpose().map_err(|error| Unmade {
+            is_shortage: error.is_shortage(),
+            cause: error.to_string(),
+        })?;
         let sizes = QpSizes { sends, receives, send_parts: 1, inline: plan.inline };
-        let made = cqs.claim(common, sends + receives).and_then(|claim| {
+        let made = cqs.claim(common, plan.lanes[lane].entries()).and_then(|claim| {
             let srq = srqs.as_ref().map(|srqs| &srqs[lane]);
             Ok((Qp::reliable(port, &claim.queue.cq, srq, sizes)?, claim))
         });
-        let (qp, claim) = made.map_err(|error| {
-            format!("{error}; the device or `ulimit -l` allows no more queue pairs, so try ofud")
+        let (qp, claim) = made.map_err(|error| Unmade {
+            is_shortage: error.is_shortage(),
+            cause: format!(
+                "{error}; the device or `ulimit -l` allows no more queue pairs, so try ofud"
+            ),
         })?;
         let mut receives = Receives::default();
         if let Some(buffers) = &buffers {

@@ -55,11 +55,12 @@ impl State {
                         self.end(index, Ending::Vague(cause.into()));
                     }
                 }
-                News::Connected { end, hello, called } => self.adopt(end, &hello, called),
+                News::Connected { end, hello, called } => self.adopt(*end, &hello, called),
                 News::Unreachable(name, cause) => {
                     self.lose(self.host.peer(name), &format!("cannot connect: {cause}"));
                 }
                 News::Silent(name) => self.ready.push_back(Step::Silent(self.host.peer(name))),
+                News::Shortage => self.dialer.order(Order::Released(self.cache.shrink())),
                 News::Device(event) => self.on_event(event),
             }
         }
@@ -97,13 +98,21 @@ impl State {
                 "port {} went down; the job goes on if it is back before it is needed",
                 self.common.port.name
             ))),
-            Event::PortUp => {}
-            Event::SrqLow => {
-                for lane in 0..self.shared.len() {
-                    self.shared[lane].refills += 1;
-                    if let Err(error) = self.shared[lane].refill() {
-                        self.fail_all(&error.to_string());
-                    }
+            Event::AddressGone => self.ready.push_back(Step::Warn(format!(
+                "port {} lost its address, which may end its connections; keep network \
+                 managers from changing it during a job",
+                self.common.port.name
+            ))),
+            Event::PortUp | Event::AddressBack => {}
+            Event::SrqLow(lane) => {
+                let (plan, queue) = (&self.common.plan, &mut self.shared[lane]);
+                queue.refills += 1;
+                if plan.shared_grows {
+                    // Without the memory, senders only wait more often.
+                    _ = queue.grow_to(plan.lanes[lane].shared[2].min(2 * queue.count() as u32));
+                }
+                if let Err(error) = queue.refill() {
+                    self.fail_all(&error.to_string());
                 }
             }
             Event::QpFailed(qp, cause) => {

@@ -84,7 +84,7 @@ fn open_port(
     drop(trial.map_err(|error| format!("it makes no reliable connections: {error}"))?);
 
     let srq = |lane: usize| {
-        Srq::new(&port, plan.lanes[lane].shared[2]).map_err(|error| error.to_string())
+        Srq::new(&port, plan.lanes[lane].shared[2], lane).map_err(|error| error.to_string())
     };
     let srqs = if plan.shared { Some([srq(0)?, srq(1)?]) } else { None };
     let pin = || {
@@ -100,5 +100,13 @@ fn open_port(
 
     let common = Arc::new(Common { port, plan, srqs, zeros });
     let (dialer, listing) = Dialer::start(&common, config, host.me())?;
+    if plan.own_path && listing.service != 0 {
+        host.warn(&format!(
+            "mvapi: rdma_cm chooses the path on {}, and ignores btl_mvapi_ib_pkey_ix, \
+             ib_service_level, ib_static_rate and ib_src_path_bits; use ib_traffic_class, or set \
+             btl_mvapi_connect to datagram",
+            common.port.name
+        ));
+    }
     Ok((State::new(host, common, dialer, buffers, Cache::new(None, 0)), listing))
 }

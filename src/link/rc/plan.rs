@@ -10,8 +10,12 @@ use crate::verbs::{Buffers, Caps, Path, PinError, RcTuning};
 /// Jobs with more ranks share their receive queues.
 const MOST_UNSHARED: usize = 16;
 const MOST_CUTS: u32 = 12;
+/// Of the number of peers.
+const MOST_DOUBLINGS: u32 = 16;
 const SMALLEST_BUFFER: usize = 1024;
 const LARGEST_SLOT: usize = 2048;
+/// What an mlx5 send queue's entry takes beside its inline data.
+const ENTRY_OVERHEAD: u32 = 196;
 /// Send buffers are added this many at a time, for each lane.
 pub const SEND_BUFFERS: [usize; 2] = [16, 4];
 /// The most times that they are.
@@ -33,12 +37,15 @@ pub struct Lane {
 pub struct Plan {
     pub lanes: [Lane; 2],
     pub shared: bool,
+    /// Whether a shared queue that runs low may grow to its most.
+    pub shared_grows: bool,
     /// The cap on a lane's `sends` towards a shared queue.
     pub sends_to_shared: u32,
     /// How many times send buffers may be added.
     pub send_growth: usize,
     pub inline: u32,
-    pub first_cq: u32,
+    first_cq: u32,
+    largest_cq: u32,
     pub rings: usize,
     pub ring_slots: u32,
     pub slot_size: usize,
@@ -47,6 +54,8 @@ pub struct Plan {
     pub atomics: bool,
     pub max_transfer: usize,
     pub tuning: RcTuning,
+    /// Whether the user set a part of the path that rdma_cm would choose by itself.
+    pub own_path: bool,
 }
 
 impl Plan {
@@ -89,9 +98,11 @@ impl Plan {
                 low: config.rd_low.map_or(count - count / 8, scaled),
                 threshold: config.rd_win.map_or(count / 2, scaled),
             };
-            let most = (config.srq_rd_max / part).max(4).min(caps.max_srq_wr).min(caps.max_cqe / 4);
-            let growth =
-                [count.max(4).min(most), fewer(config.srq_rd_per_peer.div_ceil(part), 1), most];
+            let (first, step) = (count.max(4), fewer(config.srq_rd_per_peer.div_ceil(part), 1));
+            let most = (config.srq_rd_max / part.min(8)).max(4);
+            let most = most.min(if cuts == 0 { u32::MAX } else { first + step * MOST_DOUBLINGS });
+            let most = most.min(caps.max_srq_wr).min(caps.max_cqe / 4);
+            let growth = [first.min(most), step, most];
             Lane {
                 buffer_size: smaller(size).next_multiple_of(8),
                 sends: fewer(sends.max(4), 16).min(deepest),
@@ -109,13 +120,29 @@ impl Plan {
             SPARES + 1,
         );
         let mtu: usize = config.ib_mtu.parse().expect("every choice is a number");
+        let traffic_class = config.ib_traffic_class;
+        let usual = Path { pkey_index: caps.pkey_index, traffic_class, ..Path::default() };
+        let path = Path {
+            pkey_index: config.ib_pkey_ix.unwrap_or(caps.pkey_index),
+            service_level: config.ib_service_level,
+            source_path_bits: config.ib_src_path_bits,
+            static_rate: config.ib_static_rate,
+            traffic_class,
+        };
         Self {
             lanes: [high, low],
             shared,
+            shared_grows: cuts == 0,
+            own_path: path != usual,
             sends_to_shared: config.srq_sd_max.max(4),
             send_growth: if cuts == 0 { SEND_GROWTH } else { 1 + usize::from(cuts < 4) },
-            inline: config.max_inline_data,
-            first_cq: fewer(config.ib_cq_size, 255).min(caps.max_cqe),
+            inline: config.max_inline_data.min(if cuts < 4 {
+                u32::MAX
+            } else {
+                256 - ENTRY_OVERHEAD
+            }),
+            first_cq: fewer(config.ib_cq_size, 255),
+            largest_cq: caps.max_cqe,
             rings: if config.use_eager_rdma && cuts < 4 { config.max_eager_rdma } else { 0 },
             ring_slots: config.eager_rdma_num.min(255),
             slot_size: high.buffer_size.min(LARGEST_SLOT),
@@ -124,12 +151,7 @@ impl Plan {
             atomics: config.use_atomics && caps.atomics,
             max_transfer: config.max_transfer_size.min(caps.max_message as usize),
             tuning: RcTuning {
-                path: Path {
-                    pkey_index: config.ib_pkey_ix,
-                    service_level: config.ib_service_level,
-                    source_path_bits: config.ib_src_path_bits,
-                    static_rate: config.ib_static_rate,
-                },
+                path,
                 max_mtu: if mtu <= 5 { 128 << mtu } else { mtu },
                 timeout: config.ib_timeout,
                 retry_count: config.ib_retry_count,
@@ -141,24 +163,59 @@ impl Plan {
         }
     }
 
-    /// The most bytes that a port pins for itself when it talks to `peers` on both lanes.
+    /// The entries that each completion queue keeps for the shared receive queues.
+    pub fn shared_entries(&self) -> u32 {
+        self.lanes.iter().map(|lane| lane.shared[2]).sum()
+    }
+
+    /// The size of the completion queue that follows the `last`.
+    pub fn next_cq(&self, last: Option<u32>) -> u32 {
+        let one_peer: u32 = self.lanes.iter().map(Lane::entries).sum();
+        let size = last.map_or(self.first_cq, |last| last.saturating_mul(2));
+        size.max(self.shared_entries() + one_peer).min(self.largest_cq)
+    }
+
+    /// The bytes of the completion queues for `peers`.
+    fn completion_bytes(&self, peers: usize) -> usize {
+        let one_peer = self.lanes.iter().map(Lane::entries).sum::<u32>();
+        let (mut served, mut bytes, mut last) = (0, 0, None);
+        while served < peers.max(1) {
+            let size = *last.insert(self.next_cq(last));
+            served += ((size - self.shared_entries()) / one_peer).max(1) as usize;
+            bytes += (size as usize + 1).next_power_of_two() * 64;
+        }
+        bytes
+    }
+
+    /// The most bytes that a port pins for itself when it talks to `peers` on both lanes. Adapters
+    /// pin their queues too, and mlx5's sizes are assumed for them.
     pub fn need(&self, peers: usize) -> usize {
-        // Adapters pin their queues too, at about the sizes assumed here.
-        let completions = (self.first_cq as usize + 1).next_power_of_two() * 64;
+        let queue =
+            |entries: u32, size: u32| (entries as usize * size as usize).next_power_of_two();
+        let pages = |bytes| Buffers::footprint(1, bytes);
         let lane = |index: usize| {
             let lane = &self.lanes[index];
-            let queue_pair = Buffers::footprint(lane.sends as usize, self.inline as usize + 128);
+            let sends = queue(lane.sends, (self.inline + ENTRY_OVERHEAD).next_multiple_of(64));
+            let queue_pair = pages(sends + if self.shared { 0 } else { queue(lane.receives, 16) });
             let buffers = |count| Buffers::footprint(count as usize, lane.buffer_size);
+            let shared =
+                if self.shared_grows { lane.shared[2] } else { lane.shared_receives(peers) };
             buffers(SEND_BUFFERS[index] as u32) * self.send_growth
-                + buffers(lane.shared_receives(peers))
+                + buffers(shared)
+                + if self.shared { pages(queue(lane.shared[2] + 1, 32)) } else { 0 }
                 + (buffers(lane.receives) + queue_pair) * peers
         };
         let ring = Buffers::footprint(self.ring_slots as usize, self.slot_size);
-        lane(HIGH) + lane(LOW) + ring * self.rings.min(peers) + completions
+        lane(HIGH) + lane(LOW) + ring * self.rings.min(peers) + self.completion_bytes(peers)
     }
 }
 
 impl Lane {
+    /// What a queue pair claims in a completion queue.
+    pub fn entries(&self) -> u32 {
+        self.sends + self.receives
+    }
+
     /// The receives of a shared queue that serves `peers`.
     pub fn shared_receives(&self, peers: usize) -> u32 {
         let [first, step, most] = self.shared;
@@ -182,6 +239,7 @@ mod tests {
         max_region: u64::MAX,
         atomics: true,
         bandwidth: 10_000,
+        pkey_index: 0,
     };
 
     fn fit(caps: &Caps, may_share: bool, ranks: usize, budget: Option<usize>) -> Option<Plan> {
@@ -213,9 +271,18 @@ mod tests {
     }
 
     #[test]
+    fn the_need_covers_the_adapters_queues_for_every_peer() {
+        let plan = fit(&CAPS, true, 100, None).unwrap();
+        let (send_queues, further_cqs) = ((128 + 32) << 10, (16384 + 32768) * 64);
+        assert_eq!(plan.need(116) - plan.need(16), 100 * send_queues + further_cqs);
+    }
+
+    #[test]
     fn queues_stay_within_a_small_devices_limits() {
         let plan = fit(&Caps { max_qp_wr: 8, max_cqe: 64, ..CAPS }, false, 2, None).unwrap();
-        assert!(plan.lanes[HIGH].sends <= 8 && plan.first_cq <= 64 && plan.tuning.reads_out <= 8);
+        assert!(
+            plan.lanes[HIGH].sends <= 8 && plan.next_cq(None) <= 64 && plan.tuning.reads_out <= 8
+        );
         assert!(plan.lanes.iter().all(|lane| lane.receives <= 8 && lane.window.receives > 0));
     }
 }

@@ -18,7 +18,7 @@ use super::{STATS, ring};
 use crate::link::{Access, Label, MAX_HEAD, Outgoing, Shape, Span, Token};
 use crate::proto::credit::Road;
 use crate::proto::switchboard::Serial;
-use crate::verbs::{self, Buffers, PinError, Port, Sge, Work};
+use crate::verbs::{self, Buffers, Fabric, PinError, Port, Sge, Work};
 
 /// The most work requests in one post.
 const CHAIN: usize = 16;
@@ -154,6 +154,8 @@ pub struct Outbox {
     pub sink: Buffers,
     /// Whether something was held back for want of a buffer, which no event of its own will end.
     pub starved: bool,
+    /// cxgb4 merges a write with a short send that follows it, and then ignores its inline flag.
+    writes_end_chains: bool,
     failure: Option<verbs::Error>,
 }
 
@@ -170,6 +172,7 @@ impl Outbox {
             stride: plan.inline as usize,
             sink: Buffers::new(port, 1, 8, Access::empty())?,
             starved: false,
+            writes_end_chains: port.record.is(Fabric::Iwarp),
             failure: None,
         })
     }
@@ -250,6 +253,9 @@ impl Outbox {
             Some((address, rkey)) => Work::write(id, sge, address, rkey).inline(inline),
             None => Work::send(id, sge).inline(inline),
         });
+        if slot.is_some() && self.writes_end_chains && !self.chain.is_empty() {
+            self.post(to);
+        }
         true
     }
 

@@ -197,7 +197,7 @@ impl Open for Ud {
             pkey_index: config.ib_pkey_index,
             service_level: config.ib_service_level,
             source_path_bits: config.ib_src_path_bits,
-            static_rate: 0,
+            ..Default::default()
         };
         let timeout = (config.peer_timeout > 0).then_some(config.peer_timeout * 1_000_000);
         let mut links = Vec::new();

@@ -22,8 +22,17 @@ use crate::verbs::{self, CmChannel, CmEvent, CmId, Fabric, RcTuning, Work};
 
 /// How long a peer may be silent before the user is told.
 const PATIENCE: Duration = Duration::from_secs(120);
-/// A refusal that means "my own call to you wins".
-const CROSSED: &[u8] = b"crossed";
+/// A refusal that is no fault: this side's own call wins, or it waits for memory.
+const NOT_NOW: &[u8] = b"crossed";
+const STRANGER: &[u8] = b"stranger";
+
+/// What is known about the cached registrations, which a connection may need the memory of.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reserve {
+    Untried,
+    Asked,
+    Empty,
+}
 
 /// A call under way.
 struct Call {
@@ -55,6 +64,7 @@ pub struct Calls {
     calls: BTreeMap<Serial, Call>,
     live: BTreeMap<Serial, Live>,
     silent: BTreeSet<ProcName>,
+    reserve: Reserve,
 }
 
 impl Calls {
@@ -82,6 +92,7 @@ impl Calls {
             calls: BTreeMap::new(),
             live: BTreeMap::new(),
             silent: BTreeSet::new(),
+            reserve: Reserve::Untried,
         }
     }
 
@@ -166,10 +177,34 @@ impl Calls {
         end.qp.connect(&card.port, card.qp.get(), psn, &self.tuning(&card.hello))
     }
 
+    /// Without one, either the line has been given up, or memory has been asked for.
+    fn endpoint(&mut self, line: Line, serial: Serial) -> Option<Endpoint> {
+        let made = Endpoint::new(&self.common, &mut self.cqs, serial, line.lane.into());
+        match (made, std::mem::replace(&mut self.reserve, Reserve::Untried)) {
+            (Ok(end), _) => return Some(end),
+            (Err(unmade), reserve) if !unmade.is_shortage || reserve == Reserve::Empty => {
+                self.give_up(line, unmade.cause);
+            }
+            (Err(_), reserve) => {
+                self.reserve = Reserve::Asked;
+                if reserve == Reserve::Untried {
+                    self.mailbox.outgoing().push(News::Shortage);
+                }
+            }
+        }
+        None
+    }
+
+    pub fn released(&mut self, any: bool) {
+        if self.reserve == Reserve::Asked {
+            self.reserve = if any { Reserve::Untried } else { Reserve::Empty };
+        }
+    }
+
     fn place(&mut self, line: Line, serial: Serial) {
-        let end = match Endpoint::new(&self.common, &mut self.cqs, serial, line.lane.into()) {
-            Ok(end) => end,
-            Err(cause) => return self.give_up(line, cause),
+        let Some(end) = self.endpoint(line, serial) else {
+            self.board.failed(line, false);
+            return;
         };
         let call = self.calls.entry(serial).or_insert(Call { line, id: None, end });
         let callee = &self.callees[&line];
@@ -226,7 +261,9 @@ impl Calls {
         let call = self.calls.get(&serial).and_then(|call| Some((call, call.id.as_ref()?)));
         let outcome = match (event, call) {
             (CmEvent::Request(id, data), _) => return self.on_request(id, &data),
-            (CmEvent::AddressResolved, Some((_, id))) => id.resolve_route(),
+            (CmEvent::AddressResolved, Some((_, id))) => {
+                id.resolve_route(self.common.plan.tuning.path.traffic_class)
+            }
             (CmEvent::RouteResolved, Some((call, id))) => {
                 let hello = self.hello(call.line, &self.callees[&call.line], serial);
                 id.connect(&call.end.qp, &self.common.plan.tuning, hello.as_bytes())
@@ -245,7 +282,7 @@ impl Calls {
             (CmEvent::AddressResolved | CmEvent::RouteResolved | CmEvent::Accepted(_), None) => {
                 return;
             }
-            (CmEvent::Rejected(data), _) if !data.starts_with(CROSSED) => {
+            (CmEvent::Rejected(data), _) if !data.starts_with(NOT_NOW) => {
                 let cause = "it refuses connections, so it has probably exited";
                 return self.failed(serial, Some(cause.into()));
             }
@@ -278,7 +315,7 @@ impl Calls {
         match end.restock().and_then(|()| end.qp.post(&mut [first])) {
             Ok(()) => {
                 self.live.insert(serial, Live { line, _id: id, qp: end.qp.number() });
-                news.push(News::Connected { end, hello, called: true });
+                news.push(News::Connected { end: end.into(), hello, called: true });
             }
             Err(error) => news.push(News::Unreachable(line.peer, error.to_string())),
         }
@@ -300,24 +337,27 @@ impl Calls {
         (line, verdict)
     }
 
-    /// Makes the answering end, has `answer` connect it and reply, and hands it over.
+    /// Without one, the caller has to call again.
+    fn answering_end(&mut self, line: Line, serial: Serial) -> Option<Endpoint> {
+        let end = self.endpoint(line, serial);
+        if end.is_none() {
+            self.board.answer_ended(line, serial);
+        }
+        end
+    }
+
+    /// Has `answer` connect the answering end and reply, and hands that end over.
     fn answer(
         &mut self,
-        (line, serial): (Line, Serial),
+        (line, mut end): (Line, Endpoint),
         hello: Hello,
         answer: impl FnOnce(&mut Self, &mut Endpoint) -> verbs::Result<Option<CmId>>,
     ) {
-        let mut end = match Endpoint::new(&self.common, &mut self.cqs, serial, line.lane.into()) {
-            Ok(end) => end,
-            Err(cause) => {
-                self.board.answer_ended(line, serial);
-                return self.give_up(line, cause);
-            }
-        };
+        let serial = end.serial;
         let mailbox = self.mailbox.clone();
         let mut news = mailbox.outgoing();
         let (outcome, qp) = (answer(self, &mut end), end.qp.number());
-        news.push(News::Connected { end, hello, called: false });
+        news.push(News::Connected { end: end.into(), hello, called: false });
         match outcome {
             Ok(id) => _ = self.live.insert(serial, Live { line, _id: id, qp }),
             // The caller may have given up. If this side has need of the line, it calls in turn.
@@ -330,13 +370,14 @@ impl Calls {
 
     fn on_request(&mut self, id: CmId, data: &[u8]) {
         let Some(hello) = Hello::parse(data).filter(|hello| hello.secret == self.own.secret) else {
-            return id.reject(&[]);
+            return id.reject(STRANGER);
         };
         let (line, Verdict::Answer { serial, .. }) = self.judge(&hello) else {
-            return id.reject(CROSSED);
+            return id.reject(NOT_NOW);
         };
+        let Some(end) = self.answering_end(line, serial) else { return id.reject(NOT_NOW) };
         let (reply, tuning) = (self.hello(line, &self.own, hello.call.get()), self.tuning(&hello));
-        self.answer((line, serial), hello, |_, end| {
+        self.answer((line, end), hello, |_, end| {
             id.take_request(serial, &end.qp, &tuning)?;
             end.restock()?;
             id.accept(&end.qp, &tuning, reply.as_bytes()).map(|()| Some(id))
@@ -364,7 +405,8 @@ impl Calls {
             };
             match verdict {
                 Verdict::Answer { serial, .. } => {
-                    self.answer((line, serial), hello, |calls, end| {
+                    let Some(end) = self.answering_end(line, serial) else { return };
+                    self.answer((line, end), hello, |calls, end| {
                         calls.connect_by_card(end, card)?;
                         end.restock()?;
                         reply(calls, end.qp.number());

@@ -24,19 +24,21 @@ use super::connection::{Common, Endpoint};
 use super::wire::{Hello, Listing};
 use crate::link::ProcName;
 use crate::proto::switchboard::{Line, Serial};
-use crate::verbs::{CmChannel, Event, Fabric, Path};
+use crate::verbs::{CmChannel, Event, Fabric};
 
 pub enum Order {
     Dial(Line, Listing),
     /// The connection is over.
     HangUp(Serial),
+    /// The answer to [`News::Shortage`]: whether any memory was released.
+    Released(bool),
     Stop,
 }
 
 pub enum News {
     /// It is posted before any completion of the new queue pair can exist.
     Connected {
-        end: Endpoint,
+        end: Box<Endpoint>,
         hello: Hello,
         called: bool,
     },
@@ -44,6 +46,8 @@ pub enum News {
     Unreachable(ProcName, String),
     /// The peer has not answered for a long time. Calls go on.
     Silent(ProcName),
+    /// A connection waits for pinned memory.
+    Shortage,
     Device(Event),
 }
 
@@ -88,7 +92,7 @@ impl Dialer {
     ) -> Result<(Self, Listing), String> {
         let (port, plan) = (&common.port, &common.plan);
         // rdma_cm takes the path from the subnet manager, and would ignore the user's.
-        let own_path = port.record.is(Fabric::InfiniBand) && plan.tuning.path != Path::default();
+        let own_path = port.record.is(Fabric::InfiniBand) && plan.own_path;
         let manager = match (config.connect, port.record.ip()) {
             (Some("datagram"), _) => Err("btl_mvapi_connect rules out rdma_cm".into()),
             (None, _) if own_path => Err("the ib_ path parameters rule out rdma_cm".into()),
@@ -166,6 +170,7 @@ fn run(mut calls: Calls) {
             match order {
                 Order::Dial(line, listing) => calls.dial(line, listing),
                 Order::HangUp(serial) => calls.hang_up(serial),
+                Order::Released(any) => calls.released(any),
                 Order::Stop => return,
             }
         }
