@@ -10,10 +10,11 @@ use crate::link::Span;
 use crate::ompi::Convertor;
 use crate::portals::{Envelope, Events, Failure, Process, Provider, Put, Signal, Ticket};
 
-/// Data with gaps goes in about this many pieces, within these bounds.
+/// Data with gaps goes in about this many pieces, within these bounds. A piece costs more on a
+/// network than in shared memory.
 const PIECES_WANTED: usize = 8;
-const SMALLEST_PIECE: usize = 4 << 10;
-const LARGEST_PIECE: usize = 32 << 10;
+const NEAR_PIECE: (usize, usize) = (4 << 10, 32 << 10);
+const FAR_PIECE: (usize, usize) = (32 << 10, 128 << 10);
 
 /// Who is told that a send is over.
 pub enum Waiter {
@@ -147,7 +148,9 @@ impl<P: Provider> Mtl<P> {
         envelope.bits |= if synchronous { ANSWER } else { 0 };
         let data = match convertor.outgoing() {
             Some(data) => data,
-            None if length <= SMALLEST_PIECE => Send::pack(&mut send.packed, convertor, length),
+            None if length <= self.piece(to, length) => {
+                Send::pack(&mut send.packed, convertor, length)
+            }
             None => return self.start_stream(to, envelope, convertor, send),
         };
         if !synchronous && self.send_now(to, envelope, data) {
@@ -204,11 +207,16 @@ impl<P: Provider> Mtl<P> {
         }
     }
 
+    /// How much to pack at a time, of `length` bytes with gaps.
+    fn piece(&self, to: &Peer, length: usize) -> usize {
+        let (least, most) = if self.provider.is_near(to.process) { NEAR_PIECE } else { FAR_PIECE };
+        (length / PIECES_WANTED).clamp(least, most).min(self.short_limit.max(NEAR_PIECE.0))
+    }
+
     fn start_stream(&self, to: &Peer, mut envelope: Envelope, convertor: Convertor, send: Send) {
         let key = self.sends.lock().new_key();
         let left = wire::length(envelope);
-        let piece = (left / PIECES_WANTED).clamp(SMALLEST_PIECE, LARGEST_PIECE);
-        let piece = piece.min(self.short_limit.max(SMALLEST_PIECE));
+        let piece = self.piece(to, left);
         let send = Send { stream: Some(Stream { convertor, key, left, piece }), ..send };
         // Pieces go ahead of the match only where the whole would, were it contiguous.
         let ahead = left <= self.short_limit && !self.lacks_credit(to, left) && self.spend(to, 0);

@@ -251,6 +251,11 @@ pub trait Provider: Send + Sync + 'static {
     /// Finds a peer's address, and says how it is reached. The error is a message for the user.
     fn resolve(&self, peer: PeerId) -> Result<(Process, String), String>;
 
+    /// Whether shared memory is known to carry the operations on `process`.
+    fn is_near(&self, _process: Process) -> bool {
+        false
+    }
+
     /// Puts at once, with no event and `data` free for reuse, or does nothing and returns false.
     ///
     /// It is not used where the provider may refuse.

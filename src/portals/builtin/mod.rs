@@ -121,6 +121,10 @@ impl Provider for Builtin {
         Ok((Process(peer.0.into()), route?))
     }
 
+    fn is_near(&self, process: Process) -> bool {
+        self.link.near(peer(process)).is_some()
+    }
+
     #[inline(always)]
     fn put_now(&self, envelope: Envelope, data: &[u8]) -> bool {
         if data.len() > self.longest_whole {
