@@ -14,6 +14,7 @@ use crate::sync::Lock;
 
 /// Enough for a header alone, and for the shortest messages.
 const SMALL: usize = 256;
+const CLASSES: usize = 6;
 
 /// The callback of a put, get or atomic, with its arguments.
 #[derive(Clone, Copy)]
@@ -146,9 +147,9 @@ impl Frag {
     }
 }
 
-/// Free lists for three sizes of fragment. They grow without limit, and shrink again.
+/// Free lists for a few sizes of fragment. They grow without limit, and shrink again.
 pub struct Pool {
-    sizes: [usize; 3],
+    sizes: [usize; CLASSES],
     /// How many small fragments to make at once.
     batch: usize,
     most_free: usize,
@@ -157,7 +158,7 @@ pub struct Pool {
 
 #[derive(Default)]
 struct Lists {
-    free: [Vec<Frag>; 3],
+    free: [Vec<Frag>; CLASSES],
     /// Every fragment, free or not, so that those still in flight at the end are freed too.
     all: Slab<Block>,
 }
@@ -208,8 +209,17 @@ impl Pool {
     pub fn new(standard: &Standard, eager_limit: usize, max_send_size: usize) -> Self {
         let mut lists = Lists::default();
         lists.stock_small(standard.free_list_num);
+        let below = |size: usize| size.min(eager_limit);
         Self {
-            sizes: [SMALL, eager_limit.max(SMALL), max_send_size.max(SMALL)],
+            sizes: [
+                SMALL,
+                below(2 << 10),
+                below(12 << 10),
+                below(65 << 10),
+                eager_limit,
+                max_send_size,
+            ]
+            .map(|size| size.max(SMALL)),
             batch: standard.free_list_inc,
             most_free: usize::try_from(standard.free_list_max).unwrap_or(usize::MAX),
             lists: Lock::new(lists),

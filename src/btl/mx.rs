@@ -49,8 +49,9 @@ const SHARED_MEMORY: Tuning = Tuning {
 
 /// Just above btl/tcp, and below every adapter.
 const TCP: Tuning = Tuning {
-    eager_limit: (64 << 10) + 128,
-    max_send_size: (64 << 10) + 128,
+    // Up to here, the receiver's extra copy costs less than the round trip of a rendezvous.
+    eager_limit: (256 << 10) + 128,
+    max_send_size: (256 << 10) + 128,
     exclusivity: 101,
     latency: 100,
     bandwidth: 10_000,
