@@ -178,17 +178,6 @@ impl Buffers {
         self.size
     }
 
-    /// The distance from one buffer to the next.
-    #[inline(always)]
-    pub fn stride(&self) -> usize {
-        self.stride
-    }
-
-    #[inline(always)]
-    pub fn all(&self) -> Span {
-        self.mapping.0
-    }
-
     pub fn pinned(&self) -> usize {
         self.mapping.0.len()
     }

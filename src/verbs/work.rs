@@ -161,12 +161,6 @@ impl Receive {
         Self { request: ibv_recv_wr { wr_id: id, next, sg_list, num_sge: 1 }, buffer }
     }
 
-    /// Moves it to another buffer of the same size and region.
-    #[inline(always)]
-    pub fn reuse(&mut self, id: u64, address: u64) {
-        (self.request.wr_id, self.buffer.0.addr) = (id, address);
-    }
-
     /// Links the requests, and returns the first, or null.
     #[inline(always)]
     pub(super) fn chain(all: &mut [Self]) -> *mut ibv_recv_wr {

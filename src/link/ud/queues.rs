@@ -10,7 +10,7 @@ use super::{Config, STATS};
 use crate::link::{Access, Span};
 use crate::verbs::{
     self, AddressHandle, Buffers, Completion, Completions, Cq, GRH_BYTES, PinError, Port, Qp,
-    QpSizes, Receive, Sge, Work,
+    QpSizes, Receives, Sge, Work,
 };
 
 /// The most requests in one post or poll.
@@ -34,8 +34,9 @@ pub struct Queues {
     qp: Qp,
     send_cq: Arc<Cq>,
     receive_cq: Arc<Cq>,
-    /// `sends` buffers that are used in turn, as many to lend, and then the receive buffers.
+    /// `sends` buffers that are used in turn, and as many to lend.
     buffers: Buffers,
+    receive_buffers: Buffers,
     sends: usize,
     /// The sends made so far, and how many of them are known to be over.
     started: usize,
@@ -51,8 +52,8 @@ pub struct Queues {
     /// The last receive completions, of which `unread` are still to be handed out.
     receive_batch: Completions,
     unread: Range<usize>,
-    /// The first `returns` of these wait to be posted. A receive's id is its offset in `buffers`.
-    returned: [Receive; BATCH],
+    receives: Receives,
+    /// How many of those wait to be posted.
     returns: usize,
     repost_at: usize,
     /// Why the queue pair no longer works.
@@ -64,8 +65,8 @@ impl Queues {
     pub fn new(port: &Arc<Port>, config: &Config, receives: usize) -> Result<Self, String> {
         let most = port.caps.max_qp_wr.min(port.caps.max_cqe) as usize;
         let wish = (2 * config.sd_num.min(most), receives.min(most));
-        let (buffers, sends) = pin(port, wish).map_err(|error| error.to_string())?;
-        let receives = buffers.count() - 2 * sends;
+        let (buffers, receive_buffers) = pin(port, wish).map_err(|error| error.to_string())?;
+        let (sends, receives) = (buffers.count() / 2, receive_buffers.count());
         let open = || -> verbs::Result<_> {
             let (sends, receives) = (sends as u32, receives as u32);
             let (send_cq, receive_cq) = (Cq::new(port, sends)?, Cq::new(port, receives)?);
@@ -77,14 +78,14 @@ impl Queues {
         let (qp, send_cq, receive_cq) = open().map_err(|error| {
             format!("no datagram queue pair ({error}); check btl_ofud_ib_pkey_index, or use mvapi")
         })?;
-        STATS.bytes_pinned.add(buffers.pinned());
-        let returned = std::array::from_fn(|_| Receive::new(0, buffers.sge(0, buffers.size())));
+        STATS.bytes_pinned.add(buffers.pinned() + receive_buffers.pinned());
         let lone = Work::send(0, buffers.sge(0, 1));
         let mut queues = Self {
             qp,
             send_cq,
             receive_cq,
             buffers,
+            receive_buffers,
             sends,
             started: 0,
             finished: 0,
@@ -95,14 +96,13 @@ impl Queues {
             send_batch: Completions::new(BATCH),
             receive_batch: Completions::new(BATCH),
             unread: 0..0,
-            returned,
+            receives: Receives::default(),
             returns: 0,
             repost_at: (receives / 8).clamp(1, BATCH),
             failure: None,
         };
-        for index in 2 * sends..2 * sends + receives {
-            queues.give_back(index * queues.buffers.stride());
-        }
+        queues.receives.add(&queues.receive_buffers, u64::from);
+        queues.repost();
         queues.failure.take().map_or(Ok(queues), Err)
     }
 
@@ -115,7 +115,7 @@ impl Queues {
     }
 
     pub fn receives(&self) -> usize {
-        self.buffers.count() - 2 * self.sends
+        self.receives.count()
     }
 
     /// Buffers that nothing here writes to, and whose packets are sent without a copy.
@@ -149,7 +149,7 @@ impl Queues {
     fn lent_part(&self, packet: &[u8]) -> Option<Span> {
         let offset =
             (packet.as_ptr() as u64).checked_sub(self.buffers.span(self.sends).address())?;
-        let index = offset as usize / self.buffers.stride();
+        let index = offset as usize / self.buffers.size().next_multiple_of(64);
         (index < self.sends).then(|| self.buffers.span(self.sends + index).take(packet.len()))
     }
 
@@ -248,21 +248,20 @@ impl Queues {
 
     /// A fetched packet, aligned to 8 bytes, and the buffer to [`give_back`](Self::give_back).
     #[inline(always)]
-    pub fn next_packet(&mut self) -> Option<(usize, Span)> {
+    pub fn next_packet(&mut self) -> Option<(u32, Span)> {
         let completion = &self.receive_batch[self.unread.next()?];
-        let (buffer, status) = (completion.id() as usize, completion.status());
+        let (buffer, status) = (completion.id() as u32, completion.status());
         if !status.is_ok() {
             self.fail(status);
             return None;
         }
-        let len = completion.received().saturating_sub(GRH_BYTES);
-        Some((buffer, self.buffers.all().skip(buffer + GRH_BYTES).take(len)))
+        let len = completion.received().wrapping_sub(GRH_BYTES);
+        Some((buffer, self.receives.buffer(buffer).skip(GRH_BYTES).take(len)))
     }
 
     #[inline(always)]
-    pub fn give_back(&mut self, buffer: usize) {
-        let buffer = buffer as u64;
-        self.returned[self.returns].reuse(buffer, self.buffers.all().address() + buffer);
+    pub fn give_back(&mut self, buffer: u32) {
+        self.receives.free(buffer);
         self.returns += 1;
         if self.returns == self.repost_at {
             self.repost();
@@ -282,7 +281,7 @@ impl Queues {
 
     #[inline(never)]
     fn repost(&mut self) {
-        if let Err(error) = self.qp.post_receives(&mut self.returned[..self.returns]) {
+        if let Err(error) = self.qp.restock(&mut self.receives) {
             self.fail(error);
         }
         self.returns = 0;
@@ -297,23 +296,23 @@ impl Queues {
 
 impl Drop for Queues {
     fn drop(&mut self) {
-        STATS.bytes_pinned.sub(self.buffers.pinned());
+        STATS.bytes_pinned.sub(self.buffers.pinned() + self.receive_buffers.pinned());
     }
 }
 
-/// Buffers for as many of the wished sends and receives as fit, and half the number for sends.
-fn pin(port: &Arc<Port>, wish: (usize, usize)) -> Result<(Buffers, usize), PinError> {
+/// Buffers for as many of the wished sends and receives as fit.
+fn pin(port: &Arc<Port>, wish: (usize, usize)) -> Result<(Buffers, Buffers), PinError> {
     let size = GRH_BYTES + port.record.mtu();
     let budget = verbs::locked_memory_limit().unwrap_or(usize::MAX) / SHARE_OF_LIMIT;
-    let mut room = budget / size.next_multiple_of(64);
+    let mut room = budget.saturating_sub(verbs::page_size()) / size.next_multiple_of(64);
+    let make = |count| Buffers::new(port, count, size, Access::empty());
     loop {
         let (sends, receives) = fit(wish, room);
-        let sends = sends / 2 * 2;
-        match Buffers::new(port, sends + receives, size, Access::empty()) {
+        match make(sends / 2 * 2).and_then(|first| Ok((first, make(receives)?))) {
             Err(error) if error.is_shortage() && sends + receives > 2 * FEWEST => {
                 room = (sends + receives) / 2;
             }
-            outcome => return outcome.map(|buffers| (buffers, sends / 2)),
+            outcome => return outcome,
         }
     }
 }
