@@ -66,6 +66,14 @@ fn loses_its_last_message() -> Job {
     counted(silence(cabled(), &["last", cut, mend]).prints("done"), "retransmissions", 1..u64::MAX)
 }
 
+/// Rank 0's address is removed and added again, as network managers do when a link flaps.
+fn readdressed() -> Job {
+    let flap = "ip addr del 10.77.0.1/24 dev veth0 && sleep 1 && ip addr add 10.77.0.1/24 dev veth0 \
+                && ip neigh replace 10.77.0.2 dev veth0 lladdr 02:00:00:00:00:02 && sleep 1";
+    let job = silence(cabled().mca("btl_ofud_verbose", 1), &["amid", flap]).prints("done");
+    job.says("ferrule: rank ").says("rxe0:1 renewed")
+}
+
 /// The suite, less the case that a lost packet defeats: it waits for the sender's next MPI call.
 fn despite_loss(job: Job, scale: &str) -> Job {
     suite(job, &["--scale", scale, "--skip", "burst.sender_computes"])
@@ -147,6 +155,10 @@ pub fn trials() -> Vec<Trial> {
         .job("soak::ofud::too_little_locked_memory_is_explained", starved)
         .job("soak::ofud::the_last_message_survives_with_no_fence", no_fence)
         .job("soak::ofud::a_narrow_path_takes_a_lower_mtu", narrow().mca("btl_ofud_ib_mtu", 1024))
+        .job(
+            "soak::ofud::an_address_may_come_and_go",
+            readdressed().mca("btl_ofud_ib_traffic_class", 104),
+        )
         .job("soak::ofud::a_dead_sender_is_named", dies("sender-dies"))
         .job("soak::ofud::a_dead_idle_peer_is_named", dies("idler-dies"))
         .job("soak::ofud::a_rank_that_finishes_first_is_not_lost", leaves.prints("done"))

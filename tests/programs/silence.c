@@ -8,6 +8,7 @@
  *   waits SECONDS      rank 1 stays out of MPI, before its first packet and after it, while rank 0
  *                      waits for its messages; nothing else on the host may use TCP
  *   leaves SECONDS     rank 1 finalizes at once, while rank 0 stays in MPI
+ *   amid COMMAND       rank 0 runs this shell command while no packet is on its way
  *   last CUT MEND      rank 0 sends its last message between these two shell commands */
 #include <mpi.h>
 #include <signal.h>
@@ -128,6 +129,11 @@ int main(int argc, char **argv)
         require(rank == 1 || !system(argv[3]), "cannot mend the link");
     } else if (argc == 3 && !strcmp(argv[1], "waits")) {
         keep_waiting(atoi(argv[2]));
+    } else if (argc == 3 && !strcmp(argv[1], "amid")) {
+        stay_in_mpi(2);
+        require(rank == 1 || !system(argv[2]), "the command failed");
+        stay_in_mpi(1);
+        transfer(MESSAGES);
     } else if (argc == 3 && !strcmp(argv[1], "leaves")) {
         stay_in_mpi(rank == 0 ? atoi(argv[2]) : 0);
     } else if (!strcmp(argv[1], "idler-dies") || !strcmp(argv[1], "stranger-dies")) {

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 use crate::params;
+use crate::verbs::{Path, Port};
 
 params! {
     /// What the user can set for the datagram link.
@@ -10,9 +11,12 @@ params! {
         max_btls: usize = "4", Number(1, 64), "The most ports to use";
         if_include: Vec<String> = "", List, "Use only these ports, as device or device:port";
         if_exclude: Vec<String> = "", List, "Do not use these ports, as device or device:port";
-        ib_pkey_index: u16 = "0", Number(0, 0xffff), "The index of the partition key";
+        ib_pkey_index: Option<u16> = "auto", Number(0, 0xffff),
+            "The index of the partition key; auto is the first with full membership";
         ib_qkey: u32 = "0x01330133", Number(0, 0x7fff_ffff), "The key of the queue pairs";
         ib_service_level: u8 = "0", Number(0, 15), "The service level";
+        ib_traffic_class: u8 = "0", Number(0, 255),
+            "The traffic class, which on RoCE v2 is the DSCP times 4";
         ib_src_path_bits: u8 = "0", Number(0, 127), "The source path bits";
         ib_mtu: usize = "4096", Number(256, 4096),
             "The most bytes in a packet, for a path that is narrower than its two ports";
@@ -33,6 +37,16 @@ params! {
 }
 
 impl Config {
+    pub fn path(&self, port: &Port) -> Path {
+        Path {
+            pkey_index: self.ib_pkey_index.unwrap_or(port.caps.pkey_index),
+            service_level: self.ib_service_level,
+            source_path_bits: self.ib_src_path_bits,
+            static_rate: 0,
+            traffic_class: self.ib_traffic_class,
+        }
+    }
+
     /// The receive buffers wanted in a job of `ranks`: two packets from each fill half of them.
     pub fn receives(&self, ranks: usize) -> usize {
         self.rd_num.unwrap_or((4 * ranks).clamp(1024, 4096))

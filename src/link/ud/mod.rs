@@ -193,12 +193,6 @@ impl Open for Ud {
         };
         let opened = verbs::open_ports(host, &selection, |port| open_port(host, &config, port))?;
         let entries: Vec<_> = opened.iter().map(|(entry, ..)| *entry).collect();
-        let path = verbs::Path {
-            pkey_index: config.ib_pkey_index,
-            service_level: config.ib_service_level,
-            source_path_bits: config.ib_src_path_bits,
-            ..Default::default()
-        };
         let timeout = (config.peer_timeout > 0).then_some(config.peer_timeout * 1_000_000);
         let mut links = Vec::new();
         for ((entry, port, queues, prober), directory) in
@@ -215,8 +209,7 @@ impl Open for Ud {
                 // SAFETY: only the adapter reads the buffer besides, and it outlives the engine.
                 engine.lend(unsafe { slice::from_raw_parts_mut(buffer.start(), buffer.len()) });
             }
-            let adapter =
-                Adapter::new(queues, port.clone(), directory.clone(), path, config.ib_mtu);
+            let adapter = Adapter::new(queues, port.clone(), directory.clone(), &config);
             let watch = Watch::new(port.clone(), directory.clone(), prober, timeout);
             let state = Lock::new(State { engine, adapter, watch, pace: Pace::default() });
             links.push(Self { port, directory, state });

@@ -71,7 +71,7 @@ impl Queues {
             let (sends, receives) = (sends as u32, receives as u32);
             let (send_cq, receive_cq) = (Cq::new(port, sends)?, Cq::new(port, receives)?);
             let sizes = QpSizes { sends, receives, send_parts: 1, inline: INLINE };
-            let (pkey_index, qkey) = (config.ib_pkey_index, config.ib_qkey);
+            let (pkey_index, qkey) = (config.path(port).pkey_index, config.ib_qkey);
             let qp = Qp::datagram(port, &send_cq, &receive_cq, sizes, pkey_index, qkey)?;
             Ok((qp, send_cq, receive_cq))
         };

@@ -81,8 +81,17 @@ impl Watch {
                     "ofud: port {} is down, and its messages wait for it; check its cable and switch",
                     self.port.name
                 )),
+                Event::AddressGone => self.directory.host.warn(&format!(
+                    "ofud: port {} lost its address, and its messages wait for it; check the \
+                     interface's configuration",
+                    self.port.name
+                )),
+                Event::AddressBack => adapter.distrust_handles(),
                 _ => {}
             }
+        }
+        if let count @ 1.. = adapter.renew_handles() {
+            self.directory.host.trace(&format!("ofud: {} renewed {count} paths", self.port.name));
         }
         if let Some(cause) = adapter.failure() {
             engine.lose_all(&cause);

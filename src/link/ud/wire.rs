@@ -2,15 +2,16 @@
 
 #![forbid(unsafe_code)]
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
 use rustc_hash::FxHashMap;
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
-use super::STATS;
 use super::queues::{Address, Queues};
 use super::record::Directory;
+use super::{Config, STATS};
 use crate::link::{PeerId, PeerMap, ProcName};
 use crate::proto::reliable::{Path, Wire};
 use crate::verbs::{self, AddressHandle, Port, PortRecord};
@@ -28,20 +29,27 @@ pub struct Adapter {
     addresses: PeerMap<Address>,
     /// The ranks behind one port share a handle.
     handles: FxHashMap<Vec<u8>, Arc<AddressHandle>>,
+    /// The ports whose handles are to be made anew, and the old handles, which sends may still name.
+    stale: VecDeque<Vec<u8>>,
+    retired: Vec<Arc<AddressHandle>>,
     /// While closing, the time until which a full send queue is waited for.
     pub wait_until: Option<Instant>,
 }
 
 impl Adapter {
-    pub fn new(
-        queues: Queues,
-        port: Arc<Port>,
-        directory: Directory,
-        path: verbs::Path,
-        max_mtu: usize,
-    ) -> Self {
-        let (addresses, handles) = (PeerMap::new(), FxHashMap::default());
-        Self { queues, port, directory, path, max_mtu, addresses, handles, wait_until: None }
+    pub fn new(queues: Queues, port: Arc<Port>, directory: Directory, config: &Config) -> Self {
+        Self {
+            queues,
+            path: config.path(&port),
+            port,
+            directory,
+            max_mtu: config.ib_mtu,
+            addresses: PeerMap::new(),
+            handles: FxHashMap::default(),
+            stale: VecDeque::new(),
+            retired: Vec::new(),
+            wait_until: None,
+        }
     }
 
     /// Why nothing can be sent any more, for the user.
@@ -65,6 +73,34 @@ impl Adapter {
         })?);
         self.handles.insert(to.as_bytes().into(), handle.clone());
         Ok(handle)
+    }
+
+    /// A handle names this port's address by its place in a table, and that has changed.
+    pub fn distrust_handles(&mut self) {
+        self.stale = self.handles.keys().cloned().collect();
+    }
+
+    /// Replaces the stale handles up to the first that fails, which may take a second, and counts them.
+    pub fn renew_handles(&mut self) -> usize {
+        let mut renewed = FxHashMap::default();
+        while let Some(key) = self.stale.pop_front() {
+            let to = PortRecord::ref_from_bytes(&key).expect("a key is a record");
+            let Ok(new) = AddressHandle::new(&self.port, to, self.path).map(Arc::new) else {
+                self.stale.push_back(key);
+                break;
+            };
+            let old = self.handles.insert(key, new.clone()).expect("a stale handle is known");
+            renewed.insert(Arc::as_ptr(&old), new);
+            self.retired.push(old);
+        }
+        if !renewed.is_empty() {
+            for (_, address) in self.addresses.iter_mut() {
+                if let Some(new) = renewed.get(&Arc::as_ptr(&address.handle)) {
+                    address.handle = new.clone();
+                }
+            }
+        }
+        renewed.len()
     }
 
     /// Polls `ready` until it holds or the time for closing is up.
