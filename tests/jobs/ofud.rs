@@ -26,9 +26,11 @@ fn lossy(faults: &str) -> Job {
     counted(with_faults(cabled(), faults), "retransmissions", 1..u64::MAX)
 }
 
-/// The cable drops packets of over 1500 bytes, although its ports allow 4096.
+/// The cable drops packets of over 1500 bytes, although its ports allow 4096. netem hides
+/// the drops from Soft-RoCE, which would otherwise send the same packet for ever.
 fn narrow() -> Job {
-    let shaper = "tc qdisc add dev veth$end root tbf rate 1gbit burst 1500 limit 1m";
+    let shaper = "tc qdisc add dev veth$end root handle 1: netem; \
+                  tc qdisc add dev veth$end parent 1:1 tbf rate 1gbit burst 1500 limit 1m";
     brief(cabled().setup(&format!("for end in 0 1; do {shaper}; done")))
 }
 
