@@ -1,4 +1,4 @@
-/* A rank that is blocked in a receive uses under 5% of a core. A busy machine only lowers that. */
+/* idle [SECONDS]: a rank that is blocked in a receive for so long uses under 5% of a core. */
 #include "program.h"
 
 #include <time.h>
@@ -10,13 +10,13 @@ static double cpu_seconds(void)
     return now.tv_sec + now.tv_nsec * 1e-9;
 }
 
-int main(void)
+int main(int argc, char **argv)
 {
     start();
     trade(WORLD, next, prev, 1);
     double cpu = cpu_seconds(), wall = MPI_Wtime();
     if (rank == 0) {
-        sleep(2);
+        sleep(argc > 1 ? atoi(argv[1]) : 2);
         for (int to = 1; to < ranks; to++)
             MPI_Send(NULL, 0, MPI_INT, to, 1, WORLD);
     } else {

@@ -143,7 +143,11 @@ pub(super) fn in_guest(route: &Route) -> Vec<(&'static str, Job)> {
         ("split_messages", split("contiguous")),
         ("split_strided_messages", split("strided")),
         ("fault_tolerance", tolerant(job)),
-        ("idle_sleep", passing(job, "idle", &[]).mca(&format!("btl_{name}_idle_sleep"), 50_000)),
+        // A guest charges its processes for the time that its host takes away.
+        (
+            "idle_sleep",
+            passing(job, "idle", &["30"]).mca(&format!("btl_{name}_idle_sleep"), 50_000),
+        ),
         ("spawn_ompi4", spawn(job, V4, 3).limit(600)),
         ("spawn_ompi5", spawn(job, V5, 4).limit(600)),
         ("python_multiprocessing", python(job)),
