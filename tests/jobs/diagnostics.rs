@@ -40,7 +40,8 @@ fn verbose(ompi: OpenMpi) -> Job {
     job.check(|outcome| {
         let chosen = |line: &&str| line.contains("rank 0: mx over") && line.contains(" reaches ");
         let lines: Vec<_> = outcome.stderr.lines().filter(chosen).collect();
-        for (peer, link) in [("rank 1 on a: it shares", "shm"), ("rank 2 on b: ", "tcp")] {
+        for (peer, link) in [("rank 1 on a: it shares", "over shm"), ("rank 2 on b: ", "over tcp")]
+        {
             let mut named = lines.iter().filter(|line| line.contains(peer)).peekable();
             ensure!(named.peek().is_some(), "no link is named for {peer}");
             ensure!(named.all(|line| line.contains(link)), "more than {link} is named for {peer}");
