@@ -43,7 +43,7 @@ pub fn warn(message: &str) {
     if crate::fuzz::is_running() {
         return;
     }
-    if is_first_to_say(message) {
+    if turn_to_say(message) != Turn::Later {
         print(message);
     }
 }
@@ -53,11 +53,14 @@ pub fn warn(message: &str) {
 pub fn fatal(message: &str) -> ! {
     #[cfg(any(test, fuzzing))]
     crate::fuzz::end_scenario();
-    if is_first_to_say(message) {
-        print(message);
-    } else {
-        // The rank that prints must not be killed before it has.
+    let turn = turn_to_say(message);
+    // The rank that prints must not be killed before it has. It removes the job's directory as it
+    // ends, so without one this rank prints only if nobody has ended the job by then.
+    if turn != Turn::First {
         std::thread::sleep(Duration::from_secs(2));
+    }
+    if turn != Turn::Later {
+        print(message);
     }
     end_job()
 }
@@ -69,17 +72,31 @@ fn end_job() -> ! {
     std::process::abort()
 }
 
+#[derive(PartialEq, Eq)]
+enum Turn {
+    First,
+    Later,
+    /// The job's directory is gone, or is out of this rank's sight.
+    Unknown,
+}
+
 /// Ranks agree on who speaks by racing to make a file in the job's directory.
-fn is_first_to_say(message: &str) -> bool {
+fn turn_to_say(message: &str) -> Turn {
     static SAID: Lazy<Mutex<FxHashSet<u64>>> = Lazy::new(Mutex::default);
     let digest = FxBuildHasher.hash_one(message);
     if !SAID.lock().insert(digest) {
-        return false;
+        return Turn::Later;
     }
     let directory = attached().map(|shim| (shim.process)().job_directory);
-    let Some(directory) = directory.filter(|directory| !directory.is_null()) else { return true };
+    let Some(directory) = directory.filter(|directory| !directory.is_null()) else {
+        return Turn::First;
+    };
     // SAFETY: Open MPI keeps this string until the process has left MPI.
     let directory = Path::new(OsStr::from_bytes(unsafe { CStr::from_ptr(directory) }.to_bytes()));
     let marker = File::create_new(directory.join(format!("ferrule-said-{digest:x}")));
-    !marker.is_err_and(|error| error.kind() == ErrorKind::AlreadyExists)
+    match marker.map_err(|error| error.kind()) {
+        Err(ErrorKind::AlreadyExists) => Turn::Later,
+        Err(ErrorKind::NotFound) => Turn::Unknown,
+        _ => Turn::First,
+    }
 }
