@@ -20,8 +20,9 @@ use crate::stats::Stats;
 const RATION: usize = 4;
 /// After a long silence, one timeout in so many sends a nudge in place of a long packet.
 const NUDGE_EVERY: u64 = 4;
-/// The nudges that are answered in a row before the long packet counts as blocked.
-const NUDGES: u8 = 3;
+/// The nudges that are answered in a row before the long packet counts as blocked. A peer that
+/// computes in spells behind a lossy link can answer a few by chance.
+const NUDGES: u8 = 10;
 
 /// What all flows share.
 pub struct Common {

@@ -96,6 +96,11 @@ fn every_frame_arrives_once_and_in_order_on_a_bad_network() {
 }
 
 #[test]
+fn pauses_amid_heavy_loss_do_not_pass_for_a_narrow_path() {
+    random_run(2051);
+}
+
+#[test]
 fn transmission_numbers_wrap_under_loss() {
     let mut net = Net::new(2, 1, Conditions { loss: 2, mtu: MIN_MTU, ..Conditions::CLEAN });
     let (packets, len) = (70_000, 70_000 * (usize::from(MIN_MTU) - HEADER));
@@ -176,7 +181,7 @@ fn a_path_that_drops_long_packets_is_reported_once_and_used_when_mended() {
         net.run_for(seconds * SECOND);
         net.nodes[0].engine.next_blocked()
     };
-    assert_eq!([59, 15, 600].map(&mut blocked_after), [None, Some((PeerId(1), 4096)), None]);
+    assert_eq!([59, 40, 600].map(&mut blocked_after), [None, Some((PeerId(1), 4096)), None]);
     net.fabric.conditions.path_mtu = 4096;
     assert!(net.run_until(2 * SECOND, |net| net.nodes[1].sink.has(1)));
 }
