@@ -1,4 +1,11 @@
 /* The PML's table and Open MPI's requests, for the calls that the MTL takes ahead of pml/cm. */
+
+/* ompi_request_wait_completion lends a local variable to the request. On aarch64, GCC cannot see
+ * that it is taken back. */
+#if __GNUC__ >= 12 && !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wdangling-pointer"
+#endif
+
 #include "shim.h"
 
 #include <string.h>
