@@ -61,6 +61,8 @@ pub fn fatal(message: &str) -> ! {
     }
     if turn != Turn::Later {
         print(message);
+        // Ranks that are about to fail alike must still find the mark.
+        std::thread::sleep(Duration::from_millis(300));
     }
     end_job()
 }
