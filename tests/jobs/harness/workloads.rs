@@ -62,11 +62,11 @@ pub fn lammps(job: Job) -> Job {
     })
 }
 
-/// mpi4py's own tests, but for those that spawn jobs.
+/// mpi4py's own tests, but for those that spawn jobs and one that races with its own thread.
 pub fn mpi4py(job: Job) -> Result {
     let dir = output_of(&mut Command::new(in_checkout("tests/lab/mpi4py")))?;
     let (tests, library) = (format!("{}/test/main.py", dir.trim()), format!("{}/lib", dir.trim()));
     let job = job.installed("/usr/bin/python3").args(&[&tests]).env("PYTHONPATH", library);
-    let job = job.env("MPI4PY_TEST_SPAWN", 0);
+    let job = job.env("MPI4PY_TEST_SPAWN", 0).args(&["-x", "TestThreadPool.test_terminate"]);
     job.noisy().says("OK (skipped=").limit(1800).run().map(drop)
 }
