@@ -2,17 +2,30 @@
 //!
 //! Entries cover whole pages and may overlap; none is ever widened, since a neighbour may be
 //! read-only. One whose memory was released is found no more, and goes when its last user does.
+//!
+//! A region that peers could read lingers for a moment after that. A read request that the adapter
+//! repeated may still be on its way, and would break the connection if its region were gone.
 
 #![forbid(unsafe_code)]
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
+use std::time::{Duration, Instant};
 
 use slab::Slab;
 
 use super::STATS;
 use super::released::Log;
 use crate::link::Access;
+
+const LINGER: Duration = Duration::from_secs(1);
+const MOST_LINGERING: usize = 1024;
+
+struct Lingering<R> {
+    _region: R,
+    len: usize,
+    until: Instant,
+}
 
 struct Entry<R> {
     region: R,
@@ -37,6 +50,9 @@ pub struct Cache<R> {
     longest: usize,
     /// The keys of entries without users, by when they were last used.
     idle: BTreeMap<u64, usize>,
+    /// Oldest first. Their bytes count as idle.
+    lingering: VecDeque<Lingering<R>>,
+    looks: u8,
     clock: u64,
     pinned: usize,
     idle_bytes: usize,
@@ -54,6 +70,8 @@ impl<R> Cache<R> {
             index: BTreeSet::new(),
             longest: 0,
             idle: BTreeMap::new(),
+            lingering: VecDeque::new(),
+            looks: 0,
             clock: 0,
             pinned: 0,
             idle_bytes: 0,
@@ -80,6 +98,33 @@ impl<R> Cache<R> {
         if let Some(log) = self.log.filter(|log| log.count() != self.place) {
             self.catch_up(log);
         }
+        if !self.lingering.is_empty() {
+            self.end_lingering();
+        }
+    }
+
+    /// Reads the clock only now and then.
+    #[cold]
+    fn end_lingering(&mut self) {
+        self.looks = self.looks.wrapping_add(1);
+        if self.looks.is_multiple_of(32) {
+            let now = Instant::now();
+            while self.lingering.front().is_some_and(|it| it.until <= now) && self.drop_lingering()
+            {
+            }
+        }
+    }
+
+    fn drop_lingering(&mut self) -> bool {
+        let Some(Lingering { len, .. }) = self.lingering.pop_front() else { return false };
+        self.idle_bytes -= len;
+        self.unpinned(len);
+        true
+    }
+
+    fn unpinned(&mut self, len: usize) {
+        self.pinned -= len;
+        STATS.bytes_pinned.sub(len);
     }
 
     #[cold]
@@ -105,14 +150,25 @@ impl<R> Cache<R> {
             if self.idle.remove(&entry.last_used).is_some() {
                 self.idle_bytes -= len;
             }
-            self.pinned -= len;
-            STATS.bytes_pinned.sub(len);
-            self.entries.remove(key);
+            let Entry { region, access, .. } = self.entries.remove(key);
+            if self.log.is_none() || !access.contains(Access::REMOTE_READ) {
+                return self.unpinned(len);
+            }
+            self.idle_bytes += len;
+            let until = Instant::now() + LINGER;
+            self.lingering.push_back(Lingering { _region: region, len, until });
+            if self.lingering.len() > MOST_LINGERING {
+                self.drop_lingering();
+            }
         }
     }
 
-    /// Ends the registration that has been unused for longest, if there is one.
+    /// Takes a step towards pinning less, if there is one to take.
     fn evict(&mut self) -> bool {
+        self.drop_lingering() || self.retire_oldest()
+    }
+
+    fn retire_oldest(&mut self) -> bool {
         self.idle.values().next().copied().map(|key| self.retire(key)).is_some()
     }
 
@@ -183,8 +239,8 @@ impl<R> Cache<R> {
         entry.last_used = self.clock;
         self.idle.insert(self.clock, key);
         self.idle_bytes += entry.pages.len();
-        while (self.idle.len() > self.most_idle || self.pinned > self.most_pinned) && self.evict() {
-        }
+        while self.idle.len() > self.most_idle && self.retire_oldest() {}
+        while self.pinned > self.most_pinned && self.evict() {}
     }
 }
 
@@ -246,11 +302,13 @@ mod tests {
                         held.extend(key);
                     }
                 }
-                prop_assert!(cache.pinned <= 20 && Rc::strong_count(&live) - 1 <= held.len() + 4);
+                prop_assert!(cache.pinned <= 20 && Rc::strong_count(&live) - 1 <= held.len() + 4 + cache.lingering.len());
             }
             held.into_iter().for_each(|key| cache.release(key));
             log.record(0, PAGES);
             cache.refresh();
+            cache.lingering.iter_mut().for_each(|it| it.until -= LINGER);
+            (0..32).for_each(|_| cache.refresh());
             prop_assert_eq!((cache.pinned, Rc::strong_count(&live)), (0, 1));
         }
     }
@@ -269,6 +327,20 @@ mod tests {
             }
             assert_eq!(made, expected);
         }
+    }
+
+    #[test]
+    fn a_region_that_peers_could_read_lingers_until_its_room_is_needed() {
+        let (mut cache, live) = (Cache::new(Some(Box::leak(Box::new(Log::new()))), 0), Rc::new(()));
+        cache.most_pinned = 10;
+        let mut left_after = |pages, access| {
+            let key = cache.acquire(pages, access, false, || Ok(live.clone())).unwrap();
+            cache.release(key);
+            Rc::strong_count(&live) - 1
+        };
+        assert_eq!(left_after(0..6, Access::REMOTE_READ), 1);
+        assert_eq!(left_after(6..8, Access::LOCAL_WRITE), 1);
+        assert_eq!(left_after(8..16, Access::LOCAL_WRITE), 0);
     }
 
     #[test]
