@@ -31,7 +31,7 @@ fn lossy(faults: &str) -> Job {
 fn narrow() -> Job {
     let shaper = "tc qdisc add dev veth$end root handle 1: netem; \
                   tc qdisc add dev veth$end parent 1:1 tbf rate 1gbit burst 1500 limit 1m";
-    brief(cabled().setup(&format!("for end in 0 1; do {shaper}; done")))
+    cabled().setup(&format!("for end in 0 1; do {shaper}; done"))
 }
 
 /// Rank 0's receive queue is far smaller than what the others send it at once.
@@ -130,7 +130,8 @@ pub fn trials() -> Vec<Trial> {
     let starved = memlock(one_port(), 4096).program("conformance").fails_with("raise `ulimit -l`");
     let no_fence = loses_its_last_message().mca("async_mpi_finalize", 1);
     let leaves = silence(cabled().mca("async_mpi_finalize", 1), &["leaves", "8"]).links(&[]);
-    let blocked = narrow().mca("btl_ofud_peer_timeout", 200).fails_with("lower btl_ofud_ib_mtu");
+    let blocked = narrow().program("conformance").args(&["--scale", "0.01", "sizes"]);
+    let blocked = blocked.mca("btl_ofud_peer_timeout", 200).fails_with("lower btl_ofud_ib_mtu");
     let paused = r#""$@" & job=$!
         while sleep "$((RANDOM % 20))"; kill -0 $job 2>/dev/null; do
             rank=$(cat pid-$((RANDOM % 3))) && kill -STOP "$rank" && sleep "$((RANDOM % 8))" &&
@@ -156,7 +157,10 @@ pub fn trials() -> Vec<Trial> {
         .job("ofud::an_old_job_script_runs_under_8_mib", old_job_script())
         .job("soak::ofud::too_little_locked_memory_is_explained", starved)
         .job("soak::ofud::the_last_message_survives_with_no_fence", no_fence)
-        .job("soak::ofud::a_narrow_path_takes_a_lower_mtu", narrow().mca("btl_ofud_ib_mtu", 1024))
+        .job(
+            "soak::ofud::a_narrow_path_takes_a_lower_mtu",
+            brief(narrow()).mca("btl_ofud_ib_mtu", 1024),
+        )
         .job(
             "soak::ofud::an_address_may_come_and_go",
             readdressed().mca("btl_ofud_ib_traffic_class", 104),
