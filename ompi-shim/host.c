@@ -3,6 +3,7 @@
 
 #include <stdio.h>
 #include <string.h>
+#include <dlfcn.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -15,6 +16,7 @@
 #include "ompi/runtime/params.h"
 #include "opal/mca/base/mca_base_pvar.h"
 #include "opal/mca/memory/base/base.h"
+#include "opal/mca/patcher/base/base.h"
 #include "opal/mca/patcher/patcher.h"
 #include "opal/memoryhooks/memory.h"
 #include "opal/runtime/opal_params.h"
@@ -175,6 +177,20 @@ static void *remap(void *start, size_t size, size_t new_size, int flags, void *t
     return moved;
 }
 
+/* Newer releases refuse to patch a function twice by name. Their own patch may be replaced; one
+ * of another library's means that they have no hooks in place at all. */
+static bool replace_remap_hook(void)
+{
+    uintptr_t replaced, entry = (uintptr_t)dlsym(RTLD_DEFAULT, "mremap");
+    int status = opal_patcher->patch_symbol("mremap", (uintptr_t)remap, &replaced);
+    mca_patcher_base_patch_t *patch;
+    if (status == OPAL_ERR_RESOURCE_BUSY && opal_patcher->patch_address)
+        OPAL_LIST_FOREACH (patch, &opal_patcher->patch_list, mca_patcher_base_patch_t)
+            if (patch->patch_orig == entry)
+                return opal_patcher->patch_address(entry, (uintptr_t)remap) == OPAL_SUCCESS;
+    return status == OPAL_SUCCESS;
+}
+
 static bool watch_memory(void (*watcher)(size_t, size_t))
 {
     const int needed = OPAL_MEMORY_FREE_SUPPORT | OPAL_MEMORY_MUNMAP_SUPPORT;
@@ -182,10 +198,9 @@ static bool watch_memory(void (*watcher)(size_t, size_t))
         || (opal_mem_hooks_support_level() & needed) != needed)
         return false;
     int status = opal_mem_hooks_register_release(released, (void *)watcher);
-    uintptr_t replaced;
-    if (status == OPAL_SUCCESS && opal_patcher->patch_symbol)
-        status = opal_patcher->patch_symbol("mremap", (uintptr_t)remap, &replaced);
-    return status == OPAL_SUCCESS || status == OPAL_EXISTS;
+    if (status != OPAL_SUCCESS && status != OPAL_EXISTS)
+        return false;
+    return !opal_patcher->patch_symbol || replace_remap_hook();
 }
 
 const mca_pml_base_component_t *shim_chosen_pml(void)

@@ -227,7 +227,8 @@ fn soft_roce() -> Guest {
         )
         .job("mvapi::suite_with_loss", conforms(lossy(2), "0.01"))
         .job("mvapi::ompi5::suite", conforms(one_port().ompi(V5), "0.01"))
-        .job("mvapi::the_cache_follows_remapped_memory", cached)
+        .job("mvapi::the_cache_follows_remapped_memory", cached.clone())
+        .job("mvapi::ompi5::the_cache_follows_remapped_memory", cached.ompi(V5))
         .job(
             "mvapi::a_256_mib_message_passes_under_8_mib",
             rdma(memlock(one_port(), 8 << 20), &["long", "256"]),
