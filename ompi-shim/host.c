@@ -1,9 +1,10 @@
 /* Open MPI's macros, inline functions and globals, as plain functions for the library. */
 #include "shim.h"
 
+#include <dlfcn.h>
+#include <errno.h>
 #include <stdio.h>
 #include <string.h>
-#include <dlfcn.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -177,17 +178,31 @@ static void *remap(void *start, size_t size, size_t new_size, int flags, void *t
     return moved;
 }
 
-/* Newer releases refuse to patch a function twice by name. Their own patch may be replaced; one
- * of another library's means that they have no hooks in place at all. */
-static bool replace_remap_hook(void)
+/* Open MPI hooks only brk. Where it links UCX, UCX's own hook on sbrk bypasses that, so that free
+ * would shrink the heap unnoticed. */
+static void *move_break(intptr_t increment)
 {
-    uintptr_t replaced, entry = (uintptr_t)dlsym(RTLD_DEFAULT, "mremap");
-    int status = opal_patcher->patch_symbol("mremap", (uintptr_t)remap, &replaced);
+    OPAL_PATCHER_BEGIN;
+    uintptr_t old = syscall(SYS_brk, 0), wanted = old + increment;
+    bool wraps = (wanted < old) != (increment < 0);
+    if (wraps)
+        errno = ENOMEM;
+    bool failed = wraps || (increment != 0 && brk((void *)wanted) != 0);
+    OPAL_PATCHER_END;
+    return failed ? (void *)-1 : (void *)old;
+}
+
+/* Newer releases refuse to patch a function twice by name. Open MPI's own patch may be replaced;
+ * one of another library's means that Open MPI has not placed all its hooks. */
+static bool hook(const char *function, uintptr_t replacement)
+{
+    uintptr_t replaced, entry = (uintptr_t)dlsym(RTLD_DEFAULT, function);
+    int status = opal_patcher->patch_symbol(function, replacement, &replaced);
     mca_patcher_base_patch_t *patch;
     if (status == OPAL_ERR_RESOURCE_BUSY && opal_patcher->patch_address)
         OPAL_LIST_FOREACH (patch, &opal_patcher->patch_list, mca_patcher_base_patch_t)
             if (patch->patch_orig == entry)
-                return opal_patcher->patch_address(entry, (uintptr_t)remap) == OPAL_SUCCESS;
+                return opal_patcher->patch_address(entry, replacement) == OPAL_SUCCESS;
     return status == OPAL_SUCCESS;
 }
 
@@ -200,7 +215,8 @@ static bool watch_memory(void (*watcher)(size_t, size_t))
     int status = opal_mem_hooks_register_release(released, (void *)watcher);
     if (status != OPAL_SUCCESS && status != OPAL_EXISTS)
         return false;
-    return !opal_patcher->patch_symbol || replace_remap_hook();
+    return opal_patcher->patch_symbol && hook("mremap", (uintptr_t)remap)
+        && hook("sbrk", (uintptr_t)move_break);
 }
 
 const mca_pml_base_component_t *shim_chosen_pml(void)

@@ -14,6 +14,7 @@
  *   cut COMMAND    the shell command runs between messages, which then go on for ever */
 #define _GNU_SOURCE
 #include <fcntl.h>
+#include <malloc.h>
 #include <mpi.h>
 #include <signal.h>
 #include <stdint.h>
@@ -91,6 +92,18 @@ static void remapped(void)
         if (i % 4 == 3)
             free(block), block = NULL;
     }
+
+    require(mallopt(M_MMAP_THRESHOLD, 16 * SIZE) && mallopt(M_TRIM_THRESHOLD, 0), "mallopt failed");
+    int trims = 0;
+    for (int i = 0; i < 9; i++) {
+        /* A larger block lies past whatever was allocated while the last one was in use. */
+        size_t size = SIZE << (1 + i / 3);
+        pass(block = malloc(size), size, "wrong data after the heap shrank");
+        char *end = sbrk(0);
+        free(block);
+        trims += (char *)sbrk(0) < end;
+    }
+    require(trims > 0, "the heap never shrank");
 
     pid_t child = fork();
     require(child >= 0, "fork failed");
