@@ -82,6 +82,10 @@ impl Front {
     /// Returns false if there is no PML to tell.
     pub fn report_lost(&self, peer: PeerId, message: &str) -> bool {
         let Some(on_error) = self.on_error.lock().filter(|_| self.is_open()) else { return false };
+        // Open MPI has to open its help file to show the text, which it cannot without a descriptor.
+        if std::fs::File::open("/").is_err() {
+            crate::ompi::warn(message);
+        }
         // Open MPI uses the text as a format.
         let text = CString::new(message.replace('%', "%%").replace('\0', "")).expect("no NUL");
         let fatal = layout::BTL_ERROR_FATAL as i32;
