@@ -34,9 +34,11 @@ crate::params! {
 impl Config {
     pub(super) fn habits(&self) -> Habits {
         let slow_lines = has_slow_lines();
+        // valgrind would take what a peer wrote into a receive buffer for uninitialised.
+        let is_watched = std::env::var("LD_PRELOAD").is_ok_and(|it| it.contains("vgpreload"));
         Habits {
             slow_lines,
-            copies_directly: self.long_copy.map_or(slow_lines, |it| it == "direct"),
+            copies_directly: self.long_copy.map_or(slow_lines && !is_watched, |it| it == "direct"),
         }
     }
 
