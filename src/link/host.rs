@@ -5,7 +5,7 @@
 use crate::params::Source;
 
 /// Raised whenever a frame, a record or the shared-memory layout changes.
-pub const WIRE_VERSION: u16 = 2;
+pub const WIRE_VERSION: u16 = 3;
 
 /// A process's name across jobs. A rank alone is no identity once jobs spawn or connect.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

@@ -48,8 +48,9 @@ fn explore(weaken: Weaken, scenario: impl Scenario) -> Option<BTreeSet<Site>> {
 
 /// The scenario holds, and fails if any one of its accesses in `file` is made Relaxed.
 pub fn needs_each_ordering(file: &str, scenario: impl Scenario) {
-    let sites = explore(Weaken::Nothing, scenario).expect("the scenario failed");
-    for site in sites.into_iter().filter(|site| site.file().ends_with(file)) {
+    let mut sites = explore(Weaken::Nothing, scenario).expect("the scenario failed");
+    sites.retain(|site| site.file().contains(file));
+    for site in sites {
         let outcome = explore(Weaken::One(site), scenario);
         assert!(outcome.is_none(), "the scenario holds without the ordering at {site}");
     }

@@ -18,7 +18,7 @@ mod piece;
 mod primitives;
 #[path = "../../src/link/rc/released.rs"]
 mod released;
-#[path = "../../src/link/shm/ring.rs"]
+#[path = "../../src/link/shm/ring/mod.rs"]
 mod ring;
 #[path = "../../src/sync.rs"]
 mod sync;
@@ -31,7 +31,7 @@ use layout::{Geometry, View};
 use loom::thread;
 use memory::{Model, Shared};
 use piece::{Kind, LINE, Piece};
-use ring::{Consumer, Dimensions, Producer};
+use ring::{Consumer, Dimensions, Producer, Stores};
 
 const RING: Dimensions = Dimensions { slots: 2, data: 512 };
 const SEGMENT: Geometry = Geometry { blocks: 1, rings: 1, slots: RING.slots, data: RING.data };
@@ -49,7 +49,7 @@ fn retry<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
 
 fn ring_traffic(memory: Shared) {
     let sender = thread::spawn(move || {
-        let mut producer = Producer::new(memory, RING);
+        let mut producer = Producer::new(memory, RING, Stores::Cached);
         for len in LENGTHS {
             let body = vec![len as u8; len];
             retry(|| producer.push(Piece::new(Kind::Message, 0, &[], &body)).then_some(()));
@@ -67,7 +67,7 @@ fn ring_traffic(memory: Shared) {
 fn hand_over(memory: Shared) {
     let view = View { memory, geometry: SEGMENT };
     let send = move |byte: u8| {
-        let mut producer = Producer::new(view.ring(view.take_ring()?), RING);
+        let mut producer = Producer::new(view.ring(view.take_ring()?), RING, Stores::Cached);
         assert!(producer.push(Piece::new(Kind::Message, 0, &[], &[byte])));
         Some(vec![byte])
     };
@@ -110,7 +110,7 @@ fn inbox_traffic(memory: Shared) {
 
 #[test]
 fn a_ring_delivers_whole_pieces_in_order() {
-    Model::check("ring.rs", RING.size(), ring_traffic);
+    Model::check("ring/", RING.size(), ring_traffic);
 }
 
 #[test]

@@ -119,6 +119,10 @@ impl Shared {
         }
     }
 
+    pub fn stream(self, at: usize, runs: [&[[u8; LINE]]; 3]) {
+        self.write(at, runs.concat().as_flattened());
+    }
+
     pub fn read(self) -> Vec<u8> {
         // SAFETY: loom checks that nobody can be writing the line.
         self.lines()

@@ -5,6 +5,7 @@
 use super::inbox::BLOCK;
 use super::layout::{Geometry, MOST_RINGS};
 use super::processor::{Habits, has_slow_lines};
+use super::ring::Stores;
 
 crate::params! {
     /// The shared-memory link.
@@ -16,18 +17,21 @@ crate::params! {
         long_copy: Option<&'static str> = "auto", Choice(&["ring", "direct"]),
             "How two ranks that are both inside MPI move over 32 KiB: through a ring, or each by \
              single copies; auto is direct on Intel's processors";
+        stores: Option<&'static str> = "auto", Choice(&["cached", "streamed"]),
+            "Whether long pieces are written to a ring through the caches or past them; auto keeps \
+             timing the first way on AMD's processors, and is cached on others";
         max_posted_recv: Option<u32> = "auto", Number(1, 16384),
             "Receive slots in the ring of each busy peer, rounded up to a power of two; auto is \
              256, or 128 above 64 ranks on a host";
         ring_size: Option<u32> = "auto", Size(4 << 10, 64 << 20),
-            "The data area of each ring, rounded up to a power of two; auto falls from 256k to \
-             32k as the ranks on a host grow";
+            "The most that the data area of a ring grows to, rounded up to a power of two; auto \
+             is 4M for all rings of a rank together, and at most 256k each on Intel's processors";
         max_rings: Option<u32> = "auto", Number(0, MOST_RINGS as i64),
             "How many peers can have a ring to one rank at a time; auto is 16, or 8 above 64 \
              ranks on a host";
         inbox_size: Option<u32> = "auto", Size(BLOCK as i64, 64 << 20),
-            "The queue that all other peers of a rank share; auto is 128k, or 64k above 64 ranks \
-             on a host";
+            "The queue that all other peers of a rank share; auto is 4k for each rank on a host up \
+             to 128k, or 64k above 64 ranks";
     }
 }
 
@@ -39,15 +43,26 @@ impl Config {
         Habits {
             slow_lines,
             copies_directly: self.long_copy.map_or(slow_lines && !is_watched, |it| it == "direct"),
+            stores: match self.stores {
+                Some("streamed") => Stores::Streamed,
+                None if cfg!(target_arch = "x86_64") && !slow_lines => Stores::Measured,
+                _ => Stores::Cached,
+            },
         }
     }
 
     /// The sizes for one of `ranks` ranks on a host, each with `budget` bytes of shared memory.
     pub(super) fn geometry(&self, ranks: usize, budget: usize) -> Geometry {
-        let (rings, slots, data, inbox) = match ranks {
-            ..=8 => (16, 256, 256 << 10, 128 << 10),
-            9..=64 => (16, 256, 64 << 10, 128 << 10),
-            _ => (8, 128, 32 << 10, 64 << 10),
+        let (rings, slots, inbox) = if ranks <= 64 {
+            (16, 256, (ranks as u32 * 4).min(128) << 10)
+        } else {
+            (8, 128, 64 << 10)
+        };
+        // A line is written fastest once it has left its reader's own cache, so long rings are best.
+        let data = match ranks {
+            65.. => 32 << 10,
+            _ if has_slow_lines() => 256 << 10,
+            _ => (4 << 20) / rings.min(ranks as u32).next_power_of_two(),
         };
         let inbox = self.inbox_size.unwrap_or(inbox).min((budget / 2).try_into().unwrap_or(!0));
         let mut geometry = Geometry {

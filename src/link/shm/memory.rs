@@ -107,4 +107,32 @@ impl Shared {
     pub fn write(self, at: usize, bytes: &[u8]) {
         self.range(at, bytes.len()).write(bytes);
     }
+
+    /// Writes runs of lines one after the other, past the caches where the processor can. `at` is
+    /// the start of a line. A later store with `Release` covers them, as it does other writes.
+    #[inline(always)]
+    pub fn stream(self, mut at: usize, runs: [&[[u8; LINE]]; 3]) {
+        for bytes in runs.map(<[_]>::as_flattened) {
+            #[cfg(target_arch = "x86_64")]
+            {
+                use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_stream_si128};
+                let to = self.range(at, bytes.len()).start().cast::<__m128i>();
+                assert!(to.is_aligned());
+                for (index, from) in bytes.as_chunks::<16>().0.iter().enumerate() {
+                    // SAFETY: the range and its alignment were checked, and the fence follows.
+                    unsafe {
+                        _mm_stream_si128(to.add(index), _mm_loadu_si128(from.as_ptr().cast()))
+                    };
+                }
+            }
+            #[cfg(not(target_arch = "x86_64"))]
+            self.write(at, bytes);
+            at += bytes.len();
+        }
+        // SAFETY: every x86-64 has the instruction.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            std::arch::x86_64::_mm_sfence();
+        }
+    }
 }

@@ -9,18 +9,19 @@ use std::collections::VecDeque;
 
 use super::inbox::{self, Inbox};
 use super::layout::View;
-use super::piece::{Kind, LINE, Piece};
+use super::piece::{Kind, LINE, LONGEST_PREFIX, Piece};
 use super::processor::Habits;
 use super::ring::Producer;
 use super::{STATS, segment};
 use crate::link::{MAX_HEAD, Outgoing, Shape, Token};
 
-/// The traffic that earns a ring where there are too few for all, in short messages.
-const RING_PRICE: usize = 64;
-/// The bytes that count as one short message.
+/// The bytes of traffic that earn a ring where there are too few for all.
+const RING_PRICE: usize = 64 << 10;
+/// The bytes that a message counts for until then, beside its own.
 const BYTES_PER_MESSAGE: usize = 1024;
 /// The most that a prefix takes up.
-const PREFIX_ROOM: usize = 2 * LINE;
+const PREFIX_ROOM: usize = LONGEST_PREFIX + 1;
+const _: () = assert!(8 + MAX_HEAD <= LONGEST_PREFIX);
 
 pub struct Outlet {
     /// Frames that wait for room. Nothing passes them.
@@ -32,11 +33,11 @@ pub struct Outlet {
     inbox: Inbox,
     /// This rank's place among the ranks of the host.
     me: u32,
-    /// The traffic still needed before a ring is asked for.
+    /// The traffic still needed before a ring is asked for, or more of it is used.
     price: usize,
     /// The ring's count and the peer's wants at the last review.
     reviewed: (u32, u64),
-    slow_lines: bool,
+    habits: Habits,
 }
 
 /// A frame as its pieces see it.
@@ -49,8 +50,9 @@ pub struct Frame<'a> {
 }
 
 impl Outlet {
-    pub fn new(view: View, me: u32, ranks: usize, habits: Habits) -> Self {
-        let enough_for_all = ranks <= view.geometry.rings as usize;
+    /// A rank earns the ring to itself, which `is_own`, however many there are.
+    pub fn new(view: View, me: u32, is_own: bool, ranks: usize, habits: Habits) -> Self {
+        let is_free = !is_own && ranks <= view.geometry.rings as usize;
         Self {
             queue: VecDeque::new(),
             ring: None,
@@ -58,9 +60,9 @@ impl Outlet {
             view,
             inbox: view.inbox(),
             me,
-            price: if enough_for_all { 0 } else { RING_PRICE },
+            price: if is_free { 0 } else { RING_PRICE },
             reviewed: (0, 0),
-            slow_lines: habits.slow_lines,
+            habits,
         }
     }
 
@@ -89,33 +91,44 @@ impl Outlet {
     /// Long bodies are cut so that the receiver copies one part out while the next is copied in.
     /// Shorter parts measure slower, since each costs a transfer of its slot.
     fn chunk_size(&self, body: usize) -> usize {
-        let least = if self.slow_lines && body <= 16 << 10 { 4 << 10 } else { 8 << 10 };
+        let least = if self.habits.wants_short_parts(body) { 4 << 10 } else { 8 << 10 };
         (body / 8)
             .next_multiple_of(LINE)
             .clamp(least, 32 << 10)
             .min(self.longest_piece() - PREFIX_ROOM)
     }
 
-    /// Counts `bytes` of traffic, and takes a ring if that earns one.
-    #[inline]
+    /// Counts a frame of `bytes`, and takes a ring or uses more of it if that earns it.
+    #[inline(always)]
     pub fn earn(&mut self, bytes: usize) {
-        if self.ring.is_none() {
-            self.price = self.price.saturating_sub(1 + bytes / BYTES_PER_MESSAGE);
-            if self.price == 0 {
-                self.take_ring();
-            }
+        let worth = if self.ring.is_none() { bytes + BYTES_PER_MESSAGE } else { bytes };
+        self.price = self.price.saturating_sub(worth);
+        if self.price == 0 {
+            self.grow(bytes);
         }
     }
 
+    /// A ring doubles once it has carried twice its extent, and makes room for a long frame at once.
     #[cold]
+    fn grow(&mut self, frame: usize) {
+        let doubled = self.ring.as_ref().map_or(0, |ring| 2 * ring.extent());
+        if self.ring.is_none() {
+            self.take_ring();
+        }
+        if let Some(ring) = &mut self.ring {
+            let has_more = ring.extend(doubled.max(2 * frame), segment::populate);
+            self.price = if has_more { 2 * ring.extent() } else { usize::MAX };
+        }
+    }
+
     fn take_ring(&mut self) {
         self.price = RING_PRICE;
         let Some(index) = self.view.take_ring() else { return };
-        let memory = self.view.ring(index);
-        if segment::populate(memory)
+        let (memory, dimensions) = (self.view.ring(index), self.view.geometry.ring());
+        if segment::populate(memory.part(0, dimensions.first_size()))
             && self.push(Piece::new(Kind::RingTaken, index as u16, &[], &[]))
         {
-            self.ring = Some(Producer::new(memory, self.view.geometry.ring()));
+            self.ring = Some(Producer::new(memory, dimensions, self.habits.stores));
             self.reviewed = (u32::MAX, self.view.wants());
             STATS.connections.add(1);
         } else {
@@ -133,7 +146,7 @@ impl Outlet {
                 ring.push(Piece::new(Kind::RingReturned, 0, &[], &[])),
                 "an empty ring has room"
             );
-            self.ring = None;
+            (self.ring, self.price) = (None, RING_PRICE);
         }
     }
 

@@ -9,6 +9,8 @@ pub const LINE: usize = 64;
 pub const INLINE: usize = LINE - 8;
 /// What the length field holds.
 pub const LONGEST: usize = (1 << 20) - LINE;
+/// What the field for a prefix's length holds.
+pub const LONGEST_PREFIX: usize = 2 * LINE - 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
@@ -46,6 +48,19 @@ pub enum Kind {
 pub struct Header(pub u64);
 
 impl Header {
+    const STARTS_LAP: u64 = 1 << 43;
+
+    /// Whether its bytes lie at the start of a ring's data area, and not behind the last piece's.
+    #[inline(always)]
+    pub fn starts_lap(self) -> bool {
+        self.0 & Self::STARTS_LAP != 0
+    }
+
+    #[inline(always)]
+    pub fn starting_lap(self) -> Self {
+        Self(self.0 | Self::STARTS_LAP)
+    }
+
     #[inline(always)]
     pub fn is(self, kind: Kind) -> bool {
         (self.0 >> 32) as u8 & 0xf == kind as u8
@@ -64,7 +79,7 @@ impl Header {
     /// The prefix and the body within the piece's `bytes`.
     #[inline(always)]
     pub fn split(self, bytes: &[u8]) -> Option<(&[u8], &[u8])> {
-        let prefix = usize::from((self.0 >> 36) as u8);
+        let prefix = (self.0 >> 36) as usize & LONGEST_PREFIX;
         Some((bytes.get(..prefix)?, bytes.get(body_offset(prefix, bytes.len())..)?))
     }
 }
@@ -106,5 +121,19 @@ impl<'a> Piece<'a> {
     pub fn write(&self, memory: Shared, at: usize) {
         memory.write(at, self.prefix);
         memory.write(at + self.body_at, self.body);
+    }
+
+    /// [`write`](Self::write), in whole lines and past the caches. `at` is the start of a line, and
+    /// the piece is longer than any prefix.
+    #[inline(never)]
+    pub fn stream(self, memory: Shared, at: usize) {
+        let lead = self.body_at.next_multiple_of(LINE);
+        let (start, rest) = self.body.split_at(lead - self.body_at);
+        let (middle, end) = rest.as_chunks();
+        let (mut first, mut last) = ([0; LONGEST_PREFIX + 1], [0; LINE]);
+        first[..self.prefix.len()].copy_from_slice(self.prefix);
+        first[self.body_at..lead].copy_from_slice(start);
+        last[..end.len()].copy_from_slice(end);
+        memory.stream(at, [first[..lead].as_chunks().0, middle, &[last][..end.len().min(1)]]);
     }
 }

@@ -2,12 +2,23 @@
 
 #![forbid(unsafe_code)]
 
+use super::ring::Stores;
+
 /// How a rank moves long data. Each chooses for itself.
 #[derive(Clone, Copy)]
 pub struct Habits {
     pub slow_lines: bool,
     /// Long transfers go by single copies even while their target could stream them.
     pub copies_directly: bool,
+    pub stores: Stores,
+}
+
+impl Habits {
+    /// Whether a frame of `len` bytes is best cut into short parts.
+    #[inline(always)]
+    pub fn wants_short_parts(self, len: usize) -> bool {
+        self.slow_lines && len <= 16 << 10
+    }
 }
 
 /// Whether cores fetch cache lines from each other so slowly that this bounds a ring, as Intel's do.

@@ -203,7 +203,8 @@ impl Receiver {
             if letter.header.is(Kind::RingTaken) {
                 let index = letter.header.label().into();
                 // The pages exist; this only saves a fault on each.
-                segment::populate(self.view.ring(index));
+                let first = self.view.geometry.ring().first_size();
+                segment::populate(self.view.ring(index).part(0, first));
                 self.rings[index as usize].sender.set(sender);
                 self.open.set(self.open.get() | 1 << index);
             } else {

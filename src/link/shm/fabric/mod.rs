@@ -116,8 +116,8 @@ impl Fabric {
         let ids = neighbours.iter().map(|each| each.peer.0 as usize + 1).max().unwrap_or(0);
         let mut places: Box<[u32]> = vec![u32::MAX; ids].into();
         (0..).zip(&neighbours).for_each(|(place, each)| places[each.peer.0 as usize] = place);
-        let lane = |each: &Neighbour| Lane {
-            outlet: Outlet::new(each.view, me as u32, ranks, habits),
+        let lane = |(place, each): (usize, &Neighbour)| Lane {
+            outlet: Outlet::new(each.view, me as u32, place == me, ranks, habits),
             errands: VecDeque::new(),
             in_backlog: false,
             absent: false,
@@ -125,7 +125,7 @@ impl Fabric {
             invited: false,
             lost: false,
         };
-        let lanes = neighbours.iter().map(lane).collect();
+        let lanes = neighbours.iter().enumerate().map(lane).collect();
         Self {
             places,
             senders: Lock::new(Senders { lanes, ..Senders::default() }),
@@ -171,10 +171,11 @@ impl Fabric {
             Some(ring) if shape == Shape::Message && size <= ring.longest_piece() => {
                 ring.push(Piece::new(Kind::Message, label, head, body)) && {
                     ring.expect_more(self.receiver.polls(), size);
+                    outlet.earn(size);
                     true
                 }
             }
-            Some(ring) if self.habits.slow_lines && size <= 16 << 10 => {
+            Some(ring) if self.habits.wants_short_parts(size) => {
                 // Parts only shorten the way of a lone frame. A burst does better as messages.
                 let declines = shape == Shape::Bulk && ring.is_in_burst(self.receiver.polls());
                 !(declines && size <= ring.longest_piece())

@@ -1,0 +1,122 @@
+//! The receiving end of a ring.
+
+use std::cell::Cell;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::{Dimensions, Header, INLINE, Kind, LINE, LONGEST_PREFETCH, Position, Shared, room_for};
+
+/// Watching more takes lines from a sender that is still writing them.
+const LONGEST_WATCHED: usize = 5 * LINE;
+/// A report within a poll covers this much data.
+const REPORTED_DATA: u32 = 16 << 10;
+
+/// It works through `&self`, because handling a piece may poll again.
+pub struct Consumer {
+    memory: Shared,
+    dimensions: Dimensions,
+    read: Cell<Position>,
+    reported: Cell<Position>,
+    last_len: Cell<usize>,
+}
+
+impl Consumer {
+    pub fn new(memory: Shared, dimensions: Dimensions) -> Self {
+        Self {
+            memory,
+            dimensions,
+            read: Cell::default(),
+            reported: Cell::default(),
+            last_len: Cell::new(0),
+        }
+    }
+
+    /// Whether [`next`](Self::next) has a piece.
+    #[inline(always)]
+    pub fn is_ready(&self) -> bool {
+        let count = self.read.get().slots;
+        self.memory.load(self.dimensions.slot_at(count), Relaxed) as u16
+            == count.wrapping_add(1) as u16
+    }
+
+    /// Watches the lines that another piece like the last would fill, while waiting for it. They
+    /// then arrive together with its flag and not after it.
+    #[inline(always)]
+    pub fn anticipate(&self) {
+        let len = self.last_len.get();
+        if len > INLINE && len <= LONGEST_WATCHED {
+            self.memory.prefetch::<false>(self.dimensions.bytes_at(self.read.get().data), len);
+        }
+    }
+
+    /// Pieces read so far, wrapping.
+    #[inline(always)]
+    pub fn count(&self) -> u32 {
+        self.read.get().slots
+    }
+
+    /// [`next`](Self::next), if that is a message within its slot.
+    #[inline(always)]
+    pub fn next_short_message(&self) -> Option<(Header, Shared)> {
+        let (header, slot) = self.peek()?;
+        (header.is(Kind::Message) && header.len() <= INLINE).then(|| {
+            self.read.update(|read| Position { slots: read.slots.wrapping_add(1), ..read });
+            self.last_len.set(0);
+            (header, slot.part(8, header.len()))
+        })
+    }
+
+    #[inline(always)]
+    fn peek(&self) -> Option<(Header, Shared)> {
+        let slot = self.memory.part(self.dimensions.slot_at(self.count()), LINE);
+        // Pairs with the Release in `Producer::push`.
+        let header = Header(slot.load(0, Acquire));
+        (header.0 as u16 == self.count().wrapping_add(1) as u16).then_some((header, slot))
+    }
+
+    /// The next piece and its bytes, which stay as they are until [`release`](Self::release).
+    #[inline(always)]
+    pub fn next(&self) -> Option<(Header, Shared)> {
+        let ((header, slot), mut read) = (self.peek()?, self.read.get());
+        read.slots = read.slots.wrapping_add(1);
+        let bytes = if header.len() <= INLINE {
+            slot.part(8, header.len())
+        } else {
+            if header.starts_lap() {
+                read.data = self.dimensions.next_lap(read.data);
+            }
+            let at = self.dimensions.bytes_at(read.data);
+            read.data = read.data.wrapping_add(room_for(header.len()));
+            self.memory.prefetch::<false>(at, header.len().min(LONGEST_PREFETCH));
+            self.memory.part(at, header.len())
+        };
+        self.read.set(read);
+        self.last_len.set(header.len());
+        Some((header, bytes))
+    }
+
+    /// Whether enough has been read that a sender out of room should hear of it.
+    #[inline(always)]
+    pub fn release_is_due(&self) -> bool {
+        let (read, reported) = (self.read.get(), self.reported.get());
+        read.slots.wrapping_sub(reported.slots) >= self.dimensions.slots / 4
+            || read.data.wrapping_sub(reported.data) >= REPORTED_DATA
+    }
+
+    /// Gives every piece read so far back to the sender.
+    #[inline(always)]
+    pub fn release(&self) {
+        let read = self.read.get();
+        self.reported.set(read);
+        // Pairs with the Acquire in `Producer::read_report`.
+        self.memory.store(0, u64::from(read.slots) | u64::from(read.data) << 32, Release);
+    }
+
+    /// Readies the ring for another sender, once its sender has left it.
+    pub fn reset(&self) {
+        for slot in 0..self.dimensions.slots {
+            self.memory.store(self.dimensions.slot_at(slot), 0, Relaxed);
+        }
+        self.read.take();
+        self.release();
+    }
+}

@@ -1,0 +1,96 @@
+//! A ring from one sender to one receiver: a line for each piece, and a data area behind them.
+//!
+//! A slot's first word is the piece's header with a sequence number, so a short piece and its
+//! ready flag cross between the cores as one cache line. Longer pieces lie in the data area, one
+//! after the other. The sender uses as much of that area as its traffic has earned, and marks the
+//! piece with which it goes back to the start. The receiver reports what it has finished with on a
+//! line of its own, which the sender reads only when it runs out of room.
+
+#![forbid(unsafe_code)]
+
+mod consumer;
+mod producer;
+mod stores;
+
+pub use consumer::Consumer;
+pub use producer::Producer;
+pub use stores::Stores;
+
+use super::memory::Shared;
+use super::piece::{Header, INLINE, Kind, LINE, LONGEST, Piece};
+
+/// The report has two lines to itself, as processors fetch lines in pairs.
+const SLOTS_AT: usize = 2 * LINE;
+
+/// How much of the data area a new sender has.
+const FIRST_EXTENT: u32 = 16 << 10;
+/// Fetching more at once would hold up the caller.
+pub const LONGEST_PREFETCH: usize = 2048 + LINE;
+
+/// A ring's sizes. Both are powers of two, and `slots` is below 65536.
+#[derive(Clone, Copy, Debug)]
+pub struct Dimensions {
+    pub slots: u32,
+    pub data: u32,
+}
+
+impl Dimensions {
+    pub fn size(self) -> usize {
+        self.data_at() + self.data as usize
+    }
+
+    /// What has to have memory behind it before a sender starts.
+    pub fn first_size(self) -> usize {
+        self.data_at() + self.first_extent() as usize
+    }
+
+    fn first_extent(self) -> u32 {
+        self.data.min(FIRST_EXTENT)
+    }
+
+    /// Short enough that the sender can write one piece while the receiver reads another.
+    #[inline(always)]
+    pub fn longest_piece(self) -> usize {
+        (self.data as usize / 4).min(LONGEST)
+    }
+
+    #[inline(always)]
+    fn slot_at(self, count: u32) -> usize {
+        SLOTS_AT + (count & (self.slots - 1)) as usize * LINE
+    }
+
+    #[inline(always)]
+    fn data_at(self) -> usize {
+        SLOTS_AT + self.slots as usize * LINE
+    }
+
+    /// How far into the data area `cursor` is.
+    #[inline(always)]
+    fn offset(self, cursor: u32) -> u32 {
+        cursor & (self.data - 1)
+    }
+
+    #[inline(always)]
+    fn bytes_at(self, cursor: u32) -> usize {
+        self.data_at() + self.offset(cursor) as usize
+    }
+
+    /// The cursor at which the data area starts again.
+    #[inline(always)]
+    fn next_lap(self, cursor: u32) -> u32 {
+        (cursor | (self.data - 1)).wrapping_add(1)
+    }
+}
+
+/// What a piece of `len` bytes takes of the data area.
+#[inline(always)]
+fn room_for(len: usize) -> u32 {
+    len.next_multiple_of(LINE) as u32
+}
+
+/// How many slots and data bytes have been used or skipped, both wrapping.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct Position {
+    slots: u32,
+    data: u32,
+}

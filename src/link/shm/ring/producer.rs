@@ -1,0 +1,188 @@
+//! The sending end of a ring.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use super::stores::{Gauge, Stores};
+use super::{Dimensions, INLINE, LINE, LONGEST_PREFETCH, Piece, Position, Shared, room_for};
+
+const SLOTS_AHEAD: u32 = 4;
+const LINES_A_POLL: u32 = 24;
+
+pub struct Producer {
+    memory: Shared,
+    dimensions: Dimensions,
+    /// The sizes of the part that is in use.
+    extent: Dimensions,
+    gauge: Gauge,
+    written: Position,
+    /// The receiver's report, as last read.
+    freed: Position,
+    last_moment: u32,
+    /// The data bytes whose lines are yet to be taken over ahead of time, wrapping.
+    unready: Range<u32>,
+}
+
+impl Producer {
+    /// `memory` is as [`Consumer::reset`] leaves it, or new.
+    pub fn new(memory: Shared, dimensions: Dimensions, stores: Stores) -> Self {
+        Self {
+            memory,
+            dimensions,
+            extent: Dimensions { data: dimensions.first_extent(), ..dimensions },
+            gauge: Gauge::new(stores),
+            written: Position::default(),
+            freed: Position::default(),
+            last_moment: 0,
+            unready: 0..0,
+        }
+    }
+
+    #[inline(always)]
+    pub fn longest_piece(&self) -> usize {
+        self.extent.longest_piece()
+    }
+
+    /// The bytes of the data area that are in use.
+    pub fn extent(&self) -> usize {
+        self.extent.data as usize
+    }
+
+    /// Uses `bytes` of the data area, or all of it, if `populate` can put memory behind them.
+    /// Returns whether there is more to have.
+    pub fn extend(&mut self, bytes: usize, populate: impl FnOnce(Shared) -> bool) -> bool {
+        let data = bytes.next_power_of_two().clamp(self.extent(), self.dimensions.data as usize);
+        let populated = populate(self.memory.part(0, self.dimensions.data_at() + data));
+        if populated {
+            self.extent.data = data as u32;
+        }
+        populated && self.extent.data < self.dimensions.data
+    }
+
+    /// Pieces written so far, wrapping.
+    pub fn count(&self) -> u32 {
+        self.written.slots
+    }
+
+    /// Writes a piece, unless it is too long or there is no room.
+    #[inline(always)]
+    pub fn push(&mut self, piece: Piece) -> bool {
+        let slot = self.memory.part(self.dimensions.slot_at(self.written.slots), LINE);
+        let mut next = Position { slots: self.written.slots.wrapping_add(1), ..self.written };
+        let mut header = piece.header;
+        if piece.len() <= INLINE {
+            if !self.reaches(next) {
+                return false;
+            }
+            piece.write(slot, 8);
+        } else {
+            let start = self.place(piece.len());
+            next.data = start.wrapping_add(room_for(piece.len()));
+            if piece.len() > self.longest_piece() || !self.reaches(next) {
+                return false;
+            }
+            if start != self.written.data {
+                header = header.starting_lap();
+            }
+            self.gauge.write(piece, self.memory, self.dimensions.bytes_at(start));
+        }
+        // Pairs with the Acquire in `Consumer::next`.
+        slot.store(0, header.0 | u64::from(next.slots as u16), Release);
+        self.written = next;
+        true
+    }
+
+    /// The cursor at which the next `len` bytes start.
+    #[inline(always)]
+    fn place(&self, len: usize) -> u32 {
+        let cursor = self.written.data;
+        let fits = self.dimensions.offset(cursor) as usize + len <= self.extent();
+        if fits { cursor } else { self.dimensions.next_lap(cursor) }
+    }
+
+    /// Takes over lines that later pieces will need, so that they are written without a wait.
+    /// `moment` is the same for the pieces of one burst, and `len` is that of the last.
+    #[inline(always)]
+    pub fn expect_more(&mut self, moment: u32, len: usize) {
+        // Outside a burst the receiver is about to look at the next slots, and would miss them.
+        if self.is_in_burst(moment) {
+            self.expect(SLOTS_AHEAD, len);
+        }
+    }
+
+    /// Whether the last piece had the same `moment`.
+    #[inline(always)]
+    pub fn is_in_burst(&mut self, moment: u32) -> bool {
+        std::mem::replace(&mut self.last_moment, moment) == moment
+    }
+
+    /// Starts to take over the slot that is `ahead` of the next, and the lines for `len` bytes.
+    #[inline(always)]
+    pub fn expect(&self, ahead: u32, len: usize) {
+        let slot = self.dimensions.slot_at(self.written.slots.wrapping_add(ahead));
+        self.memory.prefetch::<true>(slot, LINE);
+        if len > INLINE && len <= LONGEST_PREFETCH && self.gauge.wants_lines(len) {
+            self.memory.prefetch::<true>(self.dimensions.bytes_at(self.place(len)), len);
+        }
+    }
+
+    /// Has [`ready_some`](Self::ready_some) take over the lines for a frame of `len` bytes.
+    pub fn want_ready(&mut self, len: usize) {
+        let len = (len + len / 32).min(self.extent() / 2) as u32;
+        self.unready = self.written.data..self.written.data.wrapping_add(len & !(LINE as u32 - 1));
+    }
+
+    /// Takes over a few lines that the receiver has finished with. Returns whether any are left.
+    pub fn ready_some(&mut self) -> bool {
+        let Range { start, end } = self.unready;
+        let (at, room) = (self.dimensions.offset(start), self.dimensions.data);
+        let len = end.wrapping_sub(start).min(LINES_A_POLL * LINE as u32).min(room - at);
+        self.unready.start = start.wrapping_add(len);
+        let is_free = self.reaches(Position { data: self.unready.start, ..self.written });
+        if is_free {
+            self.memory.prefetch::<true>(self.dimensions.bytes_at(start), len as usize);
+        }
+        is_free && self.unready.start != end
+    }
+
+    /// Whether `pieces` pieces of up to `longest` bytes, `bytes` in all, are sure to fit.
+    #[inline]
+    pub fn has_room(&mut self, pieces: usize, longest: usize, bytes: usize) -> bool {
+        // Each is rounded up to a line, and one may skip the end of the lap.
+        let bytes = bytes + pieces * LINE + longest;
+        let wraps = self.place(bytes) != self.written.data;
+        let unused = if wraps { self.dimensions.data - self.extent.data } else { 0 };
+        pieces <= self.dimensions.slots as usize
+            && bytes <= self.extent()
+            && self.reaches(Position {
+                slots: self.written.slots.wrapping_add(pieces as u32),
+                data: self.written.data.wrapping_add(bytes as u32 + unused),
+            })
+    }
+
+    /// How many pieces the receiver has not finished with.
+    pub fn unread(&mut self) -> u32 {
+        self.read_report();
+        self.written.slots.wrapping_sub(self.freed.slots)
+    }
+
+    #[inline(always)]
+    fn reaches(&mut self, end: Position) -> bool {
+        let Dimensions { slots, data } = self.dimensions;
+        let fits = |freed: Position| {
+            end.slots.wrapping_sub(freed.slots) <= slots
+                && end.data.wrapping_sub(freed.data) <= data
+        };
+        fits(self.freed) || {
+            self.read_report();
+            fits(self.freed)
+        }
+    }
+
+    #[inline(always)]
+    fn read_report(&mut self) {
+        // Pairs with the Release in `Consumer::release`.
+        let report = self.memory.load(0, Acquire);
+        self.freed = Position { slots: report as u32, data: (report >> 32) as u32 };
+    }
+}
