@@ -111,6 +111,10 @@ typedef struct FerruleShim {
    */
   bool (*holds_back_job)(void);
   /*
+   Whether pml/ob1 would go on after losing a peer: under ULFM, or late in 5.0's `MPI_Finalize`.
+   */
+  bool (*outlives_peers)(void);
+  /*
    Ends every rank of the job.
    */
   void (*end_job)(void);

@@ -32,6 +32,7 @@
 #define GLOBAL_SCOPE PMIX_GLOBAL
 #define JOB_SIZE opal_process_info.num_procs
 #pragma weak opal_pmix_verbose_output
+#pragma weak ompi_ftmpi_enabled
 #else
 #include "ompi/mca/rte/rte.h"
 #include "opal/mca/pmix/pmix.h"
@@ -242,6 +243,16 @@ static bool holds_back_job(void)
     return ompi_mpi_state == OMPI_MPI_STATE_INIT_COMPLETED && !ompi_async_mpi_finalize;
 }
 
+static bool outlives_peers(void)
+{
+#if OMPI_MAJOR_VERSION >= 5 && OPAL_ENABLE_FT_MPI
+    if (ompi_ftmpi_enabled)
+        return true;
+#endif
+    return OMPI_MAJOR_VERSION >= 5
+        && ompi_mpi_state >= OMPI_MPI_STATE_FINALIZE_PAST_COMM_SELF_DESTRUCT;
+}
+
 static void end_job(void)
 {
     ompi_rte_abort(1, NULL);
@@ -270,6 +281,7 @@ const FerruleShim *shim_services(void)
         .watch_memory = watch_memory,
         .dump_matching = dump_matching,
         .holds_back_job = holds_back_job,
+        .outlives_peers = outlives_peers,
         .end_job = end_job,
     };
     uint64_t stamp = 0;

@@ -78,14 +78,12 @@ impl Front {
         ptr::without_provenance_mut(self.serial << 32 | peer.0 as usize)
     }
 
-    /// Tells the PML that a peer is gone, which ends the job unless it tolerates faults.
-    /// Returns false if there is no PML to tell.
+    /// Tells the PML that a peer is gone, if the job can go on without it. Otherwise it returns
+    /// false and the caller ends the job: 5.0 would show the cause only through a help file, which
+    /// a rank that has run out of descriptors cannot open.
     pub fn report_lost(&self, peer: PeerId, message: &str) -> bool {
-        let Some(on_error) = self.on_error.lock().filter(|_| self.is_open()) else { return false };
-        // Open MPI has to open its help file to show the text, which it cannot without a descriptor.
-        if std::fs::File::open("/").is_err() {
-            crate::ompi::warn(message);
-        }
+        let goes_on = self.is_open() && (shim().outlives_peers)();
+        let Some(on_error) = self.on_error.lock().filter(|_| goes_on) else { return false };
         // Open MPI uses the text as a format.
         let text = CString::new(message.replace('%', "%%").replace('\0', "")).expect("no NUL");
         let fatal = layout::BTL_ERROR_FATAL as i32;

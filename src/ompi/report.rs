@@ -43,7 +43,7 @@ pub fn warn(message: &str) {
     if crate::fuzz::is_running() {
         return;
     }
-    if turn_to_say(message) != Turn::Later {
+    if claim_to_say(message) != Claim::Later {
         print(message);
     }
 }
@@ -53,13 +53,13 @@ pub fn warn(message: &str) {
 pub fn fatal(message: &str) -> ! {
     #[cfg(any(test, fuzzing))]
     crate::fuzz::end_scenario();
-    let turn = turn_to_say(message);
+    let claim = claim_to_say(message);
     // The rank that prints must not be killed before it has. It removes the job's directory as it
     // ends, so without one this rank prints only if nobody has ended the job by then.
-    if turn != Turn::First {
+    if claim != Claim::First {
         std::thread::sleep(Duration::from_secs(2));
     }
-    if turn != Turn::Later {
+    if claim != Claim::Later {
         print(message);
         // Ranks that are about to fail alike must still find the mark.
         std::thread::sleep(Duration::from_millis(300));
@@ -74,8 +74,9 @@ fn end_job() -> ! {
     std::process::abort()
 }
 
+/// This rank's place among those of its host that have the same thing to say.
 #[derive(PartialEq, Eq)]
-enum Turn {
+enum Claim {
     First,
     Later,
     /// The job's directory is gone, or is out of this rank's sight.
@@ -83,22 +84,22 @@ enum Turn {
 }
 
 /// Ranks agree on who speaks by racing to make a file in the job's directory.
-fn turn_to_say(message: &str) -> Turn {
+fn claim_to_say(message: &str) -> Claim {
     static SAID: Lazy<Mutex<FxHashSet<u64>>> = Lazy::new(Mutex::default);
     let digest = FxBuildHasher.hash_one(message);
     if !SAID.lock().insert(digest) {
-        return Turn::Later;
+        return Claim::Later;
     }
     let directory = attached().map(|shim| (shim.process)().job_directory);
     let Some(directory) = directory.filter(|directory| !directory.is_null()) else {
-        return Turn::First;
+        return Claim::First;
     };
     // SAFETY: Open MPI keeps this string until the process has left MPI.
     let directory = Path::new(OsStr::from_bytes(unsafe { CStr::from_ptr(directory) }.to_bytes()));
     let marker = File::create_new(directory.join(format!("ferrule-said-{digest:x}")));
     match marker.map_err(|error| error.kind()) {
-        Err(ErrorKind::AlreadyExists) => Turn::Later,
-        Err(ErrorKind::NotFound) => Turn::Unknown,
-        _ => Turn::First,
+        Err(ErrorKind::AlreadyExists) => Claim::Later,
+        Err(ErrorKind::NotFound) => Claim::Unknown,
+        _ => Claim::First,
     }
 }

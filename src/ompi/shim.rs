@@ -76,6 +76,8 @@ pub struct Shim {
     pub dump_matching: extern "C" fn(),
     /// Whether `MPI_Finalize` would hold every other rank of the job until this one calls it.
     pub holds_back_job: extern "C" fn() -> bool,
+    /// Whether pml/ob1 would go on after losing a peer: under ULFM, or late in 5.0's `MPI_Finalize`.
+    pub outlives_peers: extern "C" fn() -> bool,
     /// Ends every rank of the job.
     pub end_job: extern "C" fn(),
 }
