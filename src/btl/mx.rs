@@ -11,6 +11,7 @@ use crate::link::tcp::{self, Tcp};
 use crate::node::Options;
 use crate::ompi::HOST;
 use crate::params::Owner;
+use crate::proto::tcp::frame::MAX_MESSAGE;
 
 crate::params! {
     /// What mx has beside the parameters of its links.
@@ -50,8 +51,8 @@ const SHARED_MEMORY: Tuning = Tuning {
 /// Just above btl/tcp, and below every adapter.
 const TCP: Tuning = Tuning {
     // Up to here, the receiver's extra copy costs less than the round trip of a rendezvous.
-    eager_limit: (256 << 10) + 128,
-    max_send_size: (256 << 10) + 128,
+    eager_limit: MAX_MESSAGE,
+    max_send_size: MAX_MESSAGE,
     exclusivity: 101,
     latency: 100,
     bandwidth: 10_000,
@@ -63,10 +64,10 @@ pub(super) fn add_modules(setup: &mut Setup) -> Result<(), String> {
     let config = Config::load(&HOST, Owner::MX)?;
     let exclusivity = if config.own { SELF_EXCLUSIVITY + 1 } else { SELF_EXCLUSIVITY - 1 };
     setup.add_ports::<Shm>(|_| Tuning { exclusivity, ..SHARED_MEMORY })?;
-    // This module reaches every rank, as a window that spans hosts needs.
+    // This module reaches every rank, as a window that spans hosts needs. So it cannot outrank
+    // btl/self, or it would take the adapters' peers too.
     let near = setup.lease.open::<Shm>()?.first().map(|port| &port.link);
     let far = &setup.lease.open::<Tcp>()?[0];
     let route = setup.lease.keep(Route::new(near, &far.link));
-    let exclusivity = if config.own && near.is_none() { exclusivity } else { TCP.exclusivity };
-    setup.add(route, far, Tuning { exclusivity, ..TCP })
+    setup.add(route, far, TCP)
 }

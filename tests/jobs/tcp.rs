@@ -105,7 +105,7 @@ fn programs() -> Vec<Trial> {
         lammps(four()).trial("tcp::lammps"),
         suite_on_4(hosts("").limit(300), &["--threads", "--interrupt", "--scale", "0.2"])
             .trial("tcp::threads_and_signals"),
-        suite(loopback().ranks(3).mca("btl_mx_self", 1), &["--scale", "0.2"])
+        suite(loopback().ranks(3).mca("btl", "mx"), &["--scale", "0.2"])
             .trial("tcp::loopback_to_all_and_to_itself"),
         exchange(
             loopback().driver(r#"exec unshare --net sh -c 'ip link set lo up; exec "$@"' - "$@""#),
@@ -224,7 +224,10 @@ fn refusals() -> Vec<Trial> {
     let filters = hosts("").in_each_rank("export OMPI_MCA_btl_mx_filter=$RANK");
     let cramped = hosts("").ranks(3).mca("btl_mx_port_range", 1);
     let limited = |limits: &str| hosts("").wrapper(&["prlimit", &format!("--nofile={limits}")]);
-    let hog_in_dialler = |job| steps(job, &["hog 0"]);
+    let dialler_without_descriptor = |ompi| {
+        let job = send(steps(limited("64").ompi(ompi), &["hog 0"]));
+        ends_with(job, &[lost, "this rank has run out of file descriptors"])
+    };
     let hog_in_acceptor = |job| steps(job, &["hog 1", "on 0 -- await test -e hogged"]);
     let no_ports = "on 0 -- sysctl -qw net.ipv4.ip_local_reserved_ports=1024-65535";
     vec![
@@ -251,11 +254,8 @@ fn refusals() -> Vec<Trial> {
             &["leave no interface", "eth0 10.78.0."],
         )
         .trial("tcp::refusals::no_such_interface"),
-        ends_with(
-            send(hog_in_dialler(limited("64"))),
-            &[lost, "this rank has run out of file descriptors"],
-        )
-        .trial("tcp::refusals::the_dialler_has_no_descriptor"),
+        dialler_without_descriptor(V4).trial("tcp::refusals::the_dialler_has_no_descriptor"),
+        dialler_without_descriptor(V5).trial("tcp::ompi5::the_dialler_has_no_descriptor"),
         ends_with(
             send(hog_in_acceptor(limited("64"))),
             &[lost, "it has run out of file descriptors"],

@@ -12,7 +12,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, LE, U16, U32, U64, 
 
 use crate::link::{Label, MAX_HEAD};
 
-/// The most bytes in a message: 64 KiB of payload with any head.
+/// The most bytes in a message: 256 KiB of payload with any head.
 pub const MAX_MESSAGE: usize = (256 << 10) + 128;
 pub const HEADER: usize = size_of::<Header>();
 pub const TRAILER: usize = 8;
