@@ -2,7 +2,6 @@
  * With the argument `survive` (ULFM) the others must get an error and go on talking. */
 #include "program.h"
 
-#include <fcntl.h>
 #include <signal.h>
 
 enum { WORDS = 1 << 21 };
@@ -26,21 +25,19 @@ static void survive(int victim)
         trade(WORLD, to, from, 1 << round % 18);
 }
 
-/* MPI_Finalize can hang in the launcher's fence once a rank is dead, so the survivors meet by
- * files, making progress for each other meanwhile. */
+static void make_progress(void)
+{
+    int found;
+    MPI_Iprobe(0, 2, WORLD, &found, MPI_STATUS_IGNORE);
+}
+
+/* MPI_Finalize can hang in the launcher's fence once a rank is dead. */
 static void leave_together(int survivors)
 {
-    char path[32];
     MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
     printf("rank %d survived\n", rank);
     fflush(stdout);
-    snprintf(path, sizeof path, "done.%d", rank);
-    CHECK(!close(creat(path, 0600)), "cannot make %s", path);
-    for (int other = 0, found; other < survivors; other++) {
-        snprintf(path, sizeof path, "done.%d", other);
-        while (access(path, F_OK))
-            MPI_Iprobe(other, 2, WORLD, &found, MPI_STATUS_IGNORE);
-    }
+    meet_by_files(0, survivors, make_progress);
 }
 
 int main(int argc, char **argv)

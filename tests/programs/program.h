@@ -4,6 +4,7 @@
 
 #define _GNU_SOURCE
 #include <dirent.h>
+#include <fcntl.h>
 #include <mpi.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -80,6 +81,19 @@ static inline void trade(MPI_Comm comm, int to, int from, int count)
     check_words(in, count, from + 1);
     free(out);
     free(in);
+}
+
+/* A barrier of the first `count` ranks that needs no MPI. Each has a `number` of its own. */
+static inline void meet_by_files(int number, int count, void (*meanwhile)(void))
+{
+    char path[32];
+    snprintf(path, sizeof path, "met.%d.%d", number, rank);
+    CHECK(!close(creat(path, 0600)), "cannot make %s", path);
+    for (int other = 0; other < count; other++) {
+        snprintf(path, sizeof path, "met.%d.%d", number, other);
+        while (access(path, F_OK))
+            meanwhile();
+    }
 }
 
 static inline long resident_kib(void)

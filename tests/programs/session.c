@@ -40,10 +40,19 @@ static void overlap(void)
     MPI_Session_finalize(&second);
 }
 
+static void nap(void)
+{
+    usleep(1000);
+}
+
 int main(int argc, char **argv)
 {
     CHECK(argc == 2, "needs a number");
     for (int i = 0; i < atoi(argv[1]); i++) {
+        /* PMIx drops a rank that disconnects from any fence that is open on its host, also from
+         * that of a neighbour's next start. The ranks' fences are then out of step for good. */
+        if (i > 0)
+            meet_by_files(i, ranks, nap);
         overlap();
         CHECK(!shared_mappings(), "%d segments outlive MPI", shared_mappings());
     }

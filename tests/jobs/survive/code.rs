@@ -6,12 +6,14 @@ use super::{Route, everywhere};
 use crate::harness::*;
 
 /// Open MPI leaks by itself, so a leak counts only if Ferrule is on its stack. Any other report
-/// counts, unless it is of the loader, which reads `$ORIGIN` a word at a time.
+/// counts, but for two: the loader reads `$ORIGIN` a word at a time, and rustix gives `epoll_pwait`
+/// no size for the signal mask, which the kernel ignores since there is none.
 fn is_ours(report: &str) -> bool {
     if report.contains("in loss record") {
         return report.contains("ferrule") || report.contains(".rs:");
     }
-    report.contains(" at 0x") && !report.contains("is_dst")
+    let harmless = ["is_dst", "epoll_pwait(sigsetsize)"];
+    report.contains(" at 0x") && !harmless.iter().any(|mark| report.contains(mark))
 }
 
 fn under_valgrind(job: &Job) -> Job {
@@ -25,8 +27,11 @@ fn under_valgrind(job: &Job) -> Job {
         "--log-file=valgrind.%q{OMPI_COMM_WORLD_RANK}",
     ];
     let cases = ["--scale", "0.05", "--threads", "--skip", "windows.dynamic"];
+    let source = in_checkout("tests/programs/ob1_padding.c");
+    let job = job.clone().setup(&format!("mpicc -shared -fPIC -o ob1.so '{}'", source.display()));
+    let job = job.in_each_rank("export LD_PRELOAD=$PWD/ob1.so");
     // hwloc says that it notices valgrind.
-    suite(job.clone(), &cases).noisy().wrapper(&valgrind).limit(3600).check(|outcome| {
+    suite(job, &cases).noisy().wrapper(&valgrind).limit(3600).check(|outcome| {
         for rank in 0..2 {
             let log = outcome.read(&format!("valgrind.{rank}"))?;
             ensure!(log.contains("LEAK SUMMARY"), "valgrind did not look for leaks");

@@ -64,8 +64,12 @@ fn tolerant(job: &Job) -> Job {
     job.links(&[]).prints("rank 0 survived").prints("rank 1 survived")
 }
 
+/// When 4.1's launcher reaps a rank before PMIx has seen its socket close, libevent goes on taking
+/// that descriptor for watched. With epoll, the next rank to get the number is never heard.
 fn spawn(job: &Job, ompi: OpenMpi, times: u32) -> Job {
-    passing(job, "spawn", &[&times.to_string()]).ompi(ompi).limit(60 + 10 * times)
+    let without_epoll = if ompi == V4 { "export EVENT_NOEPOLL=1" } else { "" };
+    let job = passing(job, "spawn", &[&times.to_string()]).setup(without_epoll);
+    job.ompi(ompi).limit(60 + 10 * times)
 }
 
 fn steady(job: &Job, what: &str, rounds: u32) -> Job {
