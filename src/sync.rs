@@ -73,6 +73,7 @@ impl<T> Lock<T> {
                 .then(|| Guard { lock: self, access: PhantomData });
         }
         if self.held.load(Ordering::Relaxed) {
+            std::hint::cold_path();
             return None;
         }
         self.held.store(true, Ordering::Relaxed);

@@ -117,14 +117,14 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
 
     // SAFETY: the caller's promise, and each arm's lengths suit its type.
     unsafe {
-        if len > 64 {
+        if (8..=16).contains(&len) {
+            ends::<MaybeUninit<u64>>(from, to, len);
+        } else if len > 64 {
             ptr::copy(from, to, len);
         } else if len > 32 {
             ends::<MaybeUninit<[u128; 2]>>(from, to, len);
         } else if len > 16 {
             ends::<MaybeUninit<u128>>(from, to, len);
-        } else if len >= 8 {
-            ends::<MaybeUninit<u64>>(from, to, len);
         } else if len >= 4 {
             ends::<MaybeUninit<u32>>(from, to, len);
         } else if len >= 2 {

@@ -182,6 +182,7 @@ impl<P: Provider> Mtl<P> {
             }
             request.park(posted);
         }
+        std::hint::cold_path();
         self.take_step(user, process, bits, header, ticket, count);
     }
 

@@ -36,7 +36,10 @@ impl<L: Open> Sink for Port<L> {
                     front.deliver(from, label.tag, bytes);
                 }
             }
-            Channel::Rma => rma::message(&self.link, self, from, label.tag, bytes),
+            Channel::Rma => {
+                std::hint::cold_path();
+                rma::message(&self.link, self, from, label.tag, bytes);
+            }
             Channel::Mtl => mtl::frames::message(from, label.tag, bytes),
         }
     }

@@ -68,11 +68,14 @@ pub unsafe fn contiguous(buffer: *mut u8, count: usize, datatype: RawDatatype) -
     // SAFETY: the caller's promise, and the offsets come from the headers.
     unsafe {
         let flags = usize::from(*field::<u16>(datatype, layout::datatype_flags));
-        let one_piece = flags & layout::DATATYPE_NO_GAPS != 0
-            || flags & layout::DATATYPE_CONTIGUOUS != 0 && count == 1;
+        if flags & layout::DATATYPE_NO_GAPS == 0 {
+            std::hint::cold_path();
+            if flags & layout::DATATYPE_CONTIGUOUS == 0 || count != 1 {
+                return None;
+            }
+        }
         let start = buffer.wrapping_offset(*field(datatype, layout::datatype_true_lb));
-        one_piece
-            .then(|| Span::new(start, count * *field::<usize>(datatype, layout::datatype_size)))
+        Some(Span::new(start, count * *field::<usize>(datatype, layout::datatype_size)))
     }
 }
 

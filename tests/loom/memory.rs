@@ -44,7 +44,19 @@ pub struct Shared {
     len: usize,
 }
 
+pub struct Lines(Shared);
+
+impl Lines {
+    pub fn get(&self, count: u32) -> Shared {
+        self.0.part(count as usize * LINE % self.0.len, LINE)
+    }
+}
+
 impl Shared {
+    pub fn lines(self, at: usize, count: usize) -> Lines {
+        Lines(self.part(at, count * LINE))
+    }
+
     pub fn part(self, at: usize, len: usize) -> Self {
         assert!(at + len <= self.len);
         Self { start: self.start + at, len, ..self }
@@ -99,7 +111,7 @@ impl Shared {
     }
 
     /// The cell and the range within it of each line that this memory touches.
-    fn lines(
+    fn cells(
         self,
     ) -> impl Iterator<Item = (&'static UnsafeCell<[u8; LINE]>, std::ops::Range<usize>)> {
         let end = self.start + self.len;
@@ -112,7 +124,7 @@ impl Shared {
     pub fn prefetch<const EXCLUSIVE: bool>(self, _at: usize, _len: usize) {}
 
     pub fn write(self, at: usize, mut bytes: &[u8]) {
-        for (cell, within) in self.part(at, bytes.len()).lines() {
+        for (cell, within) in self.part(at, bytes.len()).cells() {
             let source = bytes.split_off(..within.len()).expect("the lines cover the bytes");
             // SAFETY: loom checks that nobody else can be using the line.
             cell.with_mut(|line| unsafe { &mut *line }[within].copy_from_slice(source));
@@ -125,7 +137,7 @@ impl Shared {
 
     pub fn read(self) -> Vec<u8> {
         // SAFETY: loom checks that nobody can be writing the line.
-        self.lines()
+        self.cells()
             .flat_map(|(cell, within)| cell.with(|line| unsafe { *line }[within].to_vec()))
             .collect()
     }

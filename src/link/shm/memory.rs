@@ -12,6 +12,23 @@ use crate::link::Span;
 #[derive(Clone, Copy)]
 pub struct Shared(Span);
 
+/// Lines that are used in a circle, and so need no check of their bounds.
+#[derive(Clone, Copy)]
+pub struct Lines {
+    all: Shared,
+    mask: usize,
+}
+
+impl Lines {
+    #[inline(always)]
+    pub fn get(&self, count: u32) -> Shared {
+        // SAFETY: the mask is the offset of the last line.
+        Shared(unsafe {
+            Span::new(self.all.0.start().add((count as usize * LINE) & self.mask), LINE)
+        })
+    }
+}
+
 impl Shared {
     /// # Safety
     /// `memory` is aligned to 8 bytes, and mapped for writing while this or a part is in use.
@@ -30,6 +47,12 @@ impl Shared {
     pub fn part(self, at: usize, len: usize) -> Self {
         assert!(at.is_multiple_of(8));
         Self(self.range(at, len))
+    }
+
+    /// The `count` lines at `at`, where `count` is a power of two.
+    pub fn lines(self, at: usize, count: usize) -> Lines {
+        assert!(count.is_power_of_two());
+        Lines { all: self.part(at, count * LINE), mask: (count - 1) * LINE }
     }
 
     #[inline(always)]

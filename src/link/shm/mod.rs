@@ -193,8 +193,8 @@ impl Link for Shm {
     /// Takes a usual head and a body that share a line, if there is one thread and a ring with room.
     #[inline(always)]
     fn try_send_in_line(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool {
-        match self.find(peer) {
-            Some((fabric, place)) => fabric.try_send_in_line(place, label.to_wire(), head, body),
+        match self.fabric.get() {
+            Some(fabric) => fabric.try_send_in_line(peer, label.to_wire(), head, body),
             None => false,
         }
     }

@@ -43,12 +43,16 @@ pub enum Kind {
     Offer,
 }
 
-/// A piece's kind, label and lengths. The low 16 bits are left to the ring.
+/// A piece's kind, label and lengths.
+///
+/// ```text
+/// | length 20 | label 12 | 4 | prefix length 7 | starts a lap 1 | kind 4 | the ring's count 16 |
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Header(pub u64);
 
 impl Header {
-    const STARTS_LAP: u64 = 1 << 43;
+    const STARTS_LAP: u64 = 1 << 20;
 
     /// Whether its bytes lie at the start of a ring's data area, and not behind the last piece's.
     #[inline(always)]
@@ -63,12 +67,18 @@ impl Header {
 
     #[inline(always)]
     pub fn is(self, kind: Kind) -> bool {
-        (self.0 >> 32) as u8 & 0xf == kind as u8
+        (self.0 >> 16) as u8 & 0xf == kind as u8
     }
 
     #[inline(always)]
     pub fn label(self) -> u16 {
-        (self.0 >> 16) as u16
+        (self.0 >> 32) as u16 & 0xfff
+    }
+
+    /// Whether this is a message that lies within its slot, and the ring's piece number `count`.
+    #[inline(always)]
+    pub fn is_short_message(self, count: u16) -> bool {
+        self.0 as u32 == (Kind::Message as u32) << 16 | u32::from(count) && self.len() <= INLINE
     }
 
     #[inline(always)]
@@ -79,7 +89,7 @@ impl Header {
     /// The prefix and the body within the piece's `bytes`.
     #[inline(always)]
     pub fn split(self, bytes: &[u8]) -> Option<(&[u8], &[u8])> {
-        let prefix = (self.0 >> 36) as usize & LONGEST_PREFIX;
+        let prefix = (self.0 >> 21) as usize & LONGEST_PREFIX;
         Some((bytes.get(..prefix)?, bytes.get(body_offset(prefix, bytes.len())..)?))
     }
 }
@@ -107,7 +117,7 @@ impl<'a> Piece<'a> {
             _ => (prefix.len(), body_offset(prefix.len(), prefix.len() + body.len())),
         };
         let len = body_at + body.len();
-        let fields = u64::from(label) << 16 | (kind as u64) << 32 | (split as u64) << 36;
+        let fields = u64::from(label) << 32 | (kind as u64) << 16 | (split as u64) << 21;
         Self { header: Header(fields | (len as u64) << 44), prefix, body_at, body }
     }
 

@@ -148,6 +148,7 @@ impl Receiver {
                 deliver(sender.get(), header, bytes.bytes(), sink);
                 continue;
             }
+            std::hint::cold_path();
             let Some(header) = self.take_piece(index, fabric, sink) else { break };
             last_len = header.len();
             if idle && !header.is(Kind::Message) && consumer.count().wrapping_sub(before) == 1 {

@@ -94,13 +94,16 @@ unsafe fn sent<P: Provider, const IN_LINE: bool>(
     raw: RawComm,
 ) -> bool {
     // SAFETY: the caller's promise.
-    let (comm, data) = unsafe { (comm(raw), contiguous(buffer, count, datatype)) };
-    if mode as usize == layout::SEND_STANDARD
-        && let Some(peer) = comm.peer(to)
-        && let Some(data) = data
-    {
-        return running::<P>().send_by::<IN_LINE>(peer, comm.envelope(peer, tag, data.len()), data);
+    unsafe {
+        if mode as usize == layout::SEND_STANDARD
+            && let Some(peer) = comm(raw).peer(to)
+            && let Some(data) = contiguous(buffer, count, datatype)
+        {
+            let envelope = comm(raw).envelope(peer, tag, data.len());
+            return running::<P>().send_by::<IN_LINE>(peer, envelope, data);
+        }
     }
+    std::hint::cold_path();
     false
 }
 

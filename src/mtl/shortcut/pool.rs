@@ -133,6 +133,7 @@ unsafe extern "C" fn on_complete(request: RawRequest) {
         if (*pooled).holders.get() == 2 && OwnRequest::new(pooled.cast()).complete_in_line() {
             return (&raw mut (*pooled).holders).write(Amount::new(1));
         }
+        std::hint::cold_path();
         in_full(pooled);
     }
 }
@@ -149,6 +150,7 @@ unsafe extern "C" fn free(handle: *mut *mut c_void) -> c_int {
             free.push(pooled);
             return SUCCESS;
         }
+        std::hint::cold_path();
         let_go(pooled)
     }
 }

@@ -6,13 +6,12 @@
 
 #![forbid(unsafe_code)]
 
-use std::collections::VecDeque;
-
+use super::fifo::Fifo;
 use super::queues::Queues;
 use crate::portals::{Process, Selector};
 
 pub struct Entries<E> {
-    queued: VecDeque<(Selector, E)>,
+    queued: Fifo<(Selector, E)>,
     /// Each entry with its place in the order of filing.
     filed: Queues<(E, u64)>,
     ever_filed: u64,
@@ -23,34 +22,25 @@ pub struct Entries<E> {
 
 impl<E: Copy + Default> Entries<E> {
     pub fn new() -> Self {
-        Self {
-            queued: VecDeque::new(),
-            filed: Queues::new(),
-            ever_filed: 0,
-            exact: 0,
-            wildcards: 0,
-        }
+        Self { queued: Fifo::new(), filed: Queues::new(), ever_filed: 0, exact: 0, wildcards: 0 }
     }
 
     #[inline]
     pub fn append(&mut self, selector: Selector, entry: E) {
-        self.queued.push_back((selector, entry));
+        self.queued.push((selector, entry));
     }
 
     /// Appends unless that takes memory.
     #[inline(always)]
     pub fn append_now(&mut self, selector: Selector, entry: E) -> bool {
-        let has_room = self.queued.len() < self.queued.capacity();
-        if has_room {
-            self.queued.push_back((selector, entry));
-        }
-        has_room
+        self.queued.push_now((selector, entry))
     }
 
     /// Like [`take`](Self::take), but it may find nothing where finding it takes more than a look.
     #[inline(always)]
     pub fn take_now(&mut self, source: Process, bits: u64) -> Option<E> {
         if self.exact | self.wildcards != 0 {
+            std::hint::cold_path();
             if self.wildcards > 0 {
                 return None;
             }
@@ -81,9 +71,8 @@ impl<E: Copy + Default> Entries<E> {
     #[inline(always)]
     fn take_queued(&mut self, source: Process, bits: u64) -> Option<E> {
         let exact = Selector::new(source, bits);
-        let accepts =
-            |(front, _): &mut (Selector, E)| *front == exact || front.accepts(source, bits);
-        Some(self.queued.pop_front_if(accepts)?.1)
+        let accepts = |(front, _): &(Selector, E)| *front == exact || front.accepts(source, bits);
+        Some(self.queued.pop_if(accepts)?.1)
     }
 
     #[inline]
@@ -103,13 +92,13 @@ impl<E: Copy + Default> Entries<E> {
 
     /// Returns whether there were any.
     fn file_queued(&mut self) -> bool {
-        let any = !self.queued.is_empty();
-        while let Some((selector, entry)) = self.queued.pop_front() {
+        let before = self.ever_filed;
+        while let Some((selector, entry)) = self.queued.pop_if(|_| true) {
             self.ever_filed += 1;
             *self.count_of(selector) += 1;
             self.filed.push(selector, (entry, self.ever_filed));
         }
-        any
+        self.ever_filed != before
     }
 
     /// Those of all entries, oldest first.
@@ -117,7 +106,7 @@ impl<E: Copy + Default> Entries<E> {
         let mut filed: Vec<_> = self.filed.iter().collect();
         filed.sort_by_key(|&(_, (_, order))| order);
         let filed = filed.into_iter().map(|(selector, _)| selector);
-        filed.chain(self.queued.iter().map(|&(selector, _)| selector)).collect()
+        filed.chain(self.queued.iter().map(|(selector, _)| selector)).collect()
     }
 
     #[cfg(test)]

@@ -45,8 +45,13 @@ impl<E: Copy + Default, M> Matcher<E, M> {
     /// Appends an entry, unless that takes memory or an unexpected put may fit.
     #[inline(always)]
     pub fn append_now(&mut self, selector: Selector, entry: E) -> bool {
-        (self.oldest == NONE || selector.is_exact() && self.index.front(selector).is_none())
-            && self.entries.append_now(selector, entry)
+        if self.oldest != NONE {
+            std::hint::cold_path();
+            if !selector.is_exact() || self.index.front(selector).is_some() {
+                return false;
+            }
+        }
+        self.entries.append_now(selector, entry)
     }
 
     /// Keeps a put that no entry accepted.

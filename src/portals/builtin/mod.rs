@@ -7,6 +7,7 @@
 mod dump;
 mod entries;
 mod faults;
+mod fifo;
 pub mod links;
 mod matcher;
 mod queues;

@@ -82,6 +82,7 @@ impl Builtin {
         {
             return events.matched(entry.user, envelope, &Ticket::NONE, entry.store(payload));
         }
+        std::hint::cold_path();
         self.any_message(from, tag, bytes, events);
     }
 

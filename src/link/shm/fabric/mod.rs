@@ -146,14 +146,15 @@ impl Fabric {
     }
 
     #[inline(always)]
-    pub fn try_send_in_line(&self, place: usize, label: u16, head: &[u8], body: &[u8]) -> bool {
+    pub fn try_send_in_line(&self, peer: PeerId, label: u16, head: &[u8], body: &[u8]) -> bool {
         if !(8..=16).contains(&head.len()) || body.len() > INLINE - 16 {
             return false;
         }
+        let Some(&place) = self.places.get(peer.0 as usize) else { return false };
         let Some(mut senders) = self.senders.try_lock() else { return false };
-        let Some(Lane { outlet, .. }) = senders.lanes.get_mut(place) else { return false };
+        let Some(Lane { outlet, .. }) = senders.lanes.get_mut(place as usize) else { return false };
         let Some(ring) = outlet.open_ring() else { return false };
-        let sent = ring.push(Piece::new(Kind::Message, label, head, body));
+        let sent = ring.push_short(Piece::new(Kind::Message, label, head, body));
         if sent {
             ring.expect_more(self.receiver.polls(), 0);
             STATS.count_sent(head.len() + body.len());

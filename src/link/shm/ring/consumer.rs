@@ -3,7 +3,9 @@
 use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::{Dimensions, Header, INLINE, Kind, LINE, LONGEST_PREFETCH, Position, Shared, room_for};
+use super::{
+    Dimensions, Header, INLINE, LINE, LONGEST_PREFETCH, Lines, Position, Shared, room_for,
+};
 
 /// Watching more takes lines from a sender that is still writing them.
 const LONGEST_WATCHED: usize = 5 * LINE;
@@ -13,6 +15,7 @@ const REPORTED_DATA: u32 = 16 << 10;
 /// It works through `&self`, because handling a piece may poll again.
 pub struct Consumer {
     memory: Shared,
+    slots: Lines,
     dimensions: Dimensions,
     read: Cell<Position>,
     reported: Cell<Position>,
@@ -23,6 +26,7 @@ impl Consumer {
     pub fn new(memory: Shared, dimensions: Dimensions) -> Self {
         Self {
             memory,
+            slots: dimensions.slots_in(memory),
             dimensions,
             read: Cell::default(),
             reported: Cell::default(),
@@ -34,8 +38,7 @@ impl Consumer {
     #[inline(always)]
     pub fn is_ready(&self) -> bool {
         let count = self.read.get().slots;
-        self.memory.load(self.dimensions.slot_at(count), Relaxed) as u16
-            == count.wrapping_add(1) as u16
+        self.slots.get(count).load(0, Relaxed) as u16 == count.wrapping_add(1) as u16
     }
 
     /// Watches the lines that another piece like the last would fill, while waiting for it. They
@@ -57,27 +60,30 @@ impl Consumer {
     /// [`next`](Self::next), if that is a message within its slot.
     #[inline(always)]
     pub fn next_short_message(&self) -> Option<(Header, Shared)> {
-        let (header, slot) = self.peek()?;
-        (header.is(Kind::Message) && header.len() <= INLINE).then(|| {
-            self.read.update(|read| Position { slots: read.slots.wrapping_add(1), ..read });
+        let (header, slot, count) = self.peek();
+        header.is_short_message(count as u16).then(|| {
+            self.read.update(|read| Position { slots: count, ..read });
             self.last_len.set(0);
             (header, slot.part(8, header.len()))
         })
     }
 
+    /// The next slot's header, the slot, and the count that a new piece there has.
     #[inline(always)]
-    fn peek(&self) -> Option<(Header, Shared)> {
-        let slot = self.memory.part(self.dimensions.slot_at(self.count()), LINE);
+    fn peek(&self) -> (Header, Shared, u32) {
+        let (slot, count) = (self.slots.get(self.count()), self.count().wrapping_add(1));
         // Pairs with the Release in `Producer::push`.
-        let header = Header(slot.load(0, Acquire));
-        (header.0 as u16 == self.count().wrapping_add(1) as u16).then_some((header, slot))
+        (Header(slot.load(0, Acquire)), slot, count)
     }
 
     /// The next piece and its bytes, which stay as they are until [`release`](Self::release).
     #[inline(always)]
     pub fn next(&self) -> Option<(Header, Shared)> {
-        let ((header, slot), mut read) = (self.peek()?, self.read.get());
-        read.slots = read.slots.wrapping_add(1);
+        let (header, slot, count) = self.peek();
+        if header.0 as u16 != count as u16 {
+            return None;
+        }
+        let mut read = Position { slots: count, ..self.read.get() };
         let bytes = if header.len() <= INLINE {
             slot.part(8, header.len())
         } else {
@@ -114,7 +120,7 @@ impl Consumer {
     /// Readies the ring for another sender, once its sender has left it.
     pub fn reset(&self) {
         for slot in 0..self.dimensions.slots {
-            self.memory.store(self.dimensions.slot_at(slot), 0, Relaxed);
+            self.slots.get(slot).store(0, 0, Relaxed);
         }
         self.read.take();
         self.release();

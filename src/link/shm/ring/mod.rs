@@ -16,8 +16,8 @@ pub use consumer::Consumer;
 pub use producer::Producer;
 pub use stores::Stores;
 
-use super::memory::Shared;
-use super::piece::{Header, INLINE, Kind, LINE, LONGEST, Piece};
+use super::memory::{Lines, Shared};
+use super::piece::{Header, INLINE, LINE, LONGEST, Piece};
 
 /// The report has two lines to itself, as processors fetch lines in pairs.
 const SLOTS_AT: usize = 2 * LINE;
@@ -54,9 +54,8 @@ impl Dimensions {
         (self.data as usize / 4).min(LONGEST)
     }
 
-    #[inline(always)]
-    fn slot_at(self, count: u32) -> usize {
-        SLOTS_AT + (count & (self.slots - 1)) as usize * LINE
+    fn slots_in(self, memory: Shared) -> Lines {
+        memory.lines(SLOTS_AT, self.slots as usize)
     }
 
     #[inline(always)]

@@ -4,20 +4,23 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::stores::{Gauge, Stores};
-use super::{Dimensions, INLINE, LINE, LONGEST_PREFETCH, Piece, Position, Shared, room_for};
+use super::{
+    Dimensions, Header, INLINE, LINE, LONGEST_PREFETCH, Lines, Piece, Position, Shared, room_for,
+};
 
 const SLOTS_AHEAD: u32 = 4;
 const LINES_A_POLL: u32 = 24;
 
 pub struct Producer {
     memory: Shared,
+    slots: Lines,
     dimensions: Dimensions,
     /// The sizes of the part that is in use.
     extent: Dimensions,
     gauge: Gauge,
     written: Position,
-    /// The receiver's report, as last read.
-    freed: Position,
+    /// How far there is room, by the receiver's report as last read.
+    end: Position,
     last_moment: u32,
     /// The data bytes whose lines are yet to be taken over ahead of time, wrapping.
     unready: Range<u32>,
@@ -28,11 +31,12 @@ impl Producer {
     pub fn new(memory: Shared, dimensions: Dimensions, stores: Stores) -> Self {
         Self {
             memory,
+            slots: dimensions.slots_in(memory),
             dimensions,
             extent: Dimensions { data: dimensions.first_extent(), ..dimensions },
             gauge: Gauge::new(stores),
             written: Position::default(),
-            freed: Position::default(),
+            end: Position { slots: dimensions.slots, data: dimensions.data },
             last_moment: 0,
             unready: 0..0,
         }
@@ -67,29 +71,45 @@ impl Producer {
     /// Writes a piece, unless it is too long or there is no room.
     #[inline(always)]
     pub fn push(&mut self, piece: Piece) -> bool {
-        let slot = self.memory.part(self.dimensions.slot_at(self.written.slots), LINE);
-        let mut next = Position { slots: self.written.slots.wrapping_add(1), ..self.written };
-        let mut header = piece.header;
         if piece.len() <= INLINE {
-            if !self.reaches(next) {
-                return false;
-            }
-            piece.write(slot, 8);
-        } else {
-            let start = self.place(piece.len());
-            next.data = start.wrapping_add(room_for(piece.len()));
-            if piece.len() > self.longest_piece() || !self.reaches(next) {
-                return false;
-            }
-            if start != self.written.data {
-                header = header.starting_lap();
-            }
-            self.gauge.write(piece, self.memory, self.dimensions.bytes_at(start));
+            return self.push_short(piece) || {
+                self.read_report();
+                self.push_short(piece)
+            };
         }
-        // Pairs with the Acquire in `Consumer::next`.
-        slot.store(0, header.0 | u64::from(next.slots as u16), Release);
-        self.written = next;
+        let start = self.place(piece.len());
+        let data = start.wrapping_add(room_for(piece.len()));
+        let end = Position { slots: self.written.slots.wrapping_add(1), data };
+        if piece.len() > self.longest_piece() || !self.reaches(end) {
+            return false;
+        }
+        self.gauge.write(piece, self.memory, self.dimensions.bytes_at(start));
+        let header =
+            if start == self.written.data { piece.header } else { piece.header.starting_lap() };
+        self.publish(self.slots.get(self.written.slots), header);
+        self.written.data = data;
         true
+    }
+
+    /// Writes a piece that fits its slot, if a slot is known to be free.
+    #[inline(always)]
+    pub fn push_short(&mut self, piece: Piece) -> bool {
+        if self.written.slots == self.end.slots {
+            std::hint::cold_path();
+            return false;
+        }
+        let slot = self.slots.get(self.written.slots);
+        piece.write(slot, 8);
+        self.publish(slot, piece.header);
+        true
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, slot: Shared, header: Header) {
+        let count = self.written.slots.wrapping_add(1);
+        self.written.slots = count;
+        // Pairs with the Acquire in `Consumer::peek`.
+        slot.store(0, header.0 | u64::from(count as u16), Release);
     }
 
     /// The cursor at which the next `len` bytes start.
@@ -119,8 +139,7 @@ impl Producer {
     /// Starts to take over the slot that is `ahead` of the next, and the lines for `len` bytes.
     #[inline(always)]
     pub fn expect(&self, ahead: u32, len: usize) {
-        let slot = self.dimensions.slot_at(self.written.slots.wrapping_add(ahead));
-        self.memory.prefetch::<true>(slot, LINE);
+        self.slots.get(self.written.slots.wrapping_add(ahead)).prefetch::<true>(0, LINE);
         if len > INLINE && len <= LONGEST_PREFETCH && self.gauge.wants_lines(len) {
             self.memory.prefetch::<true>(self.dimensions.bytes_at(self.place(len)), len);
         }
@@ -163,26 +182,27 @@ impl Producer {
     /// How many pieces the receiver has not finished with.
     pub fn unread(&mut self) -> u32 {
         self.read_report();
-        self.written.slots.wrapping_sub(self.freed.slots)
+        self.written.slots.wrapping_add(self.dimensions.slots).wrapping_sub(self.end.slots)
     }
 
     #[inline(always)]
-    fn reaches(&mut self, end: Position) -> bool {
-        let Dimensions { slots, data } = self.dimensions;
-        let fits = |freed: Position| {
-            end.slots.wrapping_sub(freed.slots) <= slots
-                && end.data.wrapping_sub(freed.data) <= data
+    fn reaches(&mut self, wanted: Position) -> bool {
+        let fits = |end: Position| {
+            (end.slots.wrapping_sub(wanted.slots) | end.data.wrapping_sub(wanted.data)) as i32 >= 0
         };
-        fits(self.freed) || {
+        fits(self.end) || {
             self.read_report();
-            fits(self.freed)
+            fits(self.end)
         }
     }
 
     #[inline(always)]
     fn read_report(&mut self) {
         // Pairs with the Release in `Consumer::release`.
-        let report = self.memory.load(0, Acquire);
-        self.freed = Position { slots: report as u32, data: (report >> 32) as u32 };
+        let (report, Dimensions { slots, data }) = (self.memory.load(0, Acquire), self.dimensions);
+        self.end = Position {
+            slots: (report as u32).wrapping_add(slots),
+            data: ((report >> 32) as u32).wrapping_add(data),
+        };
     }
 }
