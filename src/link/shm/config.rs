@@ -18,8 +18,8 @@ crate::params! {
             "How two ranks that are both inside MPI move over 32 KiB: through a ring, or each by \
              single copies; auto is direct on Intel's processors";
         stores: Option<&'static str> = "auto", Choice(&["cached", "streamed"]),
-            "Whether long pieces are written to a ring through the caches or past them; auto keeps \
-             timing the first way on AMD's processors, and is cached on others";
+            "Whether long pieces are written to a ring through the caches or past them; auto is past \
+             them while two AMD cores share no cache";
         max_posted_recv: Option<u32> = "auto", Number(1, 16384),
             "Receive slots in the ring of each busy peer, rounded up to a power of two; auto is \
              256, or 128 above 64 ranks on a host";

@@ -83,12 +83,28 @@ impl Producer {
         if piece.len() > self.longest_piece() || !self.reaches(end) {
             return false;
         }
-        self.gauge.write(piece, self.memory, self.dimensions.bytes_at(start));
+        match self.gauge.streams(piece.len()) {
+            true => piece.stream(self.memory, self.dimensions.bytes_at(start)),
+            false => piece.write(self.memory, self.dimensions.bytes_at(start)),
+        }
         let header =
             if start == self.written.data { piece.header } else { piece.header.starting_lap() };
         self.publish(self.slots.get(self.written.slots), header);
         self.written.data = data;
+        if self.gauge.is_due(piece.len()) {
+            self.measure_distance();
+        }
         true
+    }
+
+    #[cold]
+    fn measure_distance(&mut self) {
+        let known = self.end;
+        let time = Gauge::time(|| self.read_report());
+        // An old report comes from this core's own cache.
+        if self.end != known {
+            self.gauge.weigh(time);
+        }
     }
 
     /// Writes a piece that fits its slot, if a slot is known to be free.
@@ -140,7 +156,7 @@ impl Producer {
     #[inline(always)]
     pub fn expect(&self, ahead: u32, len: usize) {
         self.slots.get(self.written.slots.wrapping_add(ahead)).prefetch::<true>(0, LINE);
-        if len > INLINE && len <= LONGEST_PREFETCH && self.gauge.wants_lines(len) {
+        if len > INLINE && len <= LONGEST_PREFETCH && !self.gauge.streams(len) {
             self.memory.prefetch::<true>(self.dimensions.bytes_at(self.place(len)), len);
         }
     }

@@ -3,90 +3,95 @@
 //! An ordinary store first takes its line from the cache of the receiver, which read it a lap ago.
 //! Where the cores share no cache, that is up to eight times slower than streaming the line to
 //! memory, from where the receiver then reads it. Ranks and virtual processors move, so a sender
-//! keeps timing how long it takes to get some lines.
+//! keeps timing how long the receiver's report takes to reach it.
 
 use std::sync::atomic::{Ordering::SeqCst, fence};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use super::{LINE, Piece, Shared};
+use super::LINE;
 
 /// No shorter piece gains from streaming.
-const SHORTEST: usize = 8 * LINE;
-/// One in this many pieces is timed, up to this many lines of it.
-const PERIOD: u32 = 128;
-const TIMED_LINES: usize = 32;
-
-/// Nanoseconds that reading the clock adds to a timing.
-const TIMING_NS: usize = 40;
-/// Nanoseconds for streaming a line, and for a piece's way through memory.
-const STREAMED_LINE_NS: usize = 3;
-const DETOUR_NS: usize = 100;
+const SHORTEST: usize = 10 * LINE;
+/// A timing is due after this many bytes, of which one piece counts for at most a part.
+const PERIOD: usize = 128 << 10;
+const MOST_COUNTED: usize = PERIOD / 32;
+/// A line takes half of this between cores that share a cache, and twice as long otherwise.
+const FAR: Duration = Duration::from_nanos(60);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stores {
     Cached,
     Streamed,
-    /// Whichever is faster at the time.
+    /// Streamed while the receiver's core is far from the sender's.
     Measured,
 }
 
 pub struct Gauge {
-    stores: Stores,
     /// Pieces of this length or more are streamed.
     streams_from: usize,
-    /// What each of the last timings alone would make that.
-    verdicts: [usize; 5],
-    /// The pieces until the next that is timed.
-    countdown: u32,
+    /// Those of this length or more count towards the next timing.
+    counts_from: usize,
+    countdown: usize,
+    /// A bit for each of the last timings that was long.
+    history: u8,
 }
 
 impl Gauge {
     pub fn new(stores: Stores) -> Self {
-        let streams_from = if stores == Stores::Streamed { SHORTEST } else { usize::MAX };
-        Self { stores, streams_from, verdicts: [usize::MAX; _], countdown: PERIOD }
+        let from = |way| if stores == way { SHORTEST } else { usize::MAX };
+        let (streams_from, counts_from) = (from(Stores::Streamed), from(Stores::Measured));
+        Self { streams_from, counts_from, countdown: PERIOD, history: 0 }
     }
 
-    /// Whether the lines for a piece of `len` bytes are worth taking ahead of time.
     #[inline(always)]
-    pub fn wants_lines(&self, len: usize) -> bool {
-        len < SHORTEST || len < self.streams_from && self.countdown > 0
+    pub fn streams(&self, len: usize) -> bool {
+        len >= self.streams_from
     }
 
-    /// Writes `piece` to lines of its own, which start at `at`.
+    /// Counts a piece of `len` bytes, and says whether to [`time`](Self::time) a report now.
     #[inline(always)]
-    pub fn write(&mut self, piece: Piece, memory: Shared, at: usize) {
-        if piece.len() >= SHORTEST {
-            match self.countdown.checked_sub(1) {
-                Some(left) => self.countdown = left,
-                None => self.measure(memory.part(at, piece.len()), piece.len()),
-            }
-            if piece.len() >= self.streams_from {
-                return piece.stream(memory, at);
-            }
+    pub fn is_due(&mut self, len: usize) -> bool {
+        len >= self.counts_from && {
+            self.countdown = self.countdown.checked_sub(len.min(MOST_COUNTED)).unwrap_or(PERIOD);
+            self.countdown == PERIOD
         }
-        piece.write(memory, at);
     }
 
-    #[cold]
-    fn measure(&mut self, room: Shared, len: usize) {
-        self.countdown = PERIOD;
-        if self.stores != Stores::Measured {
-            return;
-        }
-        let lines = (len / LINE).min(TIMED_LINES);
-        fence(SeqCst);
-        let start = Instant::now();
-        (0..lines).for_each(|line| room.write(line * LINE, &[0]));
-        fence(SeqCst);
-        self.weigh(lines, start.elapsed().as_nanos() as usize);
+    /// How long `load` takes, without what the clock and earlier accesses take.
+    pub fn time(load: impl FnOnce()) -> Duration {
+        let now = || {
+            fence(SeqCst);
+            let now = Instant::now();
+            fence(SeqCst);
+            now
+        };
+        let (first, second) = (now(), now());
+        load();
+        (now() - second).saturating_sub(second - first)
     }
 
-    /// Timings scatter, so the median counts.
-    fn weigh(&mut self, lines: usize, nanoseconds: usize) {
-        let saved = nanoseconds.saturating_sub(TIMING_NS + lines * STREAMED_LINE_NS);
-        let verdict = (DETOUR_NS * lines * LINE).checked_div(saved).unwrap_or(usize::MAX);
-        self.verdicts.rotate_right(1);
-        self.verdicts[0] = verdict;
-        self.streams_from = *{ self.verdicts }.select_nth_unstable(self.verdicts.len() / 2).1;
+    /// Takes the time of a report that the receiver had changed. Timings scatter, so the last five
+    /// decide.
+    pub fn weigh(&mut self, time: Duration) {
+        self.history = (self.history << 1 | u8::from(time > FAR)) & 0b11111;
+        self.streams_from = if self.history.count_ones() > 2 { SHORTEST } else { usize::MAX };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn streaming_follows_the_distance_and_not_stray_timings() {
+        let mut gauge = Gauge::new(Stores::Measured);
+        let mut after = |times: &[u64]| {
+            times.iter().for_each(|&time| gauge.weigh(Duration::from_nanos(time)));
+            assert!(!gauge.streams(SHORTEST - 1));
+            gauge.streams(SHORTEST)
+        };
+        assert!(!after(&[30, 9000, 40, 200]));
+        assert!(after(&[150, 160, 20, 170]));
+        assert!(!after(&[30, 30]));
     }
 }
