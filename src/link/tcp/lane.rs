@@ -11,12 +11,15 @@ use socket2::Socket;
 use super::STATS;
 use super::outbox::{Outbox, Receipt};
 use crate::link::Fault;
+use crate::proto::tcp::frame::Frame;
 use crate::proto::tcp::lanes::Grade;
 
 /// Frames that follow a write this closely, with no poll between, are a burst.
 const BURST_GAP: Duration = Duration::from_micros(20);
 /// A burst is written whenever it has this many bytes.
 const BATCH: usize = 48 << 10;
+/// From this size a lone body is written from where it lies, in place of a copy.
+const WRITE_THROUGH: usize = 6 << 10;
 /// The most writes in one flush.
 const WRITES: usize = 8;
 
@@ -63,6 +66,35 @@ impl Lane {
         }
     }
 
+    /// Takes a frame with its head, body and trailer, none of which is needed after the call.
+    #[inline(always)]
+    pub fn put(
+        &mut self,
+        frame: Frame,
+        parts: [&[u8]; 3],
+        polls: u64,
+        finish: impl FnMut(Receipt, Result<(), Fault>),
+    ) {
+        if parts[1].len() >= WRITE_THROUGH
+            && self.outbox.is_empty()
+            && self.broken.is_none()
+            && !self.is_in_burst(polls)
+        {
+            let result = self.outbox.write_through(&*self.socket, frame, parts);
+            STATS.system_calls.add_shared(self.note_write(result));
+            self.last_lone = (polls, Instant::now());
+        } else {
+            self.outbox.copy(frame, &parts);
+            self.offer(polls, finish);
+        }
+    }
+
+    #[inline(always)]
+    fn is_in_burst(&self, polls: u64) -> bool {
+        let (then, at) = self.last_lone;
+        then == polls && (self.is_listed || at.elapsed() < BURST_GAP)
+    }
+
     /// Writes what was just queued, unless it is better left to share a later system call.
     /// `polls` counts the polls so far.
     #[inline(always)]
@@ -72,8 +104,7 @@ impl Lane {
             return;
         }
         let is_small = self.outbox.backlog() < BATCH && self.outbox.lent_bodies() == 0;
-        let (then, at) = self.last_lone;
-        if !(is_small && then == polls && (self.is_listed || at.elapsed() < BURST_GAP)) {
+        if !(is_small && self.is_in_burst(polls)) {
             self.flush(finish);
             self.last_lone = (polls, Instant::now());
         }
@@ -84,11 +115,8 @@ impl Lane {
     pub fn flush(&mut self, mut finish: impl FnMut(Receipt, Result<(), Fault>)) -> bool {
         let mut writes = 0;
         while writes < WRITES && !self.outbox.is_empty() && self.broken.is_none() {
-            match self.outbox.write(&*self.socket, &mut finish) {
-                Ok(took_all) => (self.is_full, writes) = (!took_all, writes + 1),
-                Err(Errno::AGAIN | Errno::NOBUFS | Errno::NOMEM) => self.is_full = true,
-                Err(error) => self.broken = Some(error),
-            }
+            let result = self.outbox.write(&*self.socket, &mut finish);
+            writes += self.note_write(result);
             if self.is_full {
                 break;
             }
@@ -97,6 +125,17 @@ impl Lane {
             STATS.system_calls.add_shared(writes);
         }
         writes > 0
+    }
+
+    /// Returns 1 if the socket took anything.
+    #[inline(always)]
+    fn note_write(&mut self, took_all: Result<bool, Errno>) -> usize {
+        match took_all {
+            Ok(took_all) => self.is_full = !took_all,
+            Err(Errno::AGAIN | Errno::NOBUFS | Errno::NOMEM) => self.is_full = true,
+            Err(error) => self.broken = Some(error),
+        }
+        took_all.is_ok().into()
     }
 
     #[inline]

@@ -80,6 +80,29 @@ impl Outbox {
         self.copied.extend_from_slice(&INTACT);
     }
 
+    /// Writes a frame past an empty outbox, and keeps a copy of what the wire did not take. Says
+    /// whether it took all.
+    pub fn write_through(
+        &mut self,
+        wire: &impl Wire,
+        frame: Frame,
+        [head, body, trailer]: [&[u8]; 3],
+    ) -> Result<bool, Errno> {
+        debug_assert!(self.is_empty());
+        self.copy(frame, &[head]);
+        let result = wire.push(&[&self.copied, body, trailer].map(IoSlice::new));
+        let mut left = result.unwrap_or(0);
+        self.written = left.min(self.copied.len());
+        left -= self.written;
+        for part in [body, trailer] {
+            let (taken, rest) = part.split_at(left.min(part.len()));
+            self.copied.extend_from_slice(rest);
+            left -= taken.len();
+        }
+        self.forget_written();
+        result.map(|_| self.is_empty())
+    }
+
     /// Makes one write, and says whether the wire took all that it was offered.
     #[inline]
     pub fn write(

@@ -24,7 +24,8 @@ use crate::link::{Fault, Label, Outgoing, PeerId, PeerMap, ProcName, Shape};
 use crate::proto::tcp::frame::{Frame, INTACT};
 use crate::proto::tcp::lanes::{self, Grade, MIN_PIECE};
 
-/// Bodies up to this size are copied, which costs less than a system call of their own.
+/// Bodies up to this size are copied if they have to wait, which costs less than a system call of
+/// their own.
 const COPY_LIMIT: usize = 16 << 10;
 /// The most bytes on one lane that are reported complete and not yet written.
 const BACKLOG_LIMIT: usize = 256 << 10;
@@ -103,7 +104,7 @@ impl Sender {
         self.by_id.get_or_insert_with(id, || index);
     }
 
-    /// Copies a small frame to a lane with room for it, or does nothing and returns false.
+    /// Hands a small frame to a lane with room for it, or does nothing and returns false.
     #[inline(always)]
     pub fn copy(
         &mut self,
@@ -122,18 +123,19 @@ impl Sender {
             return false;
         }
         let len = head.len() + body.len();
+        peer.count += 1;
+        STATS.count_sent(len);
+        let finish = |receipt, outcome| self.news.finish(receipt, outcome);
         match shape {
             Shape::Message => {
-                lane.outbox.copy(Frame::Message { label, len, trailer: false }, &[head, body]);
+                let frame = Frame::Message { label, len, trailer: false };
+                lane.put(frame, [head, body, &[]], self.polls, finish);
             }
             Shape::Bulk => {
                 let frame = Frame::Bulk { label, head, len: body.len() as u64 };
-                lane.outbox.copy(frame, &[body, &INTACT]);
+                lane.put(frame, [&[], body, &INTACT], self.polls, finish);
             }
         }
-        peer.count += 1;
-        STATS.count_sent(len);
-        lane.offer(self.polls, |receipt, outcome| self.news.finish(receipt, outcome));
         if !lane.outbox.is_empty() && !lane.is_listed {
             self.review(id);
         }

@@ -12,7 +12,7 @@ use super::reader::{Event, Order, Pool, Reader};
 use super::sys::Wire;
 use crate::link::testing::{Recorder, leak_span};
 use crate::link::{Channel, Fault, Label, PeerId, Sink, Span};
-use crate::proto::tcp::frame::{Frame, Malformed};
+use crate::proto::tcp::frame::{Frame, INTACT, Malformed};
 use crate::proto::tcp::seeded;
 
 const LABEL: Label = Label::new(Channel::Btl, 3);
@@ -173,6 +173,21 @@ fn order_holds_across_lanes_whichever_is_read_first() {
             assert_eq!(read(&[&lanes[first], &lanes[1 - first]], stride, &sink), Ok(vec![]));
             assert_eq!(received(&sink), [&b"h0123456789"[..], b"second", b"third"]);
         }
+    }
+}
+
+#[test]
+fn what_a_write_through_leaves_follows_it() {
+    for stride in 0..50 {
+        let (wire, mut outbox, sink) = (Script::default(), Outbox::default(), Recorder::default());
+        let frame = Frame::Bulk { label: LABEL, head: b"h", len: 10 };
+        wire.stride.set(stride);
+        let took_all = outbox.write_through(&wire, frame, [&[], b"0123456789", &INTACT]);
+        assert_eq!(took_all, Ok(stride >= 35));
+        queue(&mut outbox, 1, leak_span(b"the second".into()));
+        wire.write(&mut outbox, 7);
+        assert_eq!(read(&[&wire], 99, &sink), Ok(vec![]));
+        assert_eq!(received(&sink), [&b"h0123456789"[..], b"the second"]);
     }
 }
 
