@@ -153,7 +153,6 @@ impl Drop for Context {
 pub struct Caps {
     /// Work requests in one send or receive queue.
     pub max_qp_wr: u32,
-    pub max_sge: u32,
     pub max_cqe: u32,
     /// Zero without shared receive queues.
     pub max_srq_wr: u32,
@@ -162,7 +161,6 @@ pub struct Caps {
     /// Reads and atomics that a queue pair can be serving.
     pub max_reads_in: u8,
     pub max_message: u32,
-    pub max_region: u64,
     pub atomics: bool,
     /// The port's nominal rate, in Mbit/s.
     pub bandwidth: u32,
@@ -199,14 +197,12 @@ impl Port {
         let limits = &context.limits;
         let caps = Caps {
             max_qp_wr: limits.max_qp_wr as u32,
-            max_sge: limits.max_sge as u32,
             max_cqe: limits.max_cqe as u32,
             max_srq_wr: if limits.max_srq > 0 { limits.max_srq_wr as u32 } else { 0 },
             max_reads_out: limits.max_qp_init_rd_atom.min(255) as u8,
             max_reads_in: limits.max_qp_rd_atom.min(255) as u8,
             // Some iWARP drivers leave it unset.
             max_message: if port.max_msg_sz == 0 { 1 << 30 } else { port.max_msg_sz },
-            max_region: limits.max_mr_size,
             // iWARP's connection manager never grants a queue pair the right to them.
             atomics: !context.iwarp && limits.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE,
             bandwidth: bandwidth(&port),

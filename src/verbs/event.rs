@@ -13,7 +13,6 @@ use super::{Blank, Port};
 pub enum Event {
     /// Traffic resumes if the port returns soon enough.
     PortDown,
-    PortUp,
     /// The port's address was removed.
     AddressGone,
     /// It was added again. Address handles and connections made before may not work.
@@ -64,7 +63,6 @@ impl Port {
         }
         Some(match () {
             () if is(IBV_EVENT_PORT_ERR) && ours() => Event::PortDown,
-            () if is(IBV_EVENT_PORT_ACTIVE) && ours() => Event::PortUp,
             () if (is(IBV_EVENT_GID_CHANGE) || is(IBV_EVENT_LID_CHANGE)) && ours() => {
                 self.check_address()?
             }

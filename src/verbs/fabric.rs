@@ -128,7 +128,7 @@ impl fmt::Display for PortRecord {
 ///
 /// The two processes get the same pairs. A port pairs with itself before any other. IP routers
 /// are relied on only between processes that share no subnet, and unconfigured ports only after them.
-pub fn pair_ports(
+fn pair_ports(
     (me, mine): (ProcName, &[PortRecord]),
     (peer, theirs): (ProcName, &[PortRecord]),
 ) -> Vec<Option<usize>> {
@@ -157,7 +157,7 @@ pub fn pair_ports(
     partners
 }
 
-/// The partner of this process's port `index` by [`pair_ports`], or why it has none.
+/// The partner of this process's port `index` by `pair_ports`, or why it has none.
 pub fn partner(
     index: usize,
     mine: (ProcName, &[PortRecord]),

@@ -22,12 +22,12 @@ pub use cm::{CM_DATA_BYTES, CmChannel, CmEvent, CmId};
 pub use completion::{Completion, Completions, Cq, Status};
 pub use device::{Caps, Port};
 pub use event::Event;
-pub use fabric::{Fabric, PortRecord, pair_ports, partner};
+pub use fabric::{Fabric, PortRecord, partner};
 pub use memory::{Buffers, PinError, Region, locked_memory_limit, page_size};
 pub use ports::{Selection, open_ports};
 pub use queue_pair::{AddressHandle, Path, Qp, QpSizes, RcTuning, Srq};
 pub use receives::Receives;
-pub use work::{Receive, Sge, Work};
+pub use work::{Sge, Work};
 
 /// Bytes that the adapter puts before the payload of every datagram it receives.
 pub const GRH_BYTES: usize = 40;

@@ -8,7 +8,7 @@ use rdma_sys::ibv_qp_attr_mask as Mask;
 use rdma_sys::ibv_qp_state::*;
 use rdma_sys::*;
 
-use super::{Blank, Cq, Fabric, Handle, Port, PortRecord, Receive, Receives, Result, Work, check};
+use super::{Blank, Cq, Fabric, Handle, Port, PortRecord, Receives, Result, Work, check};
 
 /// How packets travel to a peer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -82,7 +82,7 @@ impl Srq {
         Ok(Arc::new(Self { handle: Handle::new("ibv_create_srq", raw)?, _port: port.clone() }))
     }
 
-    /// Posts those that are free.
+    /// Posts the receives that are free.
     pub fn restock(&self, receives: &mut Receives) -> Result<()> {
         let Some(chain) = receives.take_free() else { return Ok(()) };
         // SAFETY: the queue is live, and `receives` owns the chain.
@@ -112,8 +112,6 @@ impl Drop for Srq {
 pub struct QpSizes {
     pub sends: u32,
     pub receives: u32,
-    /// The pieces of one send: 1 or 2.
-    pub send_parts: u32,
     /// A wish: the queue pair gets as much of it as the device allows.
     pub inline: u32,
 }
@@ -190,7 +188,7 @@ impl Qp {
                 cap: ibv_qp_cap {
                     max_send_wr: sizes.sends,
                     max_recv_wr: if srq.is_some() { 0 } else { sizes.receives },
-                    max_send_sge: sizes.send_parts,
+                    max_send_sge: 1,
                     max_recv_sge: srq.is_none().into(),
                     max_inline_data: sizes.inline,
                 },
@@ -236,16 +234,7 @@ impl Qp {
         })
     }
 
-    /// Like [`post`](Self::post), for the receive queue.
-    #[inline(always)]
-    pub fn post_receives(&self, buffers: &mut [Receive]) -> Result<()> {
-        // SAFETY: the queue pair is live, and the chain lies in `buffers`.
-        check("ibv_post_recv", unsafe {
-            ibv_post_recv(self.handle.raw(), Receive::chain(buffers), &mut ptr::null_mut())
-        })
-    }
-
-    /// Posts those that are free.
+    /// Posts the receives that are free.
     pub fn restock(&self, receives: &mut Receives) -> Result<()> {
         let Some(chain) = receives.take_free() else { return Ok(()) };
         // SAFETY: the queue pair is live, and `receives` owns the chain.

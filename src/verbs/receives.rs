@@ -25,9 +25,9 @@ pub struct Receives {
 unsafe impl Send for Receives {}
 
 impl Receives {
-    /// Adds a free request for each of the buffers, with the id that `id` makes of its number.
-    pub fn add(&mut self, buffers: &Buffers, id: impl Fn(u32) -> u64) {
-        for buffer in (0..buffers.count()).map(|index| buffers.span(index)) {
+    /// Adds a free request for each of the first `count` buffers. `id` makes its id of its number.
+    pub fn add(&mut self, buffers: &Buffers, count: usize, id: impl Fn(u32) -> u64) {
+        for buffer in (0..count).map(|index| buffers.span(index)) {
             let (number, null) = (self.all.len() as u32, ptr::null_mut());
             let (length, lkey) = (buffer.len() as u32, buffers.region().lkey);
             let made = NonNull::from(Box::leak(Box::new(Request {

@@ -14,8 +14,6 @@ use crate::link::Span;
 pub struct Sge(ibv_sge);
 
 impl Sge {
-    pub const EMPTY: Self = Self(ibv_sge { addr: 0, length: 0, lkey: 0 });
-
     /// Registered memory of under 2 GiB.
     #[inline(always)]
     pub fn new(memory: Span, lkey: u32) -> Self {
@@ -32,7 +30,7 @@ impl Sge {
 /// A request for a send queue. It is unsignalled unless made otherwise.
 pub struct Work {
     request: ibv_send_wr,
-    parts: [Sge; 2],
+    local: Sge,
 }
 
 // SAFETY: its links are set afresh by each post, and an address handle may be shared.
@@ -44,7 +42,7 @@ impl Work {
         // To some adapters an entry of no bytes means 2 GiB, so it is left out.
         let num_sge = i32::from(local.0.length > 0);
         let request = ibv_send_wr { wr_id: id, opcode, num_sge, ..Blank::blank() };
-        Self { request, parts: [local, Sge::EMPTY] }
+        Self { request, local }
     }
 
     #[inline(always)]
@@ -98,14 +96,6 @@ impl Work {
         work
     }
 
-    /// Adds a second piece, on a queue pair made for two.
-    #[inline(always)]
-    pub fn and(mut self, more: Sge) -> Self {
-        self.parts[self.request.num_sge as usize] = more;
-        self.request.num_sge += i32::from(more.0.length > 0);
-        self
-    }
-
     /// Asks for a completion, which also frees the queue entries of earlier requests.
     #[inline(always)]
     pub fn signalled(mut self, on: bool) -> Self {
@@ -120,13 +110,13 @@ impl Work {
         self
     }
 
-    /// Makes a send or write of one piece into another, which is inline and not empty. That is
+    /// Makes a send or write into another, which is inline and not empty. That is
     /// cheaper than a new request. With an address and its key it is a write.
     #[inline(always)]
     pub fn reuse(&mut self, id: u64, local: Sge, to: Option<(u64, u32)>, signalled: bool) {
         use ibv_send_flags as Flag;
         let request = &mut self.request;
-        (request.wr_id, request.opcode, self.parts[0]) = (id, IBV_WR_SEND, local);
+        (request.wr_id, request.opcode, self.local) = (id, IBV_WR_SEND, local);
         request.send_flags =
             Flag::IBV_SEND_INLINE.0 | if signalled { Flag::IBV_SEND_SIGNALED.0 } else { 0 };
         if let Some((remote_addr, rkey)) = to {
@@ -139,35 +129,8 @@ impl Work {
     pub(super) fn chain(all: &mut [Self]) -> *mut ibv_send_wr {
         all.iter_mut().rfold(ptr::null_mut(), |next, work| {
             work.request.next = next;
-            work.request.sg_list = work.parts.as_mut_ptr().cast();
+            work.request.sg_list = &raw mut work.local.0;
             &raw mut work.request
-        })
-    }
-}
-
-/// A buffer for a receive queue.
-pub struct Receive {
-    request: ibv_recv_wr,
-    buffer: Sge,
-}
-
-// SAFETY: its links are set afresh by each post.
-unsafe impl Send for Receive {}
-
-impl Receive {
-    #[inline(always)]
-    pub fn new(id: u64, buffer: Sge) -> Self {
-        let (next, sg_list) = (ptr::null_mut(), ptr::null_mut());
-        Self { request: ibv_recv_wr { wr_id: id, next, sg_list, num_sge: 1 }, buffer }
-    }
-
-    /// Links the requests, and returns the first, or null.
-    #[inline(always)]
-    pub(super) fn chain(all: &mut [Self]) -> *mut ibv_recv_wr {
-        all.iter_mut().rfold(ptr::null_mut(), |next, receive| {
-            receive.request.next = next;
-            receive.request.sg_list = &raw mut receive.buffer.0;
-            &raw mut receive.request
         })
     }
 }

@@ -118,7 +118,7 @@ impl Endpoint {
             is_shortage: error.is_shortage(),
             cause: error.to_string(),
         })?;
-        let sizes = QpSizes { sends, receives, send_parts: 1, inline: plan.inline };
+        let sizes = QpSizes { sends, receives, inline: plan.inline };
         let made = cqs.claim(common, plan.lanes[lane].entries()).and_then(|claim| {
             let srq = srqs.as_ref().map(|srqs| &srqs[lane]);
             Ok((Qp::reliable(port, &claim.queue.cq, srq, sizes)?, claim))
@@ -131,7 +131,8 @@ impl Endpoint {
         })?;
         let mut receives = Receives::default();
         if let Some(buffers) = &buffers {
-            receives.add(buffers, |number| WorkId::pack(serial, WorkId::OWN_RECEIVE, number));
+            let id = |number| WorkId::pack(serial, WorkId::OWN_RECEIVE, number);
+            receives.add(buffers, buffers.count(), id);
         }
         Ok(Self { qp, buffers, receives, claim, serial, lane })
     }

@@ -103,7 +103,7 @@ impl State {
                  managers from changing it during a job",
                 self.common.port.name
             ))),
-            Event::PortUp | Event::AddressBack => {}
+            Event::AddressBack => {}
             Event::SrqLow(lane) => {
                 let (plan, queue) = (&self.common.plan, &mut self.shared[lane]);
                 queue.refills += 1;

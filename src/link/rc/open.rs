@@ -79,7 +79,7 @@ fn open_port(
     if plan.tuning.reads_in == 0 || plan.tuning.reads_out == 0 || plan.lanes[0].sends < 4 {
         return Err("it lacks RDMA reads, or its queues are too short".into());
     }
-    let sizes = QpSizes { sends: 1, receives: 1, send_parts: 1, inline: 0 };
+    let sizes = QpSizes { sends: 1, receives: 1, inline: 0 };
     let trial = Cq::new(&port, 1).and_then(|cq| Qp::reliable(&port, &cq, None, sizes));
     drop(trial.map_err(|error| format!("it makes no reliable connections: {error}"))?);
 

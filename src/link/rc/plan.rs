@@ -230,13 +230,11 @@ mod tests {
 
     const CAPS: Caps = Caps {
         max_qp_wr: 16384,
-        max_sge: 4,
         max_cqe: 32767,
         max_srq_wr: 16384,
         max_reads_out: 8,
         max_reads_in: 8,
         max_message: 1 << 23,
-        max_region: u64::MAX,
         atomics: true,
         bandwidth: 10_000,
         pkey_index: 0,

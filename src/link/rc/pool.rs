@@ -135,7 +135,8 @@ impl SharedReceives {
         if more > 0 {
             self.shelf.add(more)?;
             let id = |number| WorkId::pack(0, WorkId::SHARED_RECEIVE + self.lane, number);
-            self.receives.add(self.shelf.blocks.last().expect("just added"), id);
+            let block = self.shelf.blocks.last().expect("just added");
+            self.receives.add(block, block.count(), id);
             self.refill().map_err(|cause| PinError { need: more * self.shelf.size, cause })?;
         }
         Ok(())

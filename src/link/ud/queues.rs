@@ -70,7 +70,7 @@ impl Queues {
         let open = || -> verbs::Result<_> {
             let (sends, receives) = (sends as u32, receives as u32);
             let (send_cq, receive_cq) = (Cq::new(port, sends)?, Cq::new(port, receives)?);
-            let sizes = QpSizes { sends, receives, send_parts: 1, inline: INLINE };
+            let sizes = QpSizes { sends, receives, inline: INLINE };
             let (pkey_index, qkey) = (config.path(port).pkey_index, config.ib_qkey);
             let qp = Qp::datagram(port, &send_cq, &receive_cq, sizes, pkey_index, qkey)?;
             Ok((qp, send_cq, receive_cq))
@@ -101,7 +101,7 @@ impl Queues {
             repost_at: (receives / 8).clamp(1, BATCH),
             failure: None,
         };
-        queues.receives.add(&queues.receive_buffers, u64::from);
+        queues.receives.add(&queues.receive_buffers, receives, u64::from);
         queues.repost();
         queues.failure.take().map_or(Ok(queues), Err)
     }

@@ -6,7 +6,8 @@ use rustc_hash::FxHashMap;
 use zerocopy::FromBytes;
 
 use super::acks::Verdict;
-use super::flow::{Common, Flow, Need, Resting};
+use super::common::Common;
+use super::flow::{Flow, Need, Resting};
 use super::frames::{Malformed, Parts};
 use super::packet::{Header, Kind, Seq, URGENT};
 use super::pool::Buffer;

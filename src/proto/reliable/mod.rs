@@ -13,6 +13,7 @@
 //! packets unless the engine [is pressed](Engine::is_pressed).
 
 mod acks;
+mod common;
 mod engine;
 mod flow;
 mod frames;

@@ -10,7 +10,7 @@ use crate::link::Access;
 use crate::link::rc::wire::Postcard;
 use crate::verbs::{
     AddressHandle, Buffers, Completions, Cq, GRH_BYTES, Path, Port, PortRecord, Qp, QpSizes,
-    Receive, Work,
+    Receives, Work,
 };
 
 const QKEY: u32 = 0x0133_0134;
@@ -23,6 +23,7 @@ pub struct Postbox {
     received: Arc<Cq>,
     /// The last one is for sending.
     buffers: Buffers,
+    receives: Receives,
     /// Where the send that is under way goes.
     sending: Option<AddressHandle>,
     batch: Completions,
@@ -37,17 +38,15 @@ impl Postbox {
         let buffers = buffers.map_err(|error| error.to_string())?;
         let open = || {
             let (sent, received) = (Cq::new(port, 2)?, Cq::waitable(port, receives)?);
-            let sizes = QpSizes { sends: 2, receives, send_parts: 1, inline: 0 };
+            let sizes = QpSizes { sends: 2, receives, inline: 0 };
             let qp = Qp::datagram(port, &sent, &received, sizes, path.pkey_index, QKEY)?;
+            let mut receives = Receives::default();
+            receives.add(&buffers, buffers.count() - 1, u64::from);
+            qp.restock(&mut receives)?;
             let (port, batch) = (port.clone(), Completions::new(1));
-            let postbox = Self { qp, sent, received, buffers, sending: None, batch, port, path };
-            (0..receives as usize).try_for_each(|index| postbox.post(index)).map(|()| postbox)
+            Ok(Self { qp, sent, received, buffers, receives, sending: None, batch, port, path })
         };
-        open().map_err(|error| error.to_string())
-    }
-
-    fn post(&self, index: usize) -> crate::verbs::Result<()> {
-        self.qp.post_receives(&mut [Receive::new(index as u64, self.buffers.sge(index, SIZE))])
+        open().map_err(|error: crate::verbs::Error| error.to_string())
     }
 
     pub fn number(&self) -> u32 {
@@ -69,12 +68,13 @@ impl Postbox {
         loop {
             let done = self.received.poll(&mut self.batch).ok()?.first()?;
             let (index, from, whole) =
-                (done.id() as usize, done.source_qp(), done.received() == SIZE);
+                (done.id() as u32, done.source_qp(), done.received() == SIZE);
             if !done.status().is_ok() {
                 continue;
             }
-            let card = Postcard::read_from_bytes(&self.buffers.bytes_mut(index)[GRH_BYTES..]).ok();
-            self.post(index).ok()?;
+            let card = Postcard::read_from_bytes(&self.receives.buffer(index).bytes()[GRH_BYTES..]).ok();
+            self.receives.free(index);
+            self.qp.restock(&mut self.receives).ok()?;
             if whole {
                 return card.map(|card| (card, from));
             }

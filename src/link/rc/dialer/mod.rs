@@ -15,14 +15,13 @@ use std::thread::JoinHandle;
 
 use parking_lot::{Mutex, MutexGuard};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
-use rustix::rand::{GetRandomFlags, getrandom};
 
 use self::calls::Calls;
 use self::datagram::Postbox;
 use super::Config;
 use super::connection::{Common, Endpoint};
 use super::wire::{Hello, Listing};
-use crate::link::ProcName;
+use crate::link::{self, ProcName};
 use crate::proto::switchboard::{Line, Serial};
 use crate::verbs::{CmChannel, Event, Fabric};
 
@@ -112,11 +111,9 @@ impl Dialer {
         let (manager, postbox) = (manager.ok(), postbox.ok());
 
         let failed = |error: std::io::Error| format!("cannot start its thread: {error}");
-        let mut secret = [0; 8];
-        getrandom(&mut secret, GetRandomFlags::empty()).map_err(|error| failed(error.into()))?;
         let listing = Listing {
             port: port.record,
-            secret: secret.into(),
+            secret: link::random::<8>().into(),
             service: manager.as_ref().map_or(0, |((_, service), _)| *service).into(),
             datagram_qp: postbox.as_ref().map_or(0, Postbox::number).into(),
             atomics: plan.atomics.into(),
@@ -125,7 +122,7 @@ impl Dialer {
         let (listener, channel) =
             manager.map(|((listener, _), channel)| (listener, channel)).unzip();
         let calls = Calls::new(common, &mailbox, config, (me, listing), channel, postbox);
-        let thread = crate::link::thread::spawn("ferrule-mvapi", move || {
+        let thread = link::thread::spawn("ferrule-mvapi", move || {
             run(calls);
             drop(listener);
         });
