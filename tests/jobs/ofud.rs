@@ -130,6 +130,7 @@ pub fn trials() -> Vec<Trial> {
     let starved = memlock(one_port(), 4096).program("conformance").fails_with("raise `ulimit -l`");
     let no_fence = loses_its_last_message().mca("async_mpi_finalize", 1);
     let leaves = silence(cabled().mca("async_mpi_finalize", 1), &["leaves", "8"]).links(&[]);
+    let napping = dies("stranger-dies").mca("btl_ofud_idle_sleep", 1_000_000);
     let blocked = narrow().program("conformance").args(&["--scale", "0.01", "sizes"]);
     let blocked = blocked.mca("btl_ofud_peer_timeout", 200).fails_with("lower btl_ofud_ib_mtu");
     let paused = r#""$@" & job=$!
@@ -167,6 +168,7 @@ pub fn trials() -> Vec<Trial> {
         )
         .job("soak::ofud::a_dead_sender_is_named", dies("sender-dies"))
         .job("soak::ofud::a_dead_idle_peer_is_named", dies("idler-dies"))
+        .job("soak::ofud::a_napping_rank_names_a_dead_peer", napping)
         .job("soak::ofud::a_rank_that_finishes_first_is_not_lost", leaves.prints("done"))
         .job("soak::ofud::a_rank_computes_for_minutes", computes(200))
         .job("soak::ofud::a_sender_computes_for_minutes", keeps_waiting(70))

@@ -6,9 +6,10 @@ use crate::proto::reliable::{Engine, Micros};
 
 /// While ticks are this close, the program is spinning in MPI and will poll again at once.
 const SPINNING: Micros = 50;
-/// The idle polls from one tick to the next while spinning, and while no timer is set.
-const WHILE_SPINNING: usize = 8;
-const WHILE_TIMELESS: usize = 256;
+/// The idle polls from one tick to the next while spinning, with a timer set and without. They are
+/// few, because the program may begin to nap between polls at any time.
+const WHILE_TIMED: usize = 8;
+const WHILE_TIMELESS: usize = 24;
 /// The packets that go to the program without a tick, if none of them presses the engine.
 const IN_A_ROW: usize = 16;
 
@@ -35,9 +36,9 @@ impl Pace {
 
     pub fn on_tick(&mut self, now: Micros, engine: &Engine) {
         let polls = match engine.deadline() {
+            _ if now >= self.last_tick + SPINNING => 1,
+            Some(_) => WHILE_TIMED,
             None => WHILE_TIMELESS,
-            Some(_) if now < self.last_tick + SPINNING => WHILE_SPINNING,
-            Some(_) => 1,
         };
         *self = Self { last_tick: now, skips: polls - 1, events: 0 };
     }
