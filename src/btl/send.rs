@@ -9,6 +9,10 @@ use crate::link::{Channel, Head, Label, Link, MAX_HEAD, Outgoing, Shape, Span};
 use crate::ompi::btl::{Descriptor, Endpoint, ModuleTable};
 use crate::ompi::{Convertor, SUCCESS, entry, layout};
 
+/// The length of the header that pml/ob1 puts before a short message. Knowing it shortens the
+/// straight line of [`sendi`]; any other, such as a debug build's, goes the general way.
+const MATCH_HEADER: usize = 14;
+
 #[inline(never)]
 fn descriptor(front: &Front, size: usize, flags: u32) -> *mut Descriptor {
     front.pool.take(front, size, flags).map_or(ptr::null_mut(), Frag::descriptor)
@@ -91,7 +95,7 @@ pub(super) unsafe extern "C" fn send<L: Link>(
     })
 }
 
-/// Sends the shortest messages by a straight line, and leaves the rest to [`any_sendi`].
+/// Sends pml/ob1's shortest messages by a straight line, and leaves the rest to [`any_sendi`].
 pub(super) unsafe extern "C" fn sendi<L: Link>(
     table: *mut ModuleTable,
     endpoint: Endpoint,
@@ -107,8 +111,10 @@ pub(super) unsafe extern "C" fn sendi<L: Link>(
     // SAFETY: the arguments are Open MPI's, as `any_sendi` describes them.
     entry(|| unsafe {
         let (link, label) = (Module::<L>::of(table).link, Label::new(Channel::Btl, tag));
-        if let Some(payload) = payload(convertor, size)
-            && let head = Span::new(header, header_size)
+        if header_size == MATCH_HEADER
+            && let Some(payload) =
+                payload(convertor, size, |it| it.whole().filter(|it| it.len() == size))
+            && let head = Span::new(header, MATCH_HEADER)
             && link.try_send_in_line(peer_of(endpoint), label, head.bytes(), payload.bytes())
         {
             return SUCCESS;
@@ -128,16 +134,20 @@ pub(super) unsafe extern "C" fn sendi<L: Link>(
     })
 }
 
-/// The next `size` bytes, if they are contiguous.
+/// What `find` makes of the convertor, which a message without data does not have.
 ///
 /// # Safety
 /// Unless `size` is 0, `convertor` is prepared, and lasts as long as the result is in use.
 #[inline(always)]
-unsafe fn payload(convertor: *mut c_void, size: usize) -> Option<Span> {
+unsafe fn payload(
+    convertor: *mut c_void,
+    size: usize,
+    find: impl FnOnce(Convertor) -> Option<Span>,
+) -> Option<Span> {
     match size {
         0 => Some(Span::EMPTY),
         // SAFETY: the caller's promise.
-        _ => Some(unsafe { Convertor::new(convertor) }.contiguous()?.take(size)),
+        _ => find(unsafe { Convertor::new(convertor) }),
     }
 }
 
@@ -160,7 +170,9 @@ unsafe extern "C" fn any_sendi<L: Link>(
         // for the call.
         let (module, header) = unsafe { (Module::<L>::of(table), Span::new(header, header_size)) };
         // SAFETY: with a payload, the convertor is prepared.
-        let payload = unsafe { payload(convertor, payload_size) };
+        let payload = unsafe {
+            payload(convertor, payload_size, |it| Some(it.contiguous()?.take(payload_size)))
+        };
         let (size, label) = (header_size + payload_size, Label::new(Channel::Btl, tag));
         if let Some(payload) = payload
             && header_size <= MAX_HEAD

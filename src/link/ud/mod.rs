@@ -20,13 +20,13 @@ use rustix::time::{ClockId, clock_gettime};
 pub use self::config::Config;
 use self::pace::Pace;
 use self::probe::Prober;
-use self::queues::Queues;
+use self::queues::{Packet, Queues};
 use self::record::{Directory, Entry};
 use self::watch::Watch;
 use self::wire::Adapter;
 use super::{Host, Label, Link, Open, Outgoing, PeerId, Shape, Sink};
 use crate::params::Owner;
-use crate::proto::reliable::{Engine, HEADER, MAX_MESSAGE, Micros, Parts, Settings};
+use crate::proto::reliable::{Engine, HEADER, MAX_MESSAGE, Micros, Parts, Settings, Whole};
 use crate::stats::Stats;
 use crate::sync::{Guard, Lock};
 use crate::verbs::{self, Fabric, Port, Selection};
@@ -73,12 +73,68 @@ impl State {
         }
         pace.on_tick(now, engine);
     }
+
+    /// Ends a poll that had this many events.
+    #[inline(always)]
+    fn conclude(&mut self, events: usize) -> usize {
+        if self.pace.is_due_after(events, &self.engine) {
+            self.tick();
+        }
+        events
+    }
 }
 
+type Held<'a> = Guard<'a, State>;
+
 impl Ud {
+    /// Hands over the message in a packet, with the lock released meanwhile, and frees its buffer.
+    #[inline(always)]
+    fn deliver<'a>(
+        &'a self,
+        state: Held<'a>,
+        Whole { from, label, .. }: Whole,
+        packet: Packet,
+        sink: &impl Sink,
+    ) -> Held<'a> {
+        drop(state);
+        let message = packet.data.skip(HEADER);
+        // SAFETY: the buffer is in no queue, and nothing else knows of it, until it is given back.
+        let bytes = unsafe { slice::from_raw_parts_mut(message.start(), message.len()) };
+        sink.message(from, label, bytes);
+        let mut state = self.state.lock();
+        state.adapter.queues.give_back(packet.buffer);
+        state
+    }
+
+    /// A nested poll goes on from the same batch and the same events, which keeps their order.
+    #[inline(never)]
+    fn poll_batch<'a>(&'a self, mut state: Held<'a>, sink: &impl Sink) -> usize {
+        let queues = &mut state.adapter.queues;
+        if !queues.has_packet() && queues.fetch().is_some() {
+            queues.put_back();
+        }
+        let mut events = 0;
+        while events < POLL_BUDGET {
+            let State { engine, adapter, .. } = &mut *state;
+            if engine.has_events() {
+                self.report(state, sink);
+                state = self.state.lock();
+            } else if let Some(packet) = adapter.queues.next_packet() {
+                match engine.receive(adapter, packet.data.bytes()) {
+                    Some(whole) => state = self.deliver(state, whole, packet, sink),
+                    None => adapter.queues.give_back(packet.buffer),
+                }
+            } else {
+                break;
+            }
+            events += 1;
+        }
+        state.conclude(events)
+    }
+
     /// Hands the engine's next event, if it has one, to `sink`.
     #[inline(never)]
-    fn report(&self, mut state: Guard<'_, State>, sink: &impl Sink) {
+    fn report(&self, mut state: Held<'_>, sink: &impl Sink) {
         let Some(event) = state.engine.next_event() else { return };
         drop(state);
         if let Some((from, landing)) = event.report(sink) {
@@ -124,44 +180,24 @@ impl Link for Ud {
     #[inline]
     fn poll<S: Sink>(&self, sink: &S) -> usize {
         let mut state = self.state.lock();
-        state.adapter.queues.fetch();
         let State { engine, adapter, pace, .. } = &mut *state;
-        if !adapter.queues.has_packet() && !engine.has_events() {
-            if pace.is_due_when_idle(engine) {
-                state.tick();
-                state.adapter.queues.tidy();
-            }
-            return 0;
+        if adapter.queues.has_packet() || engine.has_events() {
+            return self.poll_batch(state, sink);
         }
-        let mut events = 0;
-        // A nested poll goes on from the same batch and the same events, which keeps their order.
-        while events < POLL_BUDGET {
-            let State { engine, adapter, .. } = &mut *state;
-            if engine.has_events() {
-                self.report(state, sink);
-                state = self.state.lock();
-            } else if let Some((buffer, packet)) = adapter.queues.next_packet() {
-                if let Some((from, label)) = engine.receive(adapter, packet.bytes()) {
-                    drop(state);
-                    let message = packet.skip(HEADER);
-                    // SAFETY: the buffer is in no queue, and nothing else knows of it, until it is
-                    // given back below.
-                    let bytes =
-                        unsafe { slice::from_raw_parts_mut(message.start(), message.len()) };
-                    sink.message(from, label, bytes);
-                    state = self.state.lock();
-                }
-                state.adapter.queues.give_back(buffer);
-            } else {
-                break;
+        if let Some(packet) = adapter.queues.fetch() {
+            if let Some(whole) = engine.receive_usual(adapter, packet.data.bytes()) {
+                return self.deliver(state, whole, packet, sink).conclude(1);
             }
-            events += 1;
+            adapter.queues.put_back();
         }
-        let State { engine, pace, .. } = &mut *state;
-        if pace.is_due_after(events, engine) {
+        if adapter.queues.has_packet() {
+            return self.poll_batch(state, sink);
+        }
+        if pace.is_due_when_idle(engine) {
             state.tick();
+            state.adapter.queues.tidy();
         }
-        events
+        0
     }
 
     fn is_drained(&self) -> bool {

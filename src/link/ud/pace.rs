@@ -16,7 +16,7 @@ const IN_A_ROW: usize = 16;
 #[derive(Default)]
 pub struct Pace {
     last_tick: Micros,
-    /// The idle polls that may still pass, and the events since the last tick.
+    /// The idle polls, and the events, that may still pass without a tick.
     skips: usize,
     events: usize,
 }
@@ -30,8 +30,8 @@ impl Pace {
     /// The tick is best left to the wait for the next message, which it does not delay.
     #[inline(always)]
     pub fn is_due_after(&mut self, events: usize, engine: &Engine) -> bool {
-        self.events += events;
-        self.events >= IN_A_ROW || engine.is_pressed()
+        self.events.checked_sub(events).map(|left| self.events = left).is_none()
+            || engine.is_pressed()
     }
 
     pub fn on_tick(&mut self, now: Micros, engine: &Engine) {
@@ -40,6 +40,6 @@ impl Pace {
             Some(_) => WHILE_TIMED,
             None => WHILE_TIMELESS,
         };
-        *self = Self { last_tick: now, skips: polls - 1, events: 0 };
+        *self = Self { last_tick: now, skips: polls - 1, events: IN_A_ROW - 1 };
     }
 }

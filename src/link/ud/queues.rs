@@ -29,6 +29,25 @@ pub struct Address {
     pub qkey: u32,
 }
 
+/// A datagram that has arrived, in a buffer that is in no queue until [`Queues::give_back`].
+#[derive(Clone, Copy)]
+pub struct Packet {
+    pub buffer: u32,
+    /// Aligned to 8 bytes.
+    pub data: Span,
+}
+
+impl Packet {
+    /// There is none if the receive failed, or its length makes no sense.
+    #[inline(always)]
+    fn of(completion: &Completion, receives: &Receives) -> Option<Self> {
+        let (buffer, len) = (completion.id() as u32, completion.received());
+        let whole = completion.status().is_ok().then(|| receives.buffer(buffer))?;
+        (GRH_BYTES <= len && len <= whole.len())
+            .then(|| Self { buffer, data: whole.take(len).skip(GRH_BYTES) })
+    }
+}
+
 /// The queue pair comes first, so that it is destroyed before its buffers.
 pub struct Queues {
     qp: Qp,
@@ -38,9 +57,9 @@ pub struct Queues {
     buffers: Buffers,
     receive_buffers: Buffers,
     sends: usize,
-    /// The sends made so far, and how many of them are known to be over.
+    /// The sends made so far, and how many may be until more are known to be over.
     started: usize,
-    finished: usize,
+    allowed: usize,
     /// The next send buffer.
     slot: usize,
     /// A send asks for a completion if its number has none of these bits.
@@ -53,9 +72,9 @@ pub struct Queues {
     receive_batch: Completions,
     unread: Range<usize>,
     receives: Receives,
-    /// How many of those wait to be posted.
-    returns: usize,
-    repost_at: usize,
+    /// Free receives are posted `repost_batch` at a time, and this many are still to come.
+    until_repost: usize,
+    repost_batch: usize,
     /// Why the queue pair no longer works.
     pub failure: Option<String>,
 }
@@ -88,7 +107,7 @@ impl Queues {
             receive_buffers,
             sends,
             started: 0,
-            finished: 0,
+            allowed: sends,
             slot: 0,
             unsignalled: (sends / 4).next_power_of_two() - 1,
             unposted: Vec::with_capacity(BATCH),
@@ -97,8 +116,8 @@ impl Queues {
             receive_batch: Completions::new(BATCH),
             unread: 0..0,
             receives: Receives::default(),
-            returns: 0,
-            repost_at: (receives / 8).clamp(1, BATCH),
+            until_repost: 0,
+            repost_batch: (receives / 8).clamp(1, BATCH),
             failure: None,
         };
         queues.receives.add(&queues.receive_buffers, receives, u64::from);
@@ -123,13 +142,18 @@ impl Queues {
         (self.sends..2 * self.sends).map(|index| self.buffers.span(index))
     }
 
+    /// The packets that are known to fit the send queue.
+    #[inline(always)]
+    pub fn room(&self) -> usize {
+        self.allowed - self.started
+    }
+
     #[inline(always)]
     pub fn has_room(&mut self, packets: usize) -> bool {
-        let fits = |it: &Self| it.started + packets <= it.finished + it.sends;
-        fits(self) || {
+        if self.room() < packets {
             self.reap();
-            fits(self)
         }
+        self.room() >= packets
     }
 
     /// Takes a packet, for which there is room. It leaves at the next [`flush`](Self::flush).
@@ -211,7 +235,10 @@ impl Queues {
         self.flush();
         match self.send_cq.poll(&mut self.send_batch) {
             Ok(done) => match done.iter().map(Completion::status).find(|it| !it.is_ok()) {
-                None => self.finished = done.last().map_or(self.finished, |it| it.id() as usize),
+                None => {
+                    self.allowed =
+                        done.last().map_or(self.allowed, |it| it.id() as usize + self.sends)
+                }
                 Some(status) => self.fail(status),
             },
             Err(error) => self.fail(error),
@@ -227,18 +254,26 @@ impl Queues {
     /// Whether the adapter has sent all that followed the first `earlier` packets, or never will.
     pub fn is_quiet(&mut self, earlier: usize) -> bool {
         self.reap();
-        self.started == self.finished.max(earlier) || self.failure.is_some()
+        self.started == earlier || self.room() == self.sends || self.failure.is_some()
     }
 
-    /// Looks for new packets, unless some are still unread.
+    /// Looks for new packets, when none is unread. If just one came, this takes it.
     #[inline(always)]
-    pub fn fetch(&mut self) {
-        if self.unread.is_empty() {
-            match self.receive_cq.poll(&mut self.receive_batch) {
-                Ok(arrived) => self.unread = 0..arrived.len(),
-                Err(error) => self.fail(error),
+    pub fn fetch(&mut self) -> Option<Packet> {
+        match self.receive_cq.poll(&mut self.receive_batch) {
+            Ok([only]) if let Some(packet) = Packet::of(only, &self.receives) => {
+                return Some(packet);
             }
+            Ok(arrived) => self.unread = 0..arrived.len(),
+            Err(error) => self.fail(error),
         }
+        None
+    }
+
+    /// Makes the packet that [`fetch`](Self::fetch) took unread.
+    #[inline(always)]
+    pub fn put_back(&mut self) {
+        self.unread = 0..1;
     }
 
     #[inline(always)]
@@ -246,24 +281,22 @@ impl Queues {
         !self.unread.is_empty()
     }
 
-    /// A fetched packet, aligned to 8 bytes, and the buffer to [`give_back`](Self::give_back).
     #[inline(always)]
-    pub fn next_packet(&mut self) -> Option<(u32, Span)> {
+    pub fn next_packet(&mut self) -> Option<Packet> {
         let completion = &self.receive_batch[self.unread.next()?];
         let (buffer, status) = (completion.id() as u32, completion.status());
         if !status.is_ok() {
             self.fail(status);
             return None;
         }
-        let len = completion.received().wrapping_sub(GRH_BYTES);
-        Some((buffer, self.receives.buffer(buffer).skip(GRH_BYTES).take(len)))
+        Packet::of(completion, &self.receives).or(Some(Packet { buffer, data: Span::EMPTY }))
     }
 
     #[inline(always)]
     pub fn give_back(&mut self, buffer: u32) {
         self.receives.free(buffer);
-        self.returns += 1;
-        if self.returns == self.repost_at {
+        self.until_repost -= 1;
+        if self.until_repost == 0 {
             self.repost();
         }
     }
@@ -271,10 +304,10 @@ impl Queues {
     /// Spends an idle moment on what would otherwise delay a later message.
     #[inline(always)]
     pub fn tidy(&mut self) {
-        if 2 * self.returns >= self.repost_at {
+        if 2 * self.until_repost <= self.repost_batch {
             self.repost();
         }
-        if 4 * (self.started - self.finished) > 3 * self.sends {
+        if 4 * self.room() < self.sends {
             self.reap();
         }
     }
@@ -284,7 +317,7 @@ impl Queues {
         if let Err(error) = self.qp.restock(&mut self.receives) {
             self.fail(error);
         }
-        self.returns = 0;
+        self.until_repost = self.repost_batch;
     }
 
     #[cold]

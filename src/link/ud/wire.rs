@@ -137,6 +137,11 @@ impl Wire for Adapter {
     }
 
     #[inline(always)]
+    fn has_room_at_once(&mut self) -> bool {
+        self.queues.room() > 0
+    }
+
+    #[inline(always)]
     fn transmit(&mut self, peer: PeerId, packet: &[u8]) {
         self.queues.send(self.addresses.get(peer).expect("the peer was opened"), packet);
     }

@@ -80,17 +80,18 @@ impl Arrivals {
 
     /// Takes a packet that [is next](Self::is_next).
     #[inline(always)]
-    pub fn advance(&mut self, header: &Header) {
+    pub fn advance(&mut self, header: &Header, urgent: bool) {
         self.echo = header.number.get();
         self.expected = self.expected.plus(1);
-        let urgent = header.kind & URGENT != 0 || matches!(self.debt, Debt::Urgent);
-        self.debt = if urgent { Debt::Urgent } else { Debt::New };
+        if !matches!(self.debt, Debt::Urgent) {
+            self.debt = if urgent { Debt::Urgent } else { Debt::New };
+        }
     }
 
     #[inline(always)]
     pub fn admit(&mut self, header: &Header, kind: Kind, payload: &[u8]) -> Verdict {
         if self.is_next(header) {
-            self.advance(header);
+            self.advance(header, header.kind & URGENT != 0);
             return Verdict::Next;
         }
         self.echo = header.number.get();

@@ -9,11 +9,11 @@ use super::acks::Verdict;
 use super::common::Common;
 use super::flow::{Flow, Need, Resting};
 use super::frames::{Malformed, Parts};
-use super::packet::{Header, Kind, Seq, URGENT};
+use super::packet::{Header, Kind, Name, Seq, URGENT};
 use super::pool::Buffer;
 use super::timers::Timers;
-use super::{Event, Micros, Settings, Wire};
-use crate::link::{Label, Landing, Outgoing, PeerId, PeerMap, ProcName};
+use super::{Event, Micros, Settings, Whole, Wire};
+use crate::link::{Label, Landing, Outgoing, PeerId, PeerMap};
 use crate::stats::Stats;
 
 /// Nothing answers a farewell, so it goes this many times.
@@ -30,9 +30,9 @@ enum Dormant {
 /// The protocol's state for one port. The module's documentation says how to drive it.
 pub struct Engine {
     common: Common,
-    ids: FxHashMap<ProcName, PeerId>,
+    ids: FxHashMap<Name, PeerId>,
     /// The entry that was last looked up, since packets come in runs.
-    last_heard: Option<(ProcName, PeerId)>,
+    last_heard: Option<(Name, PeerId)>,
     /// A known peer is in exactly one of these two.
     flows: PeerMap<Flow>,
     dormant: PeerMap<Dormant>,
@@ -69,8 +69,11 @@ impl Engine {
     #[inline(always)]
     pub fn try_send_short(&mut self, wire: &mut impl Wire, peer: PeerId, frame: Parts) -> bool {
         let Some(flow) = self.flows.get_mut(peer) else { return false };
-        list(&mut self.listed, peer, flow);
-        flow.try_send_short(frame, &mut self.common, wire)
+        let sent = flow.try_send_short(frame, &mut self.common, wire);
+        if sent {
+            list(&mut self.listed, peer, flow);
+        }
+        sent
     }
 
     /// Sends all of a frame now, or does nothing and returns false.
@@ -88,50 +91,47 @@ impl Engine {
     }
 
     /// Takes a packet, once [`next_event`](Self::next_event) has nothing left.
-    ///
-    /// With `Some`, the bytes after [`HEADER`](super::HEADER) are the peer's next message.
     #[inline(always)]
-    pub fn receive(&mut self, wire: &mut impl Wire, packet: &[u8]) -> Option<(PeerId, Label)> {
-        debug_assert!(self.releasing.is_none());
-        let (header, payload) = self.check(packet)?;
-        let name = ProcName { job: header.job.get(), rank: header.rank.get() };
-        let from = match self.last_heard {
-            Some((last, from)) if last == name => from,
-            _ => self.identify(wire, name),
-        };
-        if header.kind == Kind::Whole as u8
-            && let Some(label) = Label::from_wire(header.label.get())
-            && let Some(flow) = self.flows.get_mut(from)
-            && flow.arrivals.is_next(header)
-            && !flow.assembly.is_open()
-        {
-            flow.arrivals.advance(header);
-            flow.hear(header);
-            if flow.has_backlog() {
-                std::hint::cold_path();
-                self.pressed = true;
-            }
-            list(&mut self.listed, from, flow);
-            self.common.stats.count_received(payload.len());
-            return Some((from, label));
-        }
-        self.receive_any(wire, from, header, payload)
+    pub fn receive<'a>(&mut self, wire: &mut impl Wire, packet: &'a [u8]) -> Option<Whole<'a>> {
+        self.receive_usual(wire, packet).or_else(|| self.receive_any(wire, packet))
     }
 
-    /// Deals with any packet, and not only with a whole message that asks for nothing.
-    #[inline(never)]
-    fn receive_any(
+    /// [`receive`](Self::receive) for the commonest case alone: a whole message that is next in
+    /// turn and asks for nothing. With `None` the packet has not been taken.
+    #[inline(always)]
+    pub fn receive_usual<'a>(
         &mut self,
         wire: &mut impl Wire,
-        from: PeerId,
-        header: &Header,
-        payload: &[u8],
-    ) -> Option<(PeerId, Label)> {
+        packet: &'a [u8],
+    ) -> Option<Whole<'a>> {
+        debug_assert!(self.releasing.is_none());
+        let (header, payload) = self.parse(packet).filter(|it| it.0.kind == Kind::Whole as u8)?;
+        let from = self.sender(wire, header);
+        let label = Label::from_wire(header.label.get())?;
+        let flow = self.flows.get_mut(from)?;
+        if !flow.arrivals.is_next(header) || flow.assembly.is_open() {
+            return None;
+        }
+        flow.arrivals.advance(header, false);
+        flow.hear(header);
+        if flow.has_backlog() {
+            std::hint::cold_path();
+            self.pressed = true;
+        }
+        self.common.stats.count_received(payload.len());
+        list(&mut self.listed, from, flow);
+        Some(Whole { from, label, bytes: payload })
+    }
+
+    #[inline(never)]
+    fn receive_any<'a>(&mut self, wire: &mut impl Wire, packet: &'a [u8]) -> Option<Whole<'a>> {
         let stats = self.common.stats;
-        let Some(kind) = header.kind() else {
+        let parsed = self.parse(packet).and_then(|it| Some((it.0.kind()?, it)));
+        let Some((kind, (header, payload))) = parsed else {
             stats.dropped.add(1);
             return None;
         };
+        let from = self.sender(wire, header);
         self.pressed = true;
         if kind == Kind::Bye {
             self.on_farewell(from, Seq(header.seq.get()));
@@ -151,7 +151,7 @@ impl Engine {
             Verdict::Next => match Label::from_wire(header.label.get()) {
                 Some(label) if kind == Kind::Whole && !flow.assembly.is_open() => {
                     stats.count_received(payload.len());
-                    return Some((from, label));
+                    return Some(Whole { from, label, bytes: payload });
                 }
                 _ => {
                     let step = flow.assembly.add(from, kind, header.label.get(), payload, stats);
@@ -164,20 +164,25 @@ impl Engine {
         None
     }
 
+    /// The header and payload of a packet that is meant for this process.
     #[inline(always)]
-    fn check<'a>(&self, packet: &'a [u8]) -> Option<(&'a Header, &'a [u8])> {
-        let ours = Header::ref_from_prefix(packet)
-            .ok()
-            .filter(|(header, _)| header.secret.get() == self.common.settings.secret);
-        if ours.is_none() {
-            self.common.stats.dropped.add(1);
-        }
-        ours
+    fn parse<'a>(&self, packet: &'a [u8]) -> Option<(&'a Header, &'a [u8])> {
+        let parsed = Header::ref_from_prefix(packet).ok();
+        parsed.filter(|(header, _)| header.secret.get() == self.common.settings.secret)
     }
 
+    #[inline(always)]
+    fn sender(&mut self, wire: &mut impl Wire, header: &Header) -> PeerId {
+        match self.last_heard {
+            Some((name, id)) if name == header.sender => id,
+            _ => self.identify(wire, header.sender),
+        }
+    }
+
+    #[cold]
     #[inline(never)]
-    fn identify(&mut self, wire: &mut impl Wire, name: ProcName) -> PeerId {
-        let id = *self.ids.entry(name).or_insert_with(|| wire.identify(name));
+    fn identify(&mut self, wire: &mut impl Wire, name: Name) -> PeerId {
+        let id = *self.ids.entry(name).or_insert_with(|| wire.identify(name.into()));
         self.last_heard = Some((name, id));
         id
     }

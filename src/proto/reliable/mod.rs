@@ -47,6 +47,11 @@ pub trait Wire {
     /// Whether `packets` more can be transmitted now.
     fn has_room(&mut self, packets: usize) -> bool;
 
+    /// Whether one can. It may say no where finding out takes any work.
+    fn has_room_at_once(&mut self) -> bool {
+        self.has_room(1)
+    }
+
     /// Sends a packet, for which there is room. It may lose it.
     ///
     /// It takes a copy, unless the packet lies in a buffer that it [lent](Engine::lend): that stays
@@ -77,6 +82,14 @@ pub struct Settings {
     pub receive_queue: usize,
     /// The shortest wait before a packet is sent again with no sign that it was lost.
     pub min_timeout: Micros,
+}
+
+/// A peer's next message, in the packet that brought it.
+pub struct Whole<'a> {
+    pub from: PeerId,
+    pub label: Label,
+    /// All that follows the packet's [`HEADER`].
+    pub bytes: &'a [u8],
 }
 
 /// What an [`Engine`] has to report.

@@ -3,6 +3,8 @@
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
+use crate::link::ProcName;
+
 /// The bytes before a packet's payload. A multiple of 8, so that the payload stays aligned.
 pub const HEADER: usize = size_of::<Header>();
 const _: () = assert!(HEADER == 32);
@@ -50,6 +52,26 @@ pub enum Kind {
     Bye,
 }
 
+/// A [`ProcName`] as one word, with the job in its low half.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned,
+)]
+#[repr(C)]
+pub struct Name(U64);
+
+impl From<ProcName> for Name {
+    #[inline(always)]
+    fn from(name: ProcName) -> Self {
+        Self((u64::from(name.rank) << 32 | u64::from(name.job)).into())
+    }
+}
+
+impl From<Name> for ProcName {
+    fn from(Name(word): Name) -> Self {
+        Self { job: word.get() as u32, rank: (word.get() >> 32) as u32 }
+    }
+}
+
 /// Added to a [`Kind`]: the sender is waiting for the acknowledgement.
 pub const URGENT: u8 = 0x80;
 
@@ -58,8 +80,7 @@ pub const URGENT: u8 = 0x80;
 pub struct Header {
     /// The receiver's secret.
     pub secret: U64,
-    pub job: U32,
-    pub rank: U32,
+    pub sender: Name,
     pub seq: U32,
     /// The first packet that the sender has not had from the receiver.
     pub ack: U32,

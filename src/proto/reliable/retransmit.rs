@@ -132,10 +132,11 @@ impl Flight {
         let old = self.ring.len();
         self.ring.reserve_exact(old.max(2));
         self.ring.resize_with((2 * old).max(2), || Kept::FREE);
-        for index in 0..self.len() {
-            let seq = self.oldest.plus(index).0 as usize;
-            self.ring.swap(seq % old, seq % (2 * old));
-        }
+        // The ring was full, and the packets whose next bit is set belong in its new half.
+        let (first, (low, high)) = (self.oldest.0 as usize, self.ring.split_at_mut(old));
+        let at = first & old.saturating_sub(1);
+        let moved = if first & old == 0 { 0..at } else { at..old };
+        low[moved.clone()].swap_with_slice(&mut high[moved]);
     }
 
     /// Frees the packets before `ack` and counts them. `None` if it is old, or was never sent.

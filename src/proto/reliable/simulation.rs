@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 
-use super::{Aligned, Engine, HEADER, Micros, Parts, Path, Settings, Wire};
+use super::{Aligned, Engine, Micros, Parts, Path, Settings, Whole, Wire};
 use crate::link::{Outgoing, PeerId, ProcName, Sink};
 use crate::stats::Stats;
 
@@ -113,8 +113,8 @@ impl Wire for Fabric {
 /// Gives `packet` to `engine`, and all that comes of it to `sink`.
 pub fn feed(engine: &mut Engine, wire: &mut impl Wire, packet: &[u8], sink: &impl Sink) {
     report(engine, sink);
-    if let Some((from, label)) = engine.receive(wire, packet) {
-        sink.message(from, label, &mut Aligned::copy(&packet[HEADER..]));
+    if let Some(Whole { from, label, bytes }) = engine.receive(wire, packet) {
+        sink.message(from, label, &mut Aligned::copy(bytes));
     }
     report(engine, sink);
 }

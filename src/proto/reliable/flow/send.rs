@@ -4,11 +4,12 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::Flow;
 use crate::link::{Outgoing, Shape, Span};
+use crate::proto::reliable::acks::Arrivals;
 use crate::proto::reliable::common::Common;
 use crate::proto::reliable::packet::{HEADER, Header, Kind, Seq, URGENT};
 use crate::proto::reliable::retransmit::TINY;
 use crate::proto::reliable::window::SHORT;
-use crate::proto::reliable::{Event, MAX_WINDOW, Parts, Wire};
+use crate::proto::reliable::{Event, MAX_WINDOW, Parts, Path, Wire};
 
 /// The window of each peer while the pool's budget is spent.
 const RATION: usize = 4;
@@ -23,17 +24,19 @@ impl Flow {
         wire: &mut impl Wire,
     ) -> bool {
         let (size, limit) = (frame.size(), self.window.size_for(SHORT));
-        let is_clear = size <= TINY - HEADER
+        let is_clear = frame.head.len() <= TINY - HEADER
+            && frame.body.len() <= TINY - HEADER - frame.head.len()
             && frame.shape == Shape::Message
             && self.queue.is_empty()
             && self.flight.len() < limit
             && !common.pool.is_spent();
-        if !is_clear || !wire.has_room(1) {
+        if !is_clear || !wire.has_room_at_once() {
             return false;
         }
         self.flight.make_room();
-        let header = self.data_header(Kind::Whole, frame, limit, common);
+        let outline = self.begin_packet(Kind::Whole, frame, limit);
         let packet = self.flight.push_tiny(HEADER + size, self.number, &mut common.pool);
+        let header = outline.header(&self.path, &self.arrivals, self.number, common);
         packet[..HEADER].copy_from_slice(header.as_bytes());
         let (head, body) = packet[HEADER..].split_at_mut(frame.head.len());
         Span::copy(frame.head, head);
@@ -110,8 +113,9 @@ impl Flow {
     ) {
         let mtu = self.path.mtu.into();
         let (len, limit) = (frame.next_len(*sent, mtu), self.limit(frame, common));
-        let header = self.data_header(frame.next_kind(*sent, mtu), frame, limit, common);
+        let outline = self.begin_packet(frame.next_kind(*sent, mtu), frame, limit);
         let packet = self.flight.push(len, self.number, &mut common.pool);
+        let header = outline.header(&self.path, &self.arrivals, self.number, common);
         packet[..HEADER].copy_from_slice(header.as_bytes());
         frame.cut(sent, mtu, &mut packet[HEADER..]);
         wire.transmit(self.peer, packet);
@@ -119,17 +123,28 @@ impl Flow {
 
     /// Numbers a new packet, which must then join the flight.
     #[inline(always)]
-    fn data_header(&mut self, kind: Kind, frame: Parts, limit: usize, common: &Common) -> Header {
-        let mut kind = kind as u8;
-        // Two answers for each window keep it moving, and one of them may be lost.
-        self.unasked = if self.heard.ack == self.flight.next_seq() { 1 } else { self.unasked + 1 };
-        if self.unasked > 1 && self.unasked >= limit / 2 {
-            kind |= URGENT;
-            self.unasked = 0;
-        }
+    fn begin_packet(&mut self, kind: Kind, frame: Parts, limit: usize) -> Outline {
+        let kind = kind as u8 | if self.asks(limit) { URGENT } else { 0 };
         self.number += 1;
         self.arrivals.on_piggy_back();
-        self.header(kind, frame.label.to_wire(), self.flight.next_seq(), common)
+        Outline { kind, label: frame.label.to_wire(), seq: self.flight.next_seq() }
+    }
+
+    /// Whether a new packet asks for an answer. Two for each window keep it moving, and one of
+    /// them may be lost.
+    #[inline(always)]
+    fn asks(&mut self, limit: usize) -> bool {
+        if self.heard.ack == self.flight.next_seq() {
+            self.unasked = 1;
+            return false;
+        }
+        self.unasked += 1;
+        let asks = self.unasked >= (limit / 2).max(2);
+        if asks {
+            std::hint::cold_path();
+            self.unasked = 0;
+        }
+        asks
     }
 
     #[cold]
@@ -168,18 +183,31 @@ impl Flow {
         self.arrivals.on_ack_sent();
     }
 
-    #[inline(always)]
     fn header(&self, kind: u8, label: u16, seq: Seq, common: &Common) -> Header {
+        Outline { kind, label, seq }.header(&self.path, &self.arrivals, self.number, common)
+    }
+}
+
+/// The part of a header that says what its packet is.
+struct Outline {
+    kind: u8,
+    label: u16,
+    seq: Seq,
+}
+
+impl Outline {
+    /// The header of transmission `number`.
+    #[inline(always)]
+    fn header(self, path: &Path, arrivals: &Arrivals, number: u64, common: &Common) -> Header {
         Header {
-            secret: self.path.secret.into(),
-            job: common.settings.me.job.into(),
-            rank: common.settings.me.rank.into(),
-            seq: seq.0.into(),
-            ack: self.arrivals.expected().0.into(),
-            number: (self.number as u16).into(),
-            echo: self.arrivals.echo().into(),
-            label: label.into(),
-            kind,
+            secret: path.secret.into(),
+            sender: common.settings.me.into(),
+            seq: self.seq.0.into(),
+            ack: arrivals.expected().0.into(),
+            number: (number as u16).into(),
+            echo: arrivals.echo().into(),
+            label: self.label.into(),
+            kind: self.kind,
             offer: common.offer,
         }
     }
