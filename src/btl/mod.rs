@@ -2,19 +2,25 @@
 
 mod frag;
 mod module;
+#[cfg(feature = "verbs")]
 pub mod mvapi;
 pub mod mx;
+#[cfg(feature = "verbs")]
 pub mod ofud;
 mod receive;
 mod send;
 mod standard;
 mod transfer;
+#[cfg(not(feature = "verbs"))]
+mod without_verbs;
 
 use std::ffi::c_void;
 
 pub use module::Front;
 use module::Module;
 pub use standard::{Standard, Tuning};
+#[cfg(not(feature = "verbs"))]
+pub use without_verbs::{mvapi, ofud};
 
 use crate::link::{Fault, Link, Open};
 use crate::node::{self, Lease, Port};

@@ -2,33 +2,21 @@
 
 #![forbid(unsafe_code)]
 
-use super::{Setup, Standard};
+use super::{Setup, Standard, Tuning};
 use crate::component::Component;
-#[cfg(feature = "verbs")]
-use crate::link::{
-    Open,
-    rc::{Config, Rc},
-};
+use crate::link::Open;
+use crate::link::rc::{Config, Rc};
 use crate::node::Options;
 use crate::params::Owner;
 
 pub const COMPONENT: Component = Component {
     owner: Owner::MVAPI,
-    tables: &[
-        #[cfg(feature = "verbs")]
-        Config::TABLE,
-        Standard::TABLE,
-        Options::TABLE,
-    ],
-    stats: &[
-        #[cfg(feature = "verbs")]
-        Rc::stats,
-    ],
+    tables: &[Config::TABLE, Standard::TABLE, Options::TABLE],
+    stats: &[Rc::stats],
 };
 
-#[cfg(feature = "verbs")]
 pub(super) fn add_modules(setup: &mut Setup) -> Result<(), String> {
-    setup.add_ports(|link: &Rc| super::Tuning {
+    setup.add_ports(|link: &Rc| Tuning {
         eager_limit: 12_000,
         max_send_size: link.fragment_size(),
         exclusivity: 1024,
@@ -37,9 +25,4 @@ pub(super) fn add_modules(setup: &mut Setup) -> Result<(), String> {
         in_place: false,
         pins: true,
     })
-}
-
-#[cfg(not(feature = "verbs"))]
-pub(super) fn add_modules(_: &mut Setup) -> Result<(), String> {
-    Err("this Ferrule was built with VERBS=0; build it again without, or leave mvapi out".into())
 }

@@ -2,33 +2,21 @@
 
 #![forbid(unsafe_code)]
 
-use super::{Setup, Standard};
+use super::{Setup, Standard, Tuning};
 use crate::component::Component;
-#[cfg(feature = "verbs")]
-use crate::link::{
-    Open,
-    ud::{Config, Ud},
-};
+use crate::link::Open;
+use crate::link::ud::{Config, Ud};
 use crate::node::Options;
 use crate::params::Owner;
 
 pub const COMPONENT: Component = Component {
     owner: Owner::OFUD,
-    tables: &[
-        #[cfg(feature = "verbs")]
-        Config::TABLE,
-        Standard::TABLE,
-        Options::TABLE,
-    ],
-    stats: &[
-        #[cfg(feature = "verbs")]
-        Ud::stats,
-    ],
+    tables: &[Config::TABLE, Standard::TABLE, Options::TABLE],
+    stats: &[Ud::stats],
 };
 
-#[cfg(feature = "verbs")]
 pub(super) fn add_modules(setup: &mut Setup) -> Result<(), String> {
-    setup.add_ports(|_: &Ud| super::Tuning {
+    setup.add_ports(|_: &Ud| Tuning {
         eager_limit: 12 * 1024,
         max_send_size: 64 * 1024,
         exclusivity: 512,
@@ -37,9 +25,4 @@ pub(super) fn add_modules(setup: &mut Setup) -> Result<(), String> {
         in_place: false,
         pins: false,
     })
-}
-
-#[cfg(not(feature = "verbs"))]
-pub(super) fn add_modules(_: &mut Setup) -> Result<(), String> {
-    Err("this Ferrule was built with VERBS=0; build it again without, or leave ofud out".into())
 }
