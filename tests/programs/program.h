@@ -96,13 +96,21 @@ static inline void meet_by_files(int number, int count, void (*meanwhile)(void))
     }
 }
 
+/* The number that `format` scans from a line of the file. */
+static inline long number_in(const char *path, const char *format)
+{
+    char line[1024];
+    long number = -1;
+    FILE *file = fopen(path, "re");
+    while (file && fgets(line, sizeof line, file))
+        sscanf(line, format, &number);
+    CHECK(number >= 0 && !fclose(file), "cannot read %s", path);
+    return number;
+}
+
 static inline long resident_kib(void)
 {
-    long pages = 0;
-    FILE *file = fopen("/proc/self/statm", "re");
-    CHECK(file && fscanf(file, "%*d %ld", &pages) == 1, "cannot read /proc/self/statm");
-    fclose(file);
-    return pages * (sysconf(_SC_PAGESIZE) / 1024);
+    return number_in("/proc/self/statm", "%*d %ld") * (sysconf(_SC_PAGESIZE) / 1024);
 }
 
 static inline int shared_mappings(void)

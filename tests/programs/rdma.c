@@ -12,31 +12,17 @@
  *   spawns COUNT   rank 0 spawns that many jobs in turn, and must not keep memory pinned for them
  *   stopped SECS   rank 1 is stopped for that long while rank 0 first sends to it
  *   cut COMMAND    the shell command runs between messages, which then go on for ever */
-#define _GNU_SOURCE
+#include "program.h"
+
 #include <fcntl.h>
 #include <malloc.h>
-#include <mpi.h>
 #include <signal.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
 enum { SIZE = 256 << 10 };
-static int rank;
 static uint64_t serial;
-
-static void require(int condition, const char *what)
-{
-    if (!condition) {
-        fprintf(stderr, "rdma: rank %d: %s\n", rank, what);
-        MPI_Abort(MPI_COMM_WORLD, 1);
-    }
-}
 
 /* Gives rank 0's buffer contents that no earlier message had. */
 static void fill(uint64_t *words, size_t size)
@@ -49,11 +35,11 @@ static void fill(uint64_t *words, size_t size)
 static void deliver(uint64_t *words, size_t size, const char *what)
 {
     if (rank == 0)
-        MPI_Send(words, size, MPI_BYTE, 1, 0, MPI_COMM_WORLD);
+        MPI_Send(words, size, MPI_BYTE, 1, 0, WORLD);
     else
-        MPI_Recv(words, size, MPI_BYTE, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        MPI_Recv(words, size, MPI_BYTE, 0, 0, WORLD, MPI_STATUS_IGNORE);
     for (size_t i = 0; rank == 1 && i < size / 8; i++)
-        require(words[i] == (serial << 40 | i), what);
+        CHECK(words[i] == (serial << 40 | i), "%s", what);
 }
 
 static void pass(void *buffer, size_t size, const char *what)
@@ -66,7 +52,7 @@ static char *map(void *at, size_t size)
 {
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | (at ? MAP_FIXED : 0);
     char *start = mmap(at, size, PROT_READ | PROT_WRITE, flags, -1, 0);
-    require(start != MAP_FAILED, "mmap failed");
+    CHECK(start != MAP_FAILED, "mmap failed");
     return start;
 }
 
@@ -75,12 +61,12 @@ static void remapped(void)
     char *buffer = map(NULL, SIZE), *other = map(NULL, SIZE);
     pass(buffer, SIZE, "wrong data at first");
     pass(other, SIZE, "wrong data at first");
-    require(!munmap(buffer + SIZE / 2, SIZE / 4), "munmap failed");
+    CHECK(!munmap(buffer + SIZE / 2, SIZE / 4), "munmap failed");
     map(buffer + SIZE / 2, SIZE / 4);
     pass(buffer, SIZE, "wrong data after munmap");
-    require(!madvise(buffer, SIZE, MADV_DONTNEED), "madvise failed");
+    CHECK(!madvise(buffer, SIZE, MADV_DONTNEED), "madvise failed");
     pass(buffer, SIZE, "wrong data after madvise");
-    require(mremap(other, SIZE, SIZE, MREMAP_MAYMOVE | MREMAP_FIXED, buffer) == buffer, "mremap failed");
+    CHECK(mremap(other, SIZE, SIZE, MREMAP_MAYMOVE | MREMAP_FIXED, buffer) == buffer, "mremap failed");
     pass(buffer, SIZE, "wrong data after mremap onto a buffer");
     pass(map(other, SIZE), SIZE, "wrong data after mremap away from a buffer");
     pass(map(buffer, SIZE), SIZE, "wrong data after mmap over a buffer");
@@ -93,7 +79,7 @@ static void remapped(void)
             free(block), block = NULL;
     }
 
-    require(mallopt(M_MMAP_THRESHOLD, 16 * SIZE) && mallopt(M_TRIM_THRESHOLD, 0), "mallopt failed");
+    CHECK(mallopt(M_MMAP_THRESHOLD, 16 * SIZE) && mallopt(M_TRIM_THRESHOLD, 0), "mallopt failed");
     int trims = 0;
     for (int i = 0; i < 9; i++) {
         /* A larger block lies past whatever was allocated while the last one was in use. */
@@ -103,21 +89,21 @@ static void remapped(void)
         free(block);
         trims += (char *)sbrk(0) < end;
     }
-    require(trims > 0, "the heap never shrank");
+    CHECK(trims > 0, "the heap never shrank");
 
     pid_t child = fork();
-    require(child >= 0, "fork failed");
+    CHECK(child >= 0, "fork failed");
     if (child == 0)
         for (;;)
             pause();
     pass(buffer, SIZE, "wrong data after fork");
-    require(!kill(child, SIGKILL) && waitpid(child, NULL, 0) == child, "the child is gone");
+    CHECK(!kill(child, SIGKILL) && waitpid(child, NULL, 0) == child, "the child is gone");
 
     uint64_t *constant = (uint64_t *)map(NULL, SIZE);
     fill(constant, SIZE);
-    require(rank == 1 || !mprotect(constant, SIZE, PROT_READ), "mprotect failed");
+    CHECK(rank == 1 || !mprotect(constant, SIZE, PROT_READ), "mprotect failed");
     deliver(constant, SIZE, "wrong data from a read-only buffer");
-    require(!mprotect(constant, SIZE, PROT_READ | PROT_WRITE), "mprotect failed");
+    CHECK(!mprotect(constant, SIZE, PROT_READ | PROT_WRITE), "mprotect failed");
     pass(constant, SIZE, "wrong data from a buffer that was read-only");
 }
 
@@ -129,14 +115,14 @@ static void await_file(const char *name)
 
 static void make_file(const char *name)
 {
-    require(!close(creat(name, 0600)), "cannot make a file");
+    CHECK(!close(creat(name, 0600)), "cannot make a file");
 }
 
 static void trade_words(int count, MPI_Comm comm, int peer)
 {
     for (int i = 0, got; i < count; i++) {
         MPI_Sendrecv(&i, 1, MPI_INT, peer, 1, &got, 1, MPI_INT, peer, 1, comm, MPI_STATUS_IGNORE);
-        require(got == i, "wrong data in an answer");
+        CHECK(got == i, "wrong data in an answer");
     }
 }
 
@@ -149,12 +135,12 @@ static void pass_words(int count)
 static void make_progress(void)
 {
     int found;
-    MPI_Iprobe(0, 2, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);
+    MPI_Iprobe(0, 2, WORLD, &found, MPI_STATUS_IGNORE);
 }
 
 static void bursts(void)
 {
-    trade_words(100, MPI_COMM_WORLD, 1 - rank);
+    trade_words(100, WORLD, 1 - rank);
     for (int burst = 0; burst < 2; burst++) {
         const char *name = burst ? "second" : "first";
         if (rank == 1)
@@ -162,22 +148,16 @@ static void bursts(void)
         pass_words(40);
         if (rank == 0)
             make_file(name);
-        trade_words(1, MPI_COMM_WORLD, 1 - rank);
+        trade_words(1, WORLD, 1 - rank);
     }
     if (rank == 1)
         raise(SIGUSR1), make_progress();
-    trade_words(1, MPI_COMM_WORLD, 1 - rank);
+    trade_words(1, WORLD, 1 - rank);
 }
 
 static long pinned_kib(void)
 {
-    char line[256];
-    long kib = -1;
-    FILE *status = fopen("/proc/self/status", "r");
-    while (status && fgets(line, sizeof line, status))
-        sscanf(line, "VmPin: %ld", &kib);
-    require(kib >= 0 && !fclose(status), "cannot read VmPin");
-    return kib;
+    return number_in("/proc/self/status", "VmPin: %ld");
 }
 
 static void reuse(size_t count)
@@ -194,15 +174,15 @@ static void crowded(void)
     if (rank < 2) {
         reuse(8);
         rlim_t bytes = pinned_kib() << 10;
-        require(!setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){bytes, bytes}), "setrlimit failed");
-        trade_words(1, MPI_COMM_WORLD, 1 - rank);
+        CHECK(!setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){bytes, bytes}), "setrlimit failed");
+        trade_words(1, WORLD, 1 - rank);
     }
     if (rank != 0)
-        MPI_Recv(&word, 1, MPI_INT, rank == 2 ? 0 : 2, 3, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        MPI_Recv(&word, 1, MPI_INT, rank == 2 ? 0 : 2, 3, WORLD, MPI_STATUS_IGNORE);
     word++;
     if (rank != 1)
-        MPI_Ssend(&word, 1, MPI_INT, rank == 0 ? 2 : 1, 3, MPI_COMM_WORLD);
-    require(rank != 1 || word == 3, "wrong data from rank 2");
+        MPI_Ssend(&word, 1, MPI_INT, rank == 0 ? 2 : 1, 3, WORLD);
+    CHECK(rank != 1 || word == 3, "wrong data from rank 2");
 }
 
 static void spawn_one(char *program)
@@ -215,10 +195,10 @@ static void spawn_one(char *program)
     MPI_Comm_spawn("env", (char *[]){path, program, "spawned", NULL}, 1, MPI_INFO_NULL, 0,
                    MPI_COMM_SELF, &child, MPI_ERRCODES_IGNORE);
     trade_words(20, child, 0);
-    require(pinned_kib() > before, "nothing was pinned for the spawned job");
+    CHECK(pinned_kib() > before, "nothing was pinned for the spawned job");
     MPI_Comm_disconnect(&child);
     for (double start = MPI_Wtime(); pinned_kib() > before; make_progress())
-        require(MPI_Wtime() < start + 60, "memory stays pinned for a job that has gone");
+        CHECK(MPI_Wtime() < start + 60, "memory stays pinned for a job that has gone");
 }
 
 static void stop_for(int seconds)
@@ -226,16 +206,15 @@ static void stop_for(int seconds)
     char command[128];
     int pid = getpid();
     snprintf(command, sizeof command, "kill -STOP %d; : >stopped; sleep %d; kill -CONT %d", pid, seconds, pid);
-    require(!system(command), "cannot stop");
+    CHECK(!system(command), "cannot stop");
 }
 
 int main(int argc, char **argv)
 {
     uint64_t word;
     signal(SIGUSR1, SIG_IGN);
-    MPI_Init(&argc, &argv);
-    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    require(argc > 1, "no arguments");
+    start();
+    CHECK(argc > 1, "no arguments");
     size_t number = argc > 2 ? atoi(argv[2]) : 0;
     if (!strcmp(argv[1], "remapped")) {
         remapped();
@@ -244,9 +223,9 @@ int main(int argc, char **argv)
     } else if (!strcmp(argv[1], "crowded")) {
         crowded();
     } else if (!strcmp(argv[1], "readdressed")) {
-        require(argc == 3 && (rank == 1 || !system(argv[2])), "cannot change the address");
+        CHECK(argc == 3 && (rank == 1 || !system(argv[2])), "cannot change the address");
         rank == 0 ? make_file("readdressed") : await_file("readdressed");
-        trade_words(20, MPI_COMM_WORLD, 1 - rank);
+        trade_words(20, WORLD, 1 - rank);
     } else if (!strcmp(argv[1], "long")) {
         pass(map(NULL, number << 20), number << 20, "wrong data in a long message");
     } else if (!strcmp(argv[1], "unattended")) {
@@ -257,12 +236,12 @@ int main(int argc, char **argv)
     } else if (!strcmp(argv[1], "bursts")) {
         bursts();
     } else if (!strcmp(argv[1], "outlived")) {
-        trade_words(20, MPI_COMM_WORLD, 1 - rank);
+        trade_words(20, WORLD, 1 - rank);
         if (rank == 1)
             await_file("finalized"), usleep(300000);
         pass_words(90);
     } else if (!strcmp(argv[1], "spawns")) {
-        trade_words(20, MPI_COMM_WORLD, 1 - rank);
+        trade_words(20, WORLD, 1 - rank);
         while (rank == 0 && number--)
             spawn_one(argv[0]);
         rank == 0 ? make_file("spawned") : await_file("spawned");
@@ -275,9 +254,9 @@ int main(int argc, char **argv)
         rank == 1 ? stop_for(number) : await_file("stopped");
         pass(&word, 8, "wrong data");
     } else {
-        require(argc == 3 && !strcmp(argv[1], "cut"), "bad arguments");
-        MPI_Barrier(MPI_COMM_WORLD);
-        require(rank == 1 || !system(argv[2]), "cannot cut the link");
+        CHECK(argc == 3 && !strcmp(argv[1], "cut"), "bad arguments");
+        MPI_Barrier(WORLD);
+        CHECK(rank == 1 || !system(argv[2]), "cannot cut the link");
         for (;;)
             pass(&word, 8, "wrong data");
     }

@@ -10,29 +10,17 @@
  *   leaves SECONDS     rank 1 finalizes at once, while rank 0 stays in MPI
  *   amid COMMAND       rank 0 runs this shell command while no packet is on its way
  *   last CUT MEND      rank 0 sends its last message between these two shell commands */
-#include <mpi.h>
+#include "program.h"
+
 #include <signal.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
 enum { MESSAGES = 300, LONG = 16 << 20 };
-static int rank;
-
-static void require(int condition, const char *what)
-{
-    if (!condition) {
-        fprintf(stderr, "silence: %s\n", what);
-        MPI_Abort(MPI_COMM_WORLD, 1);
-    }
-}
 
 static void stay_in_mpi(double seconds)
 {
     int found;
     for (double end = MPI_Wtime() + seconds; MPI_Wtime() < end;)
-        MPI_Iprobe(1 - rank, 0, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);
+        MPI_Iprobe(1 - rank, 0, WORLD, &found, MPI_STATUS_IGNORE);
 }
 
 static void transfer(int count)
@@ -40,10 +28,10 @@ static void transfer(int count)
     for (int i = 0; i < count; i++) {
         int value = rank == 0 ? i : -1;
         if (rank == 0)
-            MPI_Send(&value, 1, MPI_INT, 1, 0, MPI_COMM_WORLD);
+            MPI_Send(&value, 1, MPI_INT, 1, 0, WORLD);
         else
-            MPI_Recv(&value, 1, MPI_INT, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
-        require(value == i, "wrong data");
+            MPI_Recv(&value, 1, MPI_INT, 0, 0, WORLD, MPI_STATUS_IGNORE);
+        CHECK(value == i, "wrong data");
     }
 }
 
@@ -55,30 +43,30 @@ static void die_in_transfer(int sender)
     int over = 0, begun = 0;
     if (rank == sender) {
         memset(data, 1, LONG);
-        MPI_Isend(data, LONG, MPI_CHAR, 1 - rank, 1, MPI_COMM_WORLD, &request);
+        MPI_Isend(data, LONG, MPI_CHAR, 1 - rank, 1, WORLD, &request);
     } else {
-        MPI_Irecv(data, LONG, MPI_CHAR, 1 - rank, 1, MPI_COMM_WORLD, &request);
+        MPI_Irecv(data, LONG, MPI_CHAR, 1 - rank, 1, WORLD, &request);
     }
     while (!over && !begun) {
         MPI_Test(&request, &over, MPI_STATUS_IGNORE);
         if (rank == sender)
-            MPI_Iprobe(1 - rank, 2, MPI_COMM_WORLD, &begun, MPI_STATUS_IGNORE);
+            MPI_Iprobe(1 - rank, 2, WORLD, &begun, MPI_STATUS_IGNORE);
         else
             begun = *(volatile char *)data;
     }
     if (rank == 1)
         raise(SIGKILL);
     if (rank != sender)
-        MPI_Send(NULL, 0, MPI_CHAR, sender, 2, MPI_COMM_WORLD);
+        MPI_Send(NULL, 0, MPI_CHAR, sender, 2, WORLD);
     MPI_Wait(&request, MPI_STATUS_IGNORE);
-    require(0, "the transfer ended before the rank died");
+    CHECK(0, "the transfer ended before the rank died");
 }
 
 /* Rank 1 stays in MPI for long enough to acknowledge everything. */
 static void die_when_idle(void)
 {
     if (rank == 0)
-        MPI_Recv(NULL, 0, MPI_CHAR, 1, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        MPI_Recv(NULL, 0, MPI_CHAR, 1, 0, WORLD, MPI_STATUS_IGNORE);
     stay_in_mpi(1);
     raise(SIGKILL);
 }
@@ -86,13 +74,7 @@ static void die_when_idle(void)
 /* The TCP connections that this host has begun. */
 static long connections(void)
 {
-    char line[1024];
-    long count = -1;
-    FILE *file = fopen("/proc/net/snmp", "r");
-    while (file && fgets(line, sizeof line, file))
-        sscanf(line, "Tcp: %*d %*d %*d %*d %ld", &count);
-    require(count >= 0 && !fclose(file), "cannot count connections");
-    return count;
+    return number_in("/proc/net/snmp", "Tcp: %*d %*d %*d %*d %ld");
 }
 
 static void keep_waiting(int seconds)
@@ -101,37 +83,36 @@ static void keep_waiting(int seconds)
     double start = MPI_Wtime();
     for (int i = 0; i < 2; i++) {
         if (rank == 0) {
-            MPI_Recv(NULL, 0, MPI_CHAR, 1, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+            MPI_Recv(NULL, 0, MPI_CHAR, 1, 0, WORLD, MPI_STATUS_IGNORE);
         } else {
             sleep(seconds);
-            MPI_Send(NULL, 0, MPI_CHAR, 0, 0, MPI_COMM_WORLD);
+            MPI_Send(NULL, 0, MPI_CHAR, 0, 0, WORLD);
         }
     }
     long probes = connections() - before;
-    require(probes > 0, "nobody probed");
-    require(probes < MPI_Wtime() - start + 2, "there was more than a probe a second");
+    CHECK(probes > 0, "nobody probed");
+    CHECK(probes < MPI_Wtime() - start + 2, "there was more than a probe a second");
 }
 
 int main(int argc, char **argv)
 {
-    MPI_Init(&argc, &argv);
-    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    require(argc > 1, "bad arguments");
+    start();
+    CHECK(argc > 1, "bad arguments");
     if (strcmp(argv[1], "stranger-dies") && strcmp(argv[1], "waits") && strcmp(argv[1], "leaves"))
-        MPI_Barrier(MPI_COMM_WORLD);
+        MPI_Barrier(WORLD);
     if (argc == 3 && !strcmp(argv[1], "computes")) {
         if (rank == 1)
             sleep(atoi(argv[2]));
         transfer(MESSAGES);
     } else if (argc == 4 && !strcmp(argv[1], "last")) {
-        require(rank == 1 || !system(argv[2]), "cannot cut the link");
+        CHECK(rank == 1 || !system(argv[2]), "cannot cut the link");
         transfer(1);
-        require(rank == 1 || !system(argv[3]), "cannot mend the link");
+        CHECK(rank == 1 || !system(argv[3]), "cannot mend the link");
     } else if (argc == 3 && !strcmp(argv[1], "waits")) {
         keep_waiting(atoi(argv[2]));
     } else if (argc == 3 && !strcmp(argv[1], "amid")) {
         stay_in_mpi(2);
-        require(rank == 1 || !system(argv[2]), "the command failed");
+        CHECK(rank == 1 || !system(argv[2]), "the command failed");
         stay_in_mpi(1);
         transfer(MESSAGES);
     } else if (argc == 3 && !strcmp(argv[1], "leaves")) {
@@ -139,7 +120,7 @@ int main(int argc, char **argv)
     } else if (!strcmp(argv[1], "idler-dies") || !strcmp(argv[1], "stranger-dies")) {
         die_when_idle();
     } else {
-        require(argc == 2 && strstr(argv[1], "-dies"), "bad arguments");
+        CHECK(argc == 2 && strstr(argv[1], "-dies"), "bad arguments");
         die_in_transfer(!strcmp(argv[1], "sender-dies"));
     }
     MPI_Finalize();
