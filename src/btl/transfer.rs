@@ -5,9 +5,9 @@ use std::ptr;
 
 use super::frag::TransferCallback;
 use super::module::{Module, peer_of};
-use crate::link::{Access, Action, Atomic, AtomicOp, Atomics, Link, Span, Transfer};
+use crate::link::{Access, Action, Atomic, AtomicOp, Atomics, Host, Link, Span, Transfer};
 use crate::ompi::btl::{Endpoint, ModuleTable, RawHandle, TransferDone};
-use crate::ompi::{SUCCESS, entry, layout};
+use crate::ompi::{HOST, SUCCESS, entry, layout};
 use crate::rma::{self, Handle, Registration};
 
 pub(super) fn atomic_flags(atomics: Atomics) -> u32 {
@@ -76,13 +76,19 @@ impl Call {
             return layout::ERR_OUT_OF_RESOURCE;
         };
         let done = frag.into_token(self.endpoint, Some(self.callback));
-        let Some(remote) = remote else {
+        let (peer, remote) = if let Some(&remote) = remote {
+            (peer_of(self.endpoint), remote)
+        } else {
             // osc/rdma leaves out the handle for memory that it has mapped in this very process.
             // SAFETY: that memory is part of a window, and was checked against its bounds.
             let target = unsafe { Span::new(self.remote_address as *mut u8, size) };
-            rma::perform(action, local, target);
-            super::done(done.value, Ok(()));
-            return SUCCESS;
+            let word = matches!(action, Action::Atomic(_)).then_some(target);
+            let Some(own) = word.and_then(|word| rma::adapter_handle(module.link, word)) else {
+                rma::perform(action, local, target);
+                super::done(done.value, Ok(()));
+                return SUCCESS;
+            };
+            (HOST.peer(HOST.me()), own)
         };
         let transfer = Transfer {
             action,
@@ -91,7 +97,7 @@ impl Call {
             remote: remote.at(self.remote_address),
             done,
         };
-        rma::start(module.link, peer_of(self.endpoint), transfer);
+        rma::start(module.link, peer, transfer);
         SUCCESS
     }
 

@@ -13,11 +13,9 @@ mod records;
 mod tcp;
 
 use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind, set_hook, take_hook};
 use std::sync::Once;
 
-use parking_lot::Mutex;
 use slab::Slab;
 
 #[cfg(feature = "verbs")]
@@ -28,9 +26,7 @@ pub use self::portals::portals;
 pub use self::records::records;
 pub use self::tcp::{tcp_handshake, tcp_stream};
 pub use crate::link::shm::fuzz::shared_memory;
-use crate::link::{
-    Channel, Fault, Label, Landing, Link, MAX_HEAD, Outgoing, PeerId, Sink, Span, Token,
-};
+use crate::link::{Channel, Fault, Label, Landing, MAX_HEAD, PeerId, Sink, Span, Token};
 pub use crate::mtl::fuzz::mtl;
 
 thread_local! {
@@ -154,40 +150,6 @@ impl Sink for Lender {
     }
 
     fn lost(&self, _: PeerId, _: &str) {}
-}
-
-/// A link that only keeps what it is given.
-#[derive(Default)]
-struct Tap(Mutex<VecDeque<Outgoing>>);
-
-impl Link for Tap {
-    fn max_message(&self) -> usize {
-        4096
-    }
-
-    fn reach(&self, _: PeerId) -> Result<String, String> {
-        Ok("a tap".into())
-    }
-
-    fn try_send(&self, _: PeerId, _: Label, _: &[u8], _: &[u8]) -> bool {
-        false
-    }
-
-    fn send(&self, _: PeerId, frame: Outgoing) {
-        self.0.lock().push_back(frame);
-    }
-
-    fn poll<S: Sink>(&self, _: &S) -> usize {
-        0
-    }
-
-    fn is_drained(&self) -> bool {
-        self.0.lock().is_empty()
-    }
-
-    fn dump(&self, _: Option<PeerId>) -> String {
-        String::new()
-    }
 }
 
 #[cfg(test)]

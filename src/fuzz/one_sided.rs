@@ -1,6 +1,7 @@
 //! Emulated put, get and atomics, whose requests and answers are repeated, damaged or forged.
 
-use super::{Input, Lender, Tap};
+use super::{Input, Lender};
+use crate::link::testing::Tap;
 use crate::link::{
     Access, Action, Atomic, AtomicOp, Fault, MAX_HEAD, PeerId, Shape, Sink, Token, Transfer,
 };
@@ -34,7 +35,7 @@ pub fn one_sided(bytes: &[u8]) {
             rma::start(&link, PEER, Transfer { action, local, local_pin: None, remote, done });
             continue;
         }
-        let Some(frame) = link.0.lock().pop_front() else { continue };
+        let Some(frame) = link.frames.lock().pop_front() else { continue };
         let body = frame.body.bytes().to_vec();
         done(frame.done, Ok(()));
         for _ in 0..choice.min(2) {
@@ -57,7 +58,7 @@ pub fn one_sided(bytes: &[u8]) {
         }
     }
     rma::lost(&sink, PEER);
-    let unsent = std::mem::take(&mut *link.0.lock());
+    let unsent = std::mem::take(&mut *link.frames.lock());
     unsent.iter().for_each(|frame| done(frame.done, Err(Fault::PeerLost)));
     assert_eq!(windows[1].0.bytes(), [0; WINDOW], "a read-only window was written");
     for (_, token, registration) in windows {

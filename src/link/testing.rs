@@ -1,11 +1,14 @@
-//! A host and a sink for testing links in one process, without Open MPI.
+//! A host, a sink and a link for tests in one process, without Open MPI.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 
 use parking_lot::Mutex;
 
-use super::{Channel, Fault, Host, Label, Landing, PeerId, ProcName, Sink, Span, Token};
+use super::{
+    Access, Atomics, Channel, Fault, Host, Label, Landing, Link, Outgoing, PeerId, Pin, ProcName,
+    Sink, Span, Token,
+};
 use crate::params::{Owner, Param, Source};
 
 type Records = Mutex<HashMap<(u32, String), Vec<u8>>>;
@@ -127,6 +130,52 @@ impl Sink for Recorder {
 
     fn lost(&self, peer: PeerId, cause: &str) {
         self.lost.borrow_mut().push((peer, cause.into()));
+    }
+}
+
+/// A link that only keeps what it is given.
+#[derive(Default)]
+pub struct Tap {
+    pub frames: Mutex<VecDeque<Outgoing>>,
+    /// Whether it pins memory and claims the atomics, as an adapter's link does.
+    pub is_adapter: bool,
+}
+
+impl Link for Tap {
+    fn max_message(&self) -> usize {
+        4096
+    }
+
+    fn reach(&self, _: PeerId) -> Result<String, String> {
+        Ok("a tap".into())
+    }
+
+    fn try_send(&self, _: PeerId, _: Label, _: &[u8], _: &[u8]) -> bool {
+        false
+    }
+
+    fn send(&self, _: PeerId, frame: Outgoing) {
+        self.frames.lock().push_back(frame);
+    }
+
+    fn poll<S: Sink>(&self, _: &S) -> usize {
+        0
+    }
+
+    fn pin(&self, memory: Span, _: Access) -> Option<Pin> {
+        self.is_adapter.then_some(Pin { local: 0, remote: memory.address() })
+    }
+
+    fn atomics(&self) -> Atomics {
+        if self.is_adapter { Atomics::Adapter } else { Atomics::Emulated }
+    }
+
+    fn is_drained(&self) -> bool {
+        self.frames.lock().is_empty()
+    }
+
+    fn dump(&self, _: Option<PeerId>) -> String {
+        String::new()
     }
 }
 

@@ -1,6 +1,7 @@
 //! Put, get and atomics on any link: by the link's own means where it has them, and otherwise
 //! emulated over frames, with the data read and written in place.
 
+mod mapping;
 mod origin;
 mod table;
 mod target;
@@ -9,7 +10,7 @@ mod tests;
 
 pub use origin::{lost, start};
 use table::Table;
-pub use target::{Handle, Registration, deregister, perform, register};
+pub use target::{Handle, Registration, adapter_handle, deregister, perform, register};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::link::{

@@ -2,20 +2,30 @@
 //!
 //! Every request is checked against its region's key, bounds and rights.
 
+use std::cell::OnceCell;
+use std::ptr;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 
 use slab::Slab;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::{Step, Table, data_frame, send_control, store_old};
+use super::{Step, Table, data_frame, mapping, send_control, store_old};
 use crate::link::{
     Access, Action, Atomic, AtomicOp, Atomics, Fault, Landing, Link, PeerId, Pin, Remote, Span,
 };
 use crate::proto::rma::{Answer, DATA, DONE, Range, Update};
 use crate::sync::Lock;
 
-static REGIONS: Lock<Table<(Span, Access)>> = Lock::new(Table::new());
+struct Region {
+    memory: Span,
+    access: Access,
+    /// If an adapter does its atomics: the address of that link, and [`Pin::remote`].
+    adapter: Option<(usize, u64)>,
+    is_shared: OnceCell<bool>,
+}
+
+static REGIONS: Lock<Table<Region>> = Lock::new(Table::new());
 /// For each frame that uses a region now, what to answer afterwards: nothing after a get.
 static SERVING: Lock<Slab<Option<(PeerId, Answer)>>> = Lock::new(Slab::new());
 
@@ -53,8 +63,9 @@ pub fn register<L: Link>(link: &L, memory: Span, access: Access) -> Option<Regis
     if needs_pin && pin.is_none() && !memory.is_empty() {
         return None;
     }
-    let key = REGIONS.lock().insert((memory, access));
     let pinned = pin.map_or(Handle::UNPINNED, |pin| pin.remote);
+    let adapter = needs_pin.then_some((ptr::from_ref(link).addr(), pinned));
+    let key = REGIONS.lock().insert(Region { memory, access, adapter, is_shared: OnceCell::new() });
     Some(Registration { handle: Handle { key: key.into(), pinned: pinned.into() }, pin })
 }
 
@@ -65,8 +76,22 @@ pub fn deregister<L: Link>(link: &L, registration: Registration) {
     }
 }
 
+/// The way to a `word` of this process, if its peers update that through the adapter, so that this
+/// process has to as well. Those that have mapped a window use their processors instead.
+pub fn adapter_handle<L: Link>(link: &L, word: Span) -> Option<Handle> {
+    if link.atomics() != Atomics::Adapter {
+        return None;
+    }
+    REGIONS.lock().iter().find_map(|(key, region)| {
+        let (_, pinned) = region.adapter.filter(|&(by, _)| by == ptr::from_ref(link).addr())?;
+        region.memory.part(word.address(), word.len() as u64)?;
+        let is_shared = region.is_shared.get_or_init(|| mapping::is_shared(word.address()));
+        (!is_shared).then(|| Handle { key: key.into(), pinned: pinned.into() })
+    })
+}
+
 fn permitted(range: Range, needed: Access) -> Option<Span> {
-    let (memory, access) = *REGIONS.lock().get_mut(range.key.get())?;
+    let Region { memory, access, .. } = *REGIONS.lock().get_mut(range.key.get())?;
     memory.part(range.address.get(), range.len.get()).filter(|_| access.contains(needed))
 }
 
@@ -134,10 +159,11 @@ fn apply(word: Span, Atomic { op, operand, compare }: Atomic) -> Option<u64> {
     }
 }
 
-/// A processor has no atomics for such a word, so every update to it comes through here, and one
-/// thread polls at a time.
+/// A processor has no atomics for such a word, so this process's updates to it take turns.
 #[cold]
 fn apply_unaligned(word: Span, atomic: Atomic) -> u64 {
+    static TURN: Lock<()> = Lock::new(());
+    let _turn = TURN.lock();
     let mut copy = 0u64;
     // SAFETY: the span covers part of `copy` and is not used after it.
     let aligned = unsafe { Span::new((&raw mut copy).cast(), word.len()) };

@@ -1,10 +1,10 @@
-//! Emulated operations between two ranks, over shared memory with its single copies off.
+//! Operations on a rank's own memory, and emulated ones over shared memory without single copies.
 
 use std::cell::RefCell;
 
 use super::*;
 use crate::link::shm::Shm;
-use crate::link::testing::{TestHost, leak_span};
+use crate::link::testing::{Tap, TestHost, leak_span};
 use crate::link::{Access, Action, Atomic, AtomicOp, Open, Remote, Transfer};
 
 struct Rank {
@@ -125,4 +125,35 @@ fn atomics_return_the_old_value_at_both_widths_and_any_alignment() {
         }
         assert_eq!(window.bytes(), [0; 24]);
     }
+}
+
+#[test]
+fn threads_lose_no_update_of_an_unaligned_word() {
+    const EACH: u64 = 200_000;
+    let word = leak_span(vec![0; 9]).skip(1);
+    let add = Action::Atomic(Atomic { op: AtomicOp::Add, operand: 1, compare: 0 });
+    std::thread::scope(|scope| {
+        for old in [0, 1].map(|_| leak_span(vec![0; 8])) {
+            scope.spawn(move || (0..EACH).for_each(|_| perform(add, old, word)));
+        }
+    });
+    assert_eq!(word.bytes(), (2 * EACH).to_ne_bytes());
+}
+
+#[test]
+fn an_own_word_goes_through_the_adapter_unless_peers_have_mapped_it() {
+    let [link, other] = [(); 2].map(|()| Tap { is_adapter: true, ..Tap::default() });
+    let (rights, kind) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_ANON);
+    // SAFETY: the mapping is new, and stays for good.
+    let shared =
+        unsafe { Span::new(libc::mmap(std::ptr::null_mut(), 64, rights, kind, -1, 0).cast(), 64) };
+    let private = leak_span(vec![0; 64]);
+    let way = |link, window: Span| {
+        adapter_handle(link, window.skip(56)).map(|handle| handle.at(window.address()))
+    };
+    let [_, registration] = [shared, private].map(|it| register(&link, it, Access::all()).unwrap());
+    assert_eq!(way(&link, private), Some(registration.handle.at(private.address())));
+    assert_eq!([way(&other, private), way(&link, shared)], [None; 2]);
+    deregister(&link, registration);
+    assert_eq!(way(&link, private), None);
 }
