@@ -1,4 +1,4 @@
-# README.md describes the targets.
+# README.md, docs/install.md and docs/testing.md describe the targets.
 
 MPICC ?= mpicc
 CARGO ?= cargo
@@ -8,9 +8,16 @@ PROFILE ?= release
 VERBS ?= 1
 # The prefix of a Portals 4 library, to build the MTL's system provider against.
 PORTALS4 ?=
-export override PORTALS4 := $(abspath $(PORTALS4))
 # Open MPI's source tree or archive, for an installation that lacks its internal headers.
 OMPI_SOURCE ?=
+
+# Only bash expands the tilde in an argument such as MPICC=~/bin/mpicc.
+$(foreach name,MPICC OMPI_SOURCE PORTALS4 COMPONENT_DIR DESTDIR BENCH_PEER, \
+	$(if $(filter ~/%,$(firstword $($(name)))), \
+		$(eval export override $(name) := $$(HOME)$$(shell echo '$$($(name))' | cut -c2-))))
+$(foreach name,VERBS EDIT_CONFIG, \
+	$(if $(filter-out 0 1,$($(name))),$(error $(name) is "$($(name))"; set it to 0 or 1)))
+export override PORTALS4 := $(abspath $(PORTALS4))
 
 OMPI_VERSION := $(shell $(MPICC) --showme:version 2>/dev/null | sed -n 's/.*Open MPI \([0-9.]*\).*/\1/p')
 # Worked out once, and only if a target needs it: the script may have to fetch headers.

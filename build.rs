@@ -64,7 +64,9 @@ fn include_dirs() -> Vec<PathBuf> {
         let mpicc = setting("MPICC").unwrap_or_else(|| "mpicc".into());
         match Command::new(&mpicc).arg("--showme:incdirs").output() {
             Ok(output) if output.status.success() => String::from_utf8_lossy(&output.stdout).into(),
-            _ => panic!("{mpicc} is not Open MPI's compiler; run `make deps`, or set MPICC"),
+            _ => {
+                panic!("{mpicc} is not Open MPI's compiler; run `scripts/deps build`, or set MPICC")
+            }
         }
     });
     dirs.split_whitespace().map(PathBuf::from).collect()
@@ -81,7 +83,7 @@ fn write_layout(out: &Path) {
     }
     let mut compiler = cc::Build::new().includes(&dirs).debug(false).get_compiler().to_command();
     let output = compiler.args(["-S", "-o", "-", "ompi-shim/probe.c"]).output();
-    let output = output.expect("a C compiler is needed; run `make deps`");
+    let output = output.expect("a C compiler is needed; run `scripts/deps build`");
     let errors = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success(), "Open MPI's internal headers do not compile:\n{errors}");
 

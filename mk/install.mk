@@ -9,11 +9,8 @@ EDIT_CONFIG ?= 0
 
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 INFO := $(CARGO_TARGET_DIR)/tool/ferrule-info
-# The shell leaves the tilde in COMPONENT_DIR=~/x alone unless it is bash.
-in_home = $(if $(filter ~/%,$(firstword $1)),$(HOME)$(shell echo '$1' | cut -c2-),$1)
-PLACE = MPICC='$(MPICC)' COMPONENT_DIR='$(call in_home,$(COMPONENT_DIR))' \
-	DESTDIR='$(call in_home,$(DESTDIR))'
-CONTENT = VERSION=$(VERSION) VERBS=$(VERBS)
+PLACE = MPICC='$(MPICC)' COMPONENT_DIR='$(COMPONENT_DIR)' DESTDIR='$(DESTDIR)'
+CONTENT = VERSION=$(VERSION) VERBS=$(or $(VERBS),1)
 
 .PHONY: info installable install uninstall deb dist
 

@@ -10,7 +10,7 @@ find_open_mpi() {
   local wrapper
   MPICC=${MPICC:-mpicc}
   wrapper=$(command -v "$MPICC") ||
-    die "$MPICC is not found; run \`make deps\`, or set MPICC to Open MPI's compiler"
+    die "$MPICC is not found; run \`scripts/deps build\`, or set MPICC to Open MPI's compiler"
   ompi_version=$("$MPICC" --showme:version 2>/dev/null | sed -n 's/.*Open MPI \([0-9.]*\).*/\1/p') || true
   case $ompi_version in
     4.1.* | 5.0.*) ;;
