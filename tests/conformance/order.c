@@ -90,6 +90,18 @@ static void tag_bits(void)
     finish_sends(sends);
 }
 
+static void tag_past_the_bound(void)
+{
+    MPI_Comm comm;
+    int *bound, found, class;
+    MPI_Comm_get_attr(WORLD, MPI_TAG_UB, &bound, &found);
+    MPI_Comm_dup(WORLD, &comm);
+    MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN);
+    MPI_Error_class(MPI_Send(NULL, 0, MPI_BYTE, next, (int)(*bound + 1u), comm), &class);
+    CHECK(class == MPI_ERR_TAG, "the tag after %d gave error class %d", *bound, class);
+    MPI_Comm_free(&comm);
+}
+
 /* Communicators stay apart, number ranks their own way, and have their ids reused. */
 static void communicators(void)
 {
@@ -162,6 +174,7 @@ const struct test_case order_cases[] = {
     {"order.oldest_receive_wins", oldest_receive_wins, ALWAYS},
     {"order.any_source", any_source, ALWAYS},
     {"order.tag_bits", tag_bits, ALWAYS},
+    {"order.tag_past_the_bound", tag_past_the_bound, ALWAYS},
     {"order.communicators", communicators, ALWAYS},
     {"order.intercommunicator", intercommunicator, ALWAYS},
     {"order.sequence_wrap", sequence_wrap, ALWAYS},

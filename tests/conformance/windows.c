@@ -292,7 +292,7 @@ static void shared(void)
     exercise(SHARED);
 }
 
-/* With this hint osc/rdma hands single values to the BTL's atomics and takes no lock. */
+/* With this hint osc/rdma hands single values to the BTL's atomics. */
 static void transport_atomics(void)
 {
     static const struct { MPI_Op op; int64_t operand, result; } steps[] = {
