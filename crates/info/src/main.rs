@@ -30,7 +30,7 @@ struct Options {
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// The directory that holds Open MPI's ompi_info [default: that of the installation]
+    /// The directory that holds Open MPI's ompi_info [default: that of this installation, or on PATH]
     #[arg(long, value_name = "DIR")]
     open_mpi: Option<PathBuf>,
     /// Under mpirun: how long a pair may stay silent before it counts as broken
