@@ -137,8 +137,10 @@ fn cases(ompi: OpenMpi, trials: &mut Vec<Trial>) {
     let bad_value =
         mx(ompi).program("everyone").args(&["1"]).mca("btl_mx_eager_limit", "12 parsecs");
     let long_copy = |way| suite(mx(ompi).ranks(3), &[]).mca("btl_mx_long_copy", way);
+    let stores = |way| long_copy("ring").mca("btl_mx_stores", way);
     trials.extend([
-        long_copy("ring").trial(name("long_copy_ring")),
+        stores("cached").trial(name("long_copy_ring")),
+        stores("streamed").trial(name("long_copy_ring_streamed")),
         long_copy("direct").trial(name("long_copy_direct")),
         copying.check(no_single_copies).trial(name("single_copy_off")),
         own(1).mca("btl", "mx").links(&["shm"]).trial(name("self_alone")),

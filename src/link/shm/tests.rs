@@ -158,6 +158,29 @@ fn an_idle_ring_goes_to_the_sender_that_needs_one() {
 }
 
 #[test]
+fn a_ring_grows_with_its_traffic_up_to_its_size() {
+    let ranks = job(2, DIRECT);
+    let mut sent = 0;
+    let mut length_after = |count: usize, len: usize| {
+        for _ in 0..count {
+            assert!(ranks[0].say(1, &pattern(sent, len)));
+            ranks[1].poll();
+            sent += 1;
+        }
+        let dump = ranks[0].link.dump(Some(PeerId(1)));
+        let before = dump.split_once(" KiB long").expect("there is a ring").0;
+        before.rsplit(' ').next().unwrap().parse::<usize>().unwrap()
+    };
+    assert_eq!(length_after(100, 8), 16);
+    assert_eq!(length_after(50, 1000), 32);
+    assert_eq!(length_after(2000, 1000), 256);
+    while ranks[1].poll() > 0 {}
+    let frames = ranks[1].sink.frames.borrow();
+    assert_eq!(frames.len(), sent);
+    assert!((0..).zip(&*frames).all(|(serial, it)| it.2 == pattern(serial, it.2.len())));
+}
+
+#[test]
 fn a_sleeping_receiver_holds_up_only_its_own_mail() {
     let ranks = job(3, TINY);
     while ranks[0].say(1, b"unread") {}

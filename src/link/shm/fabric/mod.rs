@@ -333,7 +333,10 @@ impl Fabric {
             let in_use = !lane.is_idle() || lane.outlet.ring.is_some();
             if only.map_or(in_use, |peer| peer == each.peer) {
                 let way = match &mut lane.outlet.ring {
-                    Some(ring) => format!("a ring with {} pieces unread", ring.unread()),
+                    Some(ring) => {
+                        let kib = ring.extent() >> 10;
+                        format!("a ring with {} pieces unread, {kib} KiB long", ring.unread())
+                    }
                     None => "its inbox".into(),
                 };
                 let (queued, errands) = (lane.outlet.queue.len(), lane.errands.len());
