@@ -5,7 +5,8 @@
 //! - Frames to one peer reach [`Sink::message`] or [`Sink::place`] in the order they were handed
 //!   over, except that any later frame may overtake a background one.
 //! - It never refuses or blocks: it connects at the first send and queues without limit.
-//! - A frame is complete only when it needs no further call by this process.
+//! - A frame is complete only when it needs no further call by this process, other than the polls
+//!   in which the datagram link repeats a lost packet.
 //! - It calls the sink only from [`Link::poll`], with no lock held and its state up to date,
 //!   because the sink may send, and may poll again. A nested poll delivers, but may not get
 //!   far: what the outer one is delivering still takes up room.

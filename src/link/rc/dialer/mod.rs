@@ -1,7 +1,7 @@
 //! A port's private thread: it makes connections and waits for the device's events.
 //!
 //! It answers calls while the rank computes, and spares the progress loop every system call. It
-//! shares nothing with the MPI threads but a [`Mailbox`].
+//! talks to the MPI threads through a [`Mailbox`], and shares the port's [`Common`] with them.
 
 #![forbid(unsafe_code)]
 
