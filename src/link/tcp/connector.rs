@@ -16,7 +16,7 @@ use super::STATS;
 use super::sender::Goal;
 use super::shared::{Shared, Source};
 use super::sys::{self, Health, Wire};
-use crate::link::{ProcName, Span, net};
+use crate::link::{ProcName, Span, net, random};
 use crate::proto::tcp::frame::Frame;
 use crate::proto::tcp::handshake::{Handshake, Identity, LONGEST, Refusal, Step};
 use crate::proto::tcp::lanes::Grade;
@@ -209,7 +209,7 @@ impl Connector {
 
     fn greet(&mut self, socket: Socket, now: Duration) -> io::Result<()> {
         sys::tune(&socket, &self.shared.config)?;
-        let handshake = Some(Handshake::accept(self.me, sys::random()?));
+        let handshake = Some(Handshake::accept(self.me, random()));
         let deadline = Some(now + SILENCE_LIMIT);
         self.add(Attempt { socket, track: None, handshake, deadline }, EventFlags::IN)
     }
@@ -272,7 +272,7 @@ impl Connector {
         let path = source.map_or(track.path, |source| self.here.settle(track.path, source));
         let peer = self.races[&track.race].0.peer;
         let grade = path.grade(self.me.name < peer.name, key as u32);
-        let (handshake, hello) = Handshake::dial(self.me.name, peer, grade, sys::random()?);
+        let (handshake, hello) = Handshake::dial(self.me.name, peer, grade, random());
         epoll::modify(&self.shared.events, socket, Source::Attempt.with(key), EventFlags::IN)?;
         // From here on the peer may take as long as it likes.
         (attempt.handshake, attempt.deadline) = (Some(handshake), None);

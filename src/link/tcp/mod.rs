@@ -91,7 +91,7 @@ impl Open for Tcp {
             )
         })?;
         let start = || -> io::Result<Self> {
-            let me = Identity { name: host.me(), filter: config.filter, secret: sys::random()? };
+            let me = Identity { name: host.me(), filter: config.filter, secret: super::random() };
             let shared = Arc::new(Shared::new(config)?);
             let connector = Connector::new(shared.clone(), me, here.clone(), listener)?;
             let for_thread = shared.clone();

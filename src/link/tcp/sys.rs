@@ -11,7 +11,6 @@ use std::{fs, mem, ptr, slice};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{RecvFlags, SendFlags};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use rustix::rand::{GetRandomFlags, getrandom};
 use socket2::{Socket, TcpKeepalive};
 
 use super::Config;
@@ -126,13 +125,6 @@ impl Health {
     pub fn rate(&self, sample: usize) -> Option<u64> {
         (self.0.tcpi_bytes_acked >= sample as u64).then_some(self.0.tcpi_delivery_rate)
     }
-}
-
-pub fn random() -> io::Result<[u8; 16]> {
-    let mut bytes = [0; 16];
-    // A request this small is never cut short.
-    retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))?;
-    Ok(bytes)
 }
 
 /// Names the running kernel and this network namespace, as far as /proc tells.
