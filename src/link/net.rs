@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::{fs, io};
@@ -49,6 +50,14 @@ fn speed(name: &str) -> Option<u32> {
     let device = name.split(':').next()?;
     let text = fs::read_to_string(format!("/sys/class/net/{device}/speed")).ok()?;
     text.trim().parse().ok().filter(|speed| (1..u32::MAX).contains(speed))
+}
+
+/// Names the running kernel and this network namespace, if /proc tells.
+pub fn stack_id() -> Option<u64> {
+    let mut hasher = DefaultHasher::new();
+    fs::read("/proc/sys/kernel/random/boot_id").ok()?.hash(&mut hasher);
+    fs::read_link("/proc/self/ns/net").ok()?.hash(&mut hasher);
+    Some(hasher.finish())
 }
 
 /// Listens without blocking on every IPv4 and IPv6 address, at the first free port of `ports`,

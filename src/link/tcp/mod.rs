@@ -123,7 +123,7 @@ fn survey(host: &dyn Host, config: &Config) -> Result<Here, String> {
             all.join(", ")
         ));
     }
-    let mut here = Here { stack: sys::stack_id(), ..Here::default() };
+    let mut here = Here { stack: net::stack_id().unwrap_or(0), ..Here::default() };
     for found in all {
         let net::Interface { net, index: interface, speed, .. } = found;
         if is_allowed(&found) && !net.addr().is_loopback() {

@@ -1,12 +1,10 @@
 //! The system calls of the TCP link that need care or `unsafe`.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::MetadataExt;
 use std::thread::JoinHandle;
 use std::time::Duration;
-use std::{fs, mem, ptr, slice};
+use std::{mem, ptr, slice};
 
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{RecvFlags, SendFlags};
@@ -125,14 +123,6 @@ impl Health {
     pub fn rate(&self, sample: usize) -> Option<u64> {
         (self.0.tcpi_bytes_acked >= sample as u64).then_some(self.0.tcpi_delivery_rate)
     }
-}
-
-/// Names the running kernel and this network namespace, as far as /proc tells.
-pub fn stack_id() -> u64 {
-    let mut hasher = DefaultHasher::new();
-    fs::read("/proc/sys/kernel/random/boot_id").ok().hash(&mut hasher);
-    fs::metadata("/proc/self/ns/net").ok().map(|namespace| namespace.ino()).hash(&mut hasher);
-    hasher.finish()
 }
 
 pub fn is_out_of_descriptors(error: &io::Error) -> bool {

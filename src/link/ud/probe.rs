@@ -6,7 +6,6 @@
 #![forbid(unsafe_code)]
 
 use std::collections::VecDeque;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
@@ -49,13 +48,6 @@ impl Door {
         let port = self.port.get();
         ips.into_iter().filter(|_| port != 0).map(|ip| SocketAddr::new(ip, port)).collect()
     }
-}
-
-fn network_stack() -> Option<u64> {
-    let mut hasher = DefaultHasher::new();
-    std::fs::read("/proc/sys/kernel/random/boot_id").ok()?.hash(&mut hasher);
-    std::fs::read_link("/proc/self/ns/net").ok()?.hash(&mut hasher);
-    Some(hasher.finish())
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -153,7 +145,7 @@ impl Prober {
         let mut local: Vec<_> = net::interfaces()?.iter().map(|it| it.net.addr()).collect();
         local.sort_by_key(|&ip| (Some(ip) != preferred, ip.is_ipv6()));
         let (listener, port) = net::listen(0..=0)?;
-        let stack = network_stack().unwrap_or(0).into();
+        let stack = net::stack_id().unwrap_or(0).into();
         let mut door = Door { stack, port: port.into(), ..Door::new_zeroed() };
         for (slot, ip) in door.addresses.iter_mut().zip(local.iter().filter(|ip| !ip.is_loopback()))
         {
