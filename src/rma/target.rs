@@ -79,13 +79,14 @@ pub fn deregister<L: Link>(link: &L, registration: Registration) {
 /// The way to a `word` of this process, if its peers update that through the adapter, so that this
 /// process has to as well. Those that have mapped a window use their processors instead.
 pub fn adapter_handle<L: Link>(link: &L, word: Span) -> Option<Handle> {
-    if link.atomics() != Atomics::Adapter {
+    // An adapter refuses an unaligned word, to peers too.
+    if link.atomics() != Atomics::Adapter || !word.address().is_multiple_of(8) {
         return None;
     }
     REGIONS.lock().iter().find_map(|(key, region)| {
         let (_, pinned) = region.adapter.filter(|&(by, _)| by == ptr::from_ref(link).addr())?;
         region.memory.part(word.address(), word.len() as u64)?;
-        let is_shared = region.is_shared.get_or_init(|| mapping::is_shared(word.address()));
+        let is_shared = region.is_shared.get_or_init(|| mapping::is_shared_window(word.address()));
         (!is_shared).then(|| Handle { key: key.into(), pinned: pinned.into() })
     })
 }
