@@ -1,5 +1,7 @@
 //! Emulated put, get and atomics, whose requests and answers are repeated, damaged or forged.
 
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
 use super::{Input, Lender};
 use crate::link::testing::Tap;
 use crate::link::{
@@ -7,12 +9,13 @@ use crate::link::{
 };
 use crate::rma;
 
-/// The tables are the process's, so this is a peer that no other test has.
-const PEER: PeerId = PeerId(77);
+/// The tables are the process's, and a lost peer stays lost, so each run has a peer of its own.
+static NEXT_PEER: AtomicU32 = AtomicU32::new(100);
 const WINDOW: usize = 64;
 
 pub fn one_sided(bytes: &[u8]) {
     let (mut input, link, sink) = (Input(bytes), Tap::default(), Lender::default());
+    let peer = PeerId(NEXT_PEER.fetch_add(1, Relaxed));
     let done = |token: Option<Token>, outcome| {
         token.into_iter().for_each(|token| rma::done(&link, &sink, token.value, outcome));
     };
@@ -32,7 +35,7 @@ pub fn one_sided(bytes: &[u8]) {
             let (memory, _, registration) = &windows[input.below(2)];
             let remote = registration.handle.at(memory.address().wrapping_add(input.number() as _));
             let (local, done) = sink.lend(len);
-            rma::start(&link, PEER, Transfer { action, local, local_pin: None, remote, done });
+            rma::start(&link, peer, Transfer { action, local, local_pin: None, remote, done });
             continue;
         }
         let Some(frame) = link.frames.lock().pop_front() else { continue };
@@ -49,15 +52,15 @@ pub fn one_sided(bytes: &[u8]) {
                 shape = [Shape::Message, Shape::Bulk][input.below(2)];
             }
             if shape == Shape::Message {
-                rma::message(&link, &sink, PEER, tag, &head);
+                rma::message(&link, &sink, peer, tag, &head);
             } else {
-                let landing = rma::place(PEER, tag, &head, len);
+                let landing = rma::place(peer, tag, &head, len);
                 landing.store(0, &vec![1; len.min(4 * WINDOW)]);
                 done(landing.done, Ok(()));
             }
         }
     }
-    rma::lost(&sink, PEER);
+    rma::lost(&sink, peer);
     let unsent = std::mem::take(&mut *link.frames.lock());
     unsent.iter().for_each(|frame| done(frame.done, Err(Fault::PeerLost)));
     assert_eq!(windows[1].0.bytes(), [0; WINDOW], "a read-only window was written");

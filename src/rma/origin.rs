@@ -5,6 +5,8 @@
 
 #![forbid(unsafe_code)]
 
+use std::collections::BTreeSet;
+
 use zerocopy::IntoBytes;
 
 use super::{Step, Table, data_frame, send_control, store_old};
@@ -24,6 +26,7 @@ struct Operation {
 }
 
 static OPERATIONS: Lock<Table<Operation>> = Lock::new(Table::new());
+static LOST: Lock<BTreeSet<u32>> = Lock::new(BTreeSet::new());
 
 /// Starts a put, get or atomic. Its token reaches the sink of the link that carries it.
 pub fn start<L: Link>(link: &L, peer: PeerId, transfer: Transfer) {
@@ -33,6 +36,10 @@ pub fn start<L: Link>(link: &L, peer: PeerId, transfer: Transfer) {
     let lent = action == Action::Put;
     let operation = Operation { peer, action, local, done, answered: false, lent, outcome: Ok(()) };
     let key = OPERATIONS.lock().insert(operation);
+    // `lost` either finds this operation, or has already listed its peer.
+    if LOST.lock().contains(&peer.0) {
+        return fail(link, peer, key);
+    }
     let range = Range {
         operation: key.into(),
         key: remote.key.into(),
@@ -44,6 +51,16 @@ pub fn start<L: Link>(link: &L, peer: PeerId, transfer: Transfer) {
         Action::Get => send_control(link, peer, GET, &range),
         Action::Atomic(atomic) => send_control(link, peer, ATOMIC, &Update::new(range, atomic)),
     }
+}
+
+/// No answer will come, so the token of an empty frame takes the failure to the link's sink.
+#[cold]
+fn fail<L: Link>(link: &L, peer: PeerId, key: u64) {
+    let mut operations = OPERATIONS.lock();
+    let Some(operation) = operations.get_mut(key) else { return };
+    (operation.answered, operation.lent, operation.outcome) = (true, true, Err(Fault::PeerLost));
+    drop(operations);
+    link.send(peer, data_frame(PUT, &[], Span::EMPTY, step(key)));
 }
 
 fn step(key: u64) -> Step {
@@ -97,8 +114,9 @@ pub(super) fn released(sink: &impl Sink, index: usize, outcome: Result<(), Fault
     });
 }
 
-/// Fails the operations that wait for an answer from `peer`.
+/// Fails the operations that wait for an answer from `peer`, and all later ones.
 pub fn lost(sink: &impl Sink, peer: PeerId) {
+    LOST.lock().insert(peer.0);
     let waiting = |(key, each): (u64, &Operation)| (each.peer == peer).then_some(key);
     let keys: Vec<u64> = OPERATIONS.lock().iter().filter_map(waiting).collect();
     for key in keys {
@@ -108,4 +126,5 @@ pub fn lost(sink: &impl Sink, peer: PeerId) {
 
 pub(super) fn reset() {
     *OPERATIONS.lock() = Table::new();
+    LOST.lock().clear();
 }

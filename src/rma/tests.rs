@@ -1,6 +1,7 @@
 //! Operations on a rank's own memory, and emulated ones over shared memory without single copies.
 
 use std::cell::RefCell;
+use std::os::fd::AsRawFd;
 
 use super::*;
 use crate::link::shm::Shm;
@@ -143,17 +144,48 @@ fn threads_lose_no_update_of_an_unaligned_word() {
 #[test]
 fn an_own_word_goes_through_the_adapter_unless_peers_have_mapped_it() {
     let [link, other] = [(); 2].map(|()| Tap { is_adapter: true, ..Tap::default() });
-    let (rights, kind) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_ANON);
-    // SAFETY: the mapping is new, and stays for good.
-    let shared =
-        unsafe { Span::new(libc::mmap(std::ptr::null_mut(), 64, rights, kind, -1, 0).cast(), 64) };
-    let private = leak_span(vec![0; 64]);
+    let (shared, private) = (mapped_file("osc_rdma.host.1.3"), mapped_file("the_programs_own"));
     let way = |link, window: Span| {
         adapter_handle(link, window.skip(56)).map(|handle| handle.at(window.address()))
     };
     let [_, registration] = [shared, private].map(|it| register(&link, it, Access::all()).unwrap());
     assert_eq!(way(&link, private), Some(registration.handle.at(private.address())));
     assert_eq!([way(&other, private), way(&link, shared)], [None; 2]);
+    assert!(adapter_handle(&link, private.skip(3).take(8)).is_none());
     deregister(&link, registration);
     assert_eq!(way(&link, private), None);
+}
+
+fn mapped_file(name: &str) -> Span {
+    let path = std::env::temp_dir().join(format!("{name}.{}", std::process::id()));
+    let file = std::fs::File::create_new(&path).unwrap();
+    file.set_len(64).and(std::fs::remove_file(path)).unwrap();
+    let (rights, file) = (libc::PROT_READ | libc::PROT_WRITE, file.as_raw_fd());
+    // SAFETY: the mapping is new, and stays for good.
+    unsafe {
+        Span::new(
+            libc::mmap(std::ptr::null_mut(), 64, rights, libc::MAP_SHARED, file, 0).cast(),
+            64,
+        )
+    }
+}
+
+#[test]
+fn an_operation_on_a_peer_that_was_lost_earlier_fails() {
+    // Other tests share the list of lost peers, and have no such peer.
+    const GONE: PeerId = PeerId(77);
+    let (pair, link) = (Pair::new(), Tap::default());
+    let sink = &pair.0[0];
+    lost(sink, GONE);
+    let add = Action::Atomic(Atomic { op: AtomicOp::Add, operand: 1, compare: 0 });
+    for action in [Action::Put, Action::Get, add] {
+        let (local, done) = (leak_span(vec![0; 8]), Token { channel: Channel::Btl, value: 0 });
+        let remote = Remote { address: 8, key: 0, pinned: None };
+        start(&link, GONE, Transfer { action, local, local_pin: None, remote, done });
+        // A link may still take a frame for a peer that is gone.
+        for token in link.frames.lock().drain(..).filter_map(|frame| frame.done) {
+            sink.done(token, Ok(()));
+        }
+        assert_eq!(sink.outcomes.take(), [Err(Fault::PeerLost)]);
+    }
 }
