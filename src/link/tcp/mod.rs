@@ -52,8 +52,8 @@ use crate::sync::Lock;
 static STATS: Stats = Stats::new("tcp");
 
 const RECORD_KEY: &str = "tcp";
-/// The longest that closing waits for the peers' kernels to take the last bytes.
-const LINGER: Duration = Duration::from_secs(10);
+/// Closing waits for a peer's kernel to take the last bytes, until it has been silent for so long.
+const LINGER: Duration = Duration::from_secs(if cfg!(test) { 1 } else { 10 });
 
 pub struct Tcp {
     pace: Pace,
@@ -223,10 +223,10 @@ impl Drop for Tcp {
         let start = Instant::now();
         loop {
             lanes.retain_mut(lingers);
-            if lanes.is_empty() || start.elapsed() > LINGER {
+            if lanes.is_empty() {
                 break;
             }
-            thread::sleep(Duration::from_micros(200).max(start.elapsed() / 8));
+            thread::sleep((start.elapsed() / 8).clamp(Duration::from_micros(200), LINGER / 100));
         }
     }
 }
@@ -249,5 +249,8 @@ fn lingers(lane: &mut Lane) -> bool {
         // Unlike closing, this takes effect even if a forked child holds the socket.
         let _ = lane.socket.shutdown(Shutdown::Write);
     }
-    lane.broken.is_none() && (lane.has_work() || !Health::of(&lane.socket).is_settled())
+    let health = Health::of(&lane.socket);
+    lane.broken.is_none()
+        && !health.is_silent_for(LINGER)
+        && (lane.has_work() || !health.is_settled())
 }

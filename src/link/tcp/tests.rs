@@ -125,6 +125,19 @@ fn closing_delivers_the_last_bytes_and_is_no_loss() {
 }
 
 #[test]
+fn closing_waits_for_a_peer_that_computes_with_a_full_socket() {
+    let mut ranks = connected_pair();
+    let sends = std::iter::repeat_with(|| ranks[0].link.try_send(PeerId(1), LABEL, &[], &[7; 999]));
+    let count = sends.take_while(|taken| *taken).count();
+    let closing = ranks.remove(0).link;
+    let closing = thread::spawn(|| drop(closing));
+    thread::sleep(2 * LINGER);
+    poll_until(&ranks, || ranks[0].link.dump(None).contains("Closed"));
+    closing.join().unwrap();
+    assert!(ranks[0].sink.has(count) && ranks[0].sink.lost.borrow().is_empty());
+}
+
+#[test]
 fn a_peer_that_vanishes_is_lost_once_and_its_frames_fail() {
     let ranks = connected_pair();
     drop(ranks[1].link.shared.lock().sender.take_lanes());
