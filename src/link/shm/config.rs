@@ -19,7 +19,7 @@ crate::params! {
              single copies; auto is direct on Intel's processors";
         stores: Option<&'static str> = "auto", Choice(&["cached", "streamed"]),
             "Whether long pieces are written to a ring through the caches or past them; auto is past \
-             them while two AMD cores share no cache";
+             them between cores that share no cache, on x86-64 processors other than Intel's";
         max_posted_recv: Option<u32> = "auto", Number(1, 16384),
             "Receive slots in the ring of each busy peer, rounded up to a power of two; auto is \
              256, or 128 above 64 ranks on a host";

@@ -63,7 +63,7 @@ impl Part {
     }
 }
 
-/// The size of a unit, which fits one piece in the rings of the rank that the data goes to.
+/// The size of a unit, which fits one piece in a grown ring of the rank that the data goes to.
 pub fn unit_size(receiver: View) -> usize {
     (receiver.geometry.ring().longest_piece() - LINE).min(32 << 10)
 }
@@ -95,10 +95,10 @@ impl Errand {
         const MOST_PIECES: usize = 32;
         let Request { address, len, name } = self.request;
         let (unit, len) = (unit_size(outlet.view()), len as usize);
+        let longest = LINE + unit.min(len);
         // Without a ring, a single copy beats the inbox.
-        let Some(ring) = &mut outlet.ring else { return (0, true) };
+        let Some(ring) = outlet.ring_for(longest) else { return (0, true) };
         for sent in 0..MOST_PIECES {
-            let longest = LINE + unit.min(len);
             if !ring.has_room(1, longest, longest) {
                 return (sent, self.claim.left().is_none());
             }

@@ -51,7 +51,7 @@ impl Geometry {
         Dimensions { slots: self.slots, data: self.data }
     }
 
-    /// Rings start on pages, so that each can be given memory when it is first taken.
+    /// Rings start on pages, so that each can be given memory as it is needed.
     pub fn ring_at(self, ring: u32) -> usize {
         let page = rustix::param::page_size();
         (INBOX_AT + Inbox::size(self.blocks as usize)).next_multiple_of(page)

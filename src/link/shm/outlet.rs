@@ -8,7 +8,7 @@
 use std::collections::VecDeque;
 
 use super::inbox::{self, Inbox};
-use super::layout::View;
+use super::layout::{Geometry, View};
 use super::piece::{Kind, LINE, LONGEST_PREFIX, Piece};
 use super::processor::Habits;
 use super::ring::Producer;
@@ -19,6 +19,8 @@ use crate::link::{MAX_HEAD, Outgoing, Shape, Token};
 const RING_PRICE: usize = 64 << 10;
 /// The bytes that a message counts for until then, beside its own.
 const BYTES_PER_MESSAGE: usize = 1024;
+/// A ring grows this far before a sender has to wait for it.
+const BUFFERED: usize = 256 << 10;
 /// The most that a prefix takes up.
 const PREFIX_ROOM: usize = LONGEST_PREFIX + 1;
 const _: () = assert!(8 + MAX_HEAD <= LONGEST_PREFIX);
@@ -84,6 +86,12 @@ impl Outlet {
         if self.queue.is_empty() { self.ring.as_mut() } else { None }
     }
 
+    /// The ring, if there is one that can take pieces of `len` bytes.
+    pub fn ring_for(&mut self, len: usize) -> Option<&mut Producer> {
+        let ring = self.ring.as_mut()?;
+        ring.admit(len, segment::populate).then_some(ring)
+    }
+
     fn longest_piece(&self) -> usize {
         self.ring.as_ref().map_or(inbox::LONGEST_PIECE, Producer::longest_piece)
     }
@@ -108,7 +116,7 @@ impl Outlet {
         }
     }
 
-    /// A ring doubles once it has carried twice its extent, and makes room for a long frame at once.
+    /// A ring doubles once it has carried twice its extent, or grows to twice the `frame` that paid.
     #[cold]
     fn grow(&mut self, frame: usize) {
         let doubled = self.ring.as_ref().map_or(0, |ring| 2 * ring.extent());
@@ -119,6 +127,18 @@ impl Outlet {
             let has_more = ring.extend(doubled.max(2 * frame), segment::populate);
             self.price = if has_more { 2 * ring.extent() } else { usize::MAX };
         }
+    }
+
+    /// Doubles a short ring whose data area holds frames up, since the peer may be computing.
+    /// Returns whether it did.
+    pub fn relieve(&mut self) -> bool {
+        let Geometry { slots, data, .. } = self.view.geometry;
+        let Some(ring) = &mut self.ring else { return false };
+        let extent = ring.extent();
+        if extent < BUFFERED.min(data as usize) && ring.unread() < slots {
+            ring.extend(2 * extent, segment::populate);
+        }
+        ring.extent() > extent
     }
 
     fn take_ring(&mut self) {

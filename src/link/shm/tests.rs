@@ -181,6 +181,33 @@ fn a_ring_grows_with_its_traffic_up_to_its_size() {
 }
 
 #[test]
+fn a_new_ring_takes_a_burst_for_a_receiver_that_computes() {
+    let ranks = job(2, RING);
+    for serial in 0..24 {
+        let body = leak_span(pattern(serial, 8000));
+        ranks[0].link.send(PeerId(1), Outgoing { body, ..Outgoing::control(LABEL, &[]) });
+        assert!(ranks[0].link.is_drained(), "frame {serial} waits");
+    }
+    while ranks[1].poll() > 0 {}
+    assert!(ranks[1].sink.has(24));
+}
+
+#[test]
+fn a_first_transfer_of_any_length_streams_through_a_new_ring() {
+    for len in (10..=17).flat_map(|power| [(1 << power) - 100, 1 << power, 3 << (power - 1)]) {
+        for start in [Rank::get, Rank::put] {
+            let ranks = job(2, RING);
+            let source = leak_span(pattern(1, len));
+            let copy = start(&ranks[0], 1, source);
+            while ranks[0].sink.done.borrow().is_empty() {
+                ranks.iter().rev().for_each(|rank| _ = rank.poll());
+            }
+            assert!(copy.bytes() == source.bytes(), "{len} bytes");
+        }
+    }
+}
+
+#[test]
 fn a_sleeping_receiver_holds_up_only_its_own_mail() {
     let ranks = job(3, TINY);
     while ranks[0].say(1, b"unread") {}

@@ -212,8 +212,14 @@ impl Fabric {
         let outlet = &mut senders.lanes[place].outlet;
         outlet.earn(frame.size());
         outlet.queue.push_back(frame);
-        senders.serve(place);
-        STATS.stalls.add(usize::from(!senders.lanes[place].outlet.queue.is_empty()));
+        let stalled = loop {
+            senders.serve(place);
+            let outlet = &mut senders.lanes[place].outlet;
+            if outlet.queue.is_empty() || !outlet.relieve() {
+                break !outlet.queue.is_empty();
+            }
+        };
+        STATS.stalls.add(stalled.into());
         self.busy.store(senders.has_work(), Relaxed);
     }
 

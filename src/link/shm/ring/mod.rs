@@ -24,6 +24,8 @@ const SLOTS_AT: usize = 2 * LINE;
 
 /// How much of the data area a new sender has.
 const FIRST_EXTENT: u32 = 16 << 10;
+/// At least so many pieces fit, so that the sender can write one while the receiver reads another.
+const PIECES_A_LAP: usize = 4;
 /// Fetching more at once would hold up the caller.
 pub const LONGEST_PREFETCH: usize = 2048 + LINE;
 
@@ -48,10 +50,9 @@ impl Dimensions {
         self.data.min(FIRST_EXTENT)
     }
 
-    /// Short enough that the sender can write one piece while the receiver reads another.
     #[inline(always)]
     pub fn longest_piece(self) -> usize {
-        (self.data as usize / 4).min(LONGEST)
+        (self.data as usize / PIECES_A_LAP).min(LONGEST)
     }
 
     fn slots_in(self, memory: Shared) -> Lines {

@@ -5,7 +5,8 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::stores::{Gauge, Stores};
 use super::{
-    Dimensions, Header, INLINE, LINE, LONGEST_PREFETCH, Lines, Piece, Position, Shared, room_for,
+    Dimensions, Header, INLINE, LINE, LONGEST_PREFETCH, Lines, PIECES_A_LAP, Piece, Position,
+    Shared, room_for,
 };
 
 const SLOTS_AHEAD: u32 = 4;
@@ -61,6 +62,15 @@ impl Producer {
             self.extent.data = data as u32;
         }
         populated && self.extent.data < self.dimensions.data
+    }
+
+    /// Whether it can take pieces of `len` bytes, after growing if it must.
+    #[inline]
+    pub fn admit(&mut self, len: usize, populate: impl FnOnce(Shared) -> bool) -> bool {
+        if len > self.longest_piece() {
+            self.extend(PIECES_A_LAP * len, populate);
+        }
+        len <= self.longest_piece()
     }
 
     /// Pieces written so far, wrapping.
@@ -188,6 +198,7 @@ impl Producer {
         let wraps = self.place(bytes) != self.written.data;
         let unused = if wraps { self.dimensions.data - self.extent.data } else { 0 };
         pieces <= self.dimensions.slots as usize
+            && longest <= self.longest_piece()
             && bytes <= self.extent()
             && self.reaches(Position {
                 slots: self.written.slots.wrapping_add(pieces as u32),
