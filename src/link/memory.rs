@@ -108,8 +108,8 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
         let last = len - size_of::<T>();
         // SAFETY: both `T`s lie within the `len` bytes, and are read before either is written.
         unsafe {
-            let ends = [from, from.add(last)].map(|end| end.cast::<T>().read_unaligned());
-            let [first_end, last_end] = ends;
+            let first_end = from.cast::<T>().read_unaligned();
+            let last_end = from.add(last).cast::<T>().read_unaligned();
             to.cast::<T>().write_unaligned(first_end);
             to.add(last).cast::<T>().write_unaligned(last_end);
         }
@@ -122,7 +122,14 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
         } else if len > 64 {
             ptr::copy(from, to, len);
         } else if len > 32 {
-            ends::<MaybeUninit<[u128; 2]>>(from, to, len);
+            // A type of 32 bytes would pass through the stack.
+            let read = |at| from.add(at).cast::<MaybeUninit<u128>>().read_unaligned();
+            let write = |at, part| to.add(at).cast::<MaybeUninit<u128>>().write_unaligned(part);
+            let parts = (read(0), read(16), read(len - 32), read(len - 16));
+            write(0, parts.0);
+            write(16, parts.1);
+            write(len - 32, parts.2);
+            write(len - 16, parts.3);
         } else if len > 16 {
             ends::<MaybeUninit<u128>>(from, to, len);
         } else if len >= 4 {
