@@ -21,6 +21,8 @@ const RING_PRICE: usize = 64 << 10;
 const BYTES_PER_MESSAGE: usize = 1024;
 /// A ring grows this far before a sender has to wait for it.
 const BUFFERED: usize = 256 << 10;
+/// A body is usually not cut into parts shorter than this.
+pub const LEAST_PART: usize = 8 << 10;
 /// The most that a prefix takes up.
 const PREFIX_ROOM: usize = LONGEST_PREFIX + 1;
 const _: () = assert!(8 + MAX_HEAD <= LONGEST_PREFIX);
@@ -99,7 +101,7 @@ impl Outlet {
     /// Long bodies are cut so that the receiver copies one part out while the next is copied in.
     /// Shorter parts measure slower, since each costs a transfer of its slot.
     fn chunk_size(&self, body: usize) -> usize {
-        let least = if self.habits.wants_short_parts(body) { 4 << 10 } else { 8 << 10 };
+        let least = if self.habits.wants_short_parts(body) { LEAST_PART / 2 } else { LEAST_PART };
         (body / 8)
             .next_multiple_of(LINE)
             .clamp(least, 32 << 10)

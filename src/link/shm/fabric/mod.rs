@@ -15,7 +15,7 @@ use super::assist::Assist;
 use super::direct::Direct;
 use super::errand::Errand;
 use super::layout::View;
-use super::outlet::{Frame, Outlet};
+use super::outlet::{Frame, LEAST_PART, Outlet};
 use super::pending::{Finished, Pending};
 use super::piece::{INLINE, Kind, Piece};
 use super::processor::Habits;
@@ -182,6 +182,8 @@ impl Fabric {
                 !(declines && size <= ring.longest_piece())
                     && outlet.try_send(shape, label, head, body)
             }
+            // A frame that would be one piece anyway is handled faster as a message.
+            Some(ring) if body.len() <= LEAST_PART && size <= ring.longest_piece() => false,
             _ => outlet.try_send(shape, label, head, body),
         };
         if sent {

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use super::LINE;
 
 /// No shorter piece gains from streaming.
-const SHORTEST: usize = 10 * LINE;
+const SHORTEST: usize = 3 * LINE;
 /// A timing is due after this many bytes, of which one piece counts for at most a part.
 const PERIOD: usize = 128 << 10;
 const MOST_COUNTED: usize = PERIOD / 32;
