@@ -9,6 +9,7 @@
 #include "ompi/mca/mtl/mtl.h"
 #include "ompi/request/request.h"
 #include "opal/datatype/opal_convertor.h"
+#include "opal/datatype/opal_datatype_internal.h"
 #include "opal/mca/btl/btl.h"
 
 #if OMPI_MAJOR_VERSION == 4 && OMPI_MINOR_VERSION == 1
@@ -47,6 +48,16 @@
     ROW(CONVERTOR_IS_SEND, CONVERTOR_SEND)                                                         \
     ROW(DATATYPE_NO_GAPS, OPAL_DATATYPE_FLAG_NO_GAPS)                                              \
     ROW(DATATYPE_CONTIGUOUS, OPAL_DATATYPE_FLAG_CONTIGUOUS)
+
+#define DATATYPE(ROW, field) ROW(datatype_##field, offsetof(opal_datatype_t, field))
+#define ELEMENT(ROW, field) ROW(element_##field, offsetof(ddt_elem_desc_t, field))
+#define VECTOR_ROWS(ROW)                                                                           \
+    DATATYPE(ROW, true_ub) DATATYPE(ROW, lb) DATATYPE(ROW, ub)                                     \
+    ROW(datatype_elements, offsetof(opal_datatype_t, opt_desc.desc))                               \
+    ROW(datatype_elements_used, offsetof(opal_datatype_t, opt_desc.used))                          \
+    ROW(ELEMENTS_USED_SIZE, sizeof(opal_datatype_count_t))                                         \
+    ROW(ELEMENT_COUNT_SIZE, sizeof(((ddt_elem_desc_t *)0)->count))                                 \
+    ELEMENT(ROW, count) ELEMENT(ROW, extent) ELEMENT(ROW, disp)
 
 #define BTL_ROWS(ROW)                                                                              \
     ROW(MODULE_SIZE, sizeof(mca_btl_base_module_t))                                                \
@@ -127,6 +138,7 @@
     ROW(RELEASE, OMPI_RELEASE_VERSION)                                                             \
     ROW(ERR_OUT_OF_RESOURCE, OPAL_ERR_OUT_OF_RESOURCE) ROW(ERR_UNREACH, OPAL_ERR_UNREACH)          \
     ROW(ERR_NOT_SUPPORTED, OPAL_ERR_NOT_SUPPORTED)                                                 \
-    SERIES_ROWS(ROW) CONVERTOR_ROWS(ROW) BTL_ROWS(ROW) ATOMIC_ROWS(ROW) MTL_ROWS(ROW) PML_ROWS(ROW)
+    SERIES_ROWS(ROW) CONVERTOR_ROWS(ROW) VECTOR_ROWS(ROW)                                          \
+    BTL_ROWS(ROW) ATOMIC_ROWS(ROW) MTL_ROWS(ROW) PML_ROWS(ROW)
 
 #endif

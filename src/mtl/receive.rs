@@ -11,7 +11,7 @@ use super::request::{Request, Status};
 use super::wire::{self, ANSWER, FREE, LONG, PIECES, STREAM};
 use super::{Comm, Mtl, Peer, STATS};
 use crate::link::Span;
-use crate::ompi::Convertor;
+use crate::ompi::{Convertor, Vector, Walk};
 use crate::portals::{
     Entry, Envelope, Events, Failure, LONGEST_KEPT, PROTOCOL_BITS, Process, Provider, Selector,
     Signal, Ticket,
@@ -32,7 +32,7 @@ pub struct Posted {
 
 /// A receive that takes several steps.
 struct Progress {
-    unpack: Option<(Convertor, Vec<u8>)>,
+    unpack: Option<(Walk, Vec<u8>)>,
     /// The bytes that the receive has room for.
     capacity: usize,
     /// The envelope that matched, and the key of its pieces if it is a stream's.
@@ -52,7 +52,7 @@ struct Message {
 }
 
 impl Progress {
-    fn new(capacity: usize, unpack: Option<(Convertor, Vec<u8>)>) -> Box<Self> {
+    fn new(capacity: usize, unpack: Option<(Walk, Vec<u8>)>) -> Box<Self> {
         Box::new(Self { unpack, capacity, matched: None, before: 0, message: None, error: None })
     }
 
@@ -73,8 +73,8 @@ impl Progress {
 
     /// Takes in bytes that were just written to the window.
     fn absorb(&mut self, buffer: Span, count: usize) {
-        if let Some((convertor, _)) = self.unpack.as_ref().filter(|_| count > 0) {
-            convertor.unpack(buffer.take(count).bytes());
+        if let Some((walk, _)) = self.unpack.as_mut().filter(|_| count > 0) {
+            walk.unpack(buffer.take(count).bytes());
         }
         self.message.as_mut().expect("bytes belong to a message").received += count;
     }
@@ -83,20 +83,20 @@ impl Progress {
 impl Posted {
     #[inline(always)]
     fn new(convertor: Convertor, peer: Option<&Peer>) -> Self {
-        let (buffer, progress) = match convertor.whole() {
-            Some(buffer) => (buffer, None),
-            None => Self::staged(convertor),
-        };
-        Self { buffer, peer: peer.map(NonNull::from), progress }
+        match convertor.whole() {
+            Some(buffer) => Self { buffer, peer: peer.map(NonNull::from), progress: None },
+            None => Self::staged(convertor.walk(), peer),
+        }
     }
 
-    #[cold]
-    fn staged(convertor: Convertor) -> (Span, Option<Box<Progress>>) {
-        let room = convertor.size().min(LONGEST_KEPT);
+    #[inline(never)]
+    fn staged(walk: Walk, peer: Option<&Peer>) -> Self {
+        let room = walk.size().min(LONGEST_KEPT);
         let mut staging = Vec::with_capacity(room);
         // SAFETY: the vector has this capacity, is never resized, and lasts as the receive does.
         let buffer = unsafe { Span::new(staging.as_mut_ptr(), room) };
-        (buffer, Some(Progress::new(convertor.size(), Some((convertor, staging)))))
+        let progress = Some(Progress::new(walk.size(), Some((walk, staging))));
+        Self { buffer, peer: peer.map(NonNull::from), progress }
     }
 
     #[inline(always)]
@@ -137,6 +137,19 @@ impl<P: Provider> Mtl<P> {
     ) {
         request.set_selector(selector);
         self.provider.append(selector, Posted::new(convertor, peer).park(request), self);
+    }
+
+    /// [`receive`](Self::receive), with no convertor.
+    pub fn receive_vector(
+        &self,
+        selector: Selector,
+        peer: Option<&Peer>,
+        vector: Vector,
+        request: Request,
+    ) {
+        request.set_selector(selector);
+        let posted = Posted::staged(Walk::Vector(vector), peer);
+        self.provider.append(selector, posted.park(request), self);
     }
 
     pub fn probe(&self, selector: Selector) -> Option<Status> {

@@ -1,5 +1,7 @@
 //! Sending: the choice of protocol, and the messages that wait for an event.
 
+use std::mem::MaybeUninit;
+
 use rustc_hash::FxHashMap;
 
 use super::credit::cost;
@@ -7,7 +9,7 @@ use super::request::{Blocked, Request};
 use super::wire::{self, ANSWER, FREE, LONG, PIECES, STREAM};
 use super::{Mtl, Peer, STATS};
 use crate::link::Span;
-use crate::ompi::Convertor;
+use crate::ompi::{Convertor, Vector, Walk};
 use crate::portals::{Envelope, Events, Failure, Process, Provider, Put, Signal, Ticket};
 
 /// Data with gaps goes in about this many pieces, within these bounds. A piece costs more on a
@@ -32,7 +34,7 @@ struct Send {
 }
 
 struct Stream {
-    convertor: Convertor,
+    walk: Walk,
     /// The key of the stream's envelope.
     key: u32,
     /// Bytes not yet packed.
@@ -89,9 +91,9 @@ impl Send {
     }
 
     /// Packs up to `most` more bytes.
-    fn pack(packed: &mut Vec<u8>, convertor: Convertor, most: usize) -> Span {
+    fn pack(packed: &mut Vec<u8>, walk: &mut Walk, most: usize) -> Span {
         let room = Self::room(packed, most);
-        room.take(convertor.pack(room))
+        room.take(walk.pack(room))
     }
 
     fn finish(self, outcome: Result<(), Failure>) {
@@ -129,6 +131,15 @@ impl<P: Provider> Mtl<P> {
         false
     }
 
+    /// [`send_now`](Self::send_now), for a vector that makes one piece.
+    #[inline(never)]
+    pub fn send_vector_now(&self, to: &Peer, envelope: Envelope, mut vector: Vector) -> bool {
+        let mut packed = MaybeUninit::<[u8; NEAR_PIECE.0]>::uninit();
+        // SAFETY: the span covers the array, and is not used after it.
+        let room = unsafe { Span::new(packed.as_mut_ptr().cast(), NEAR_PIECE.0) };
+        vector.size() <= room.len() && self.send_now(to, envelope, room.take(vector.pack(room)))
+    }
+
     /// Whether a message of `length` bytes is short, yet would have to wait for its receive.
     pub fn lacks_credit(&self, to: &Peer, length: usize) -> bool {
         length <= self.short_limit && !to.account.covers(cost(length))
@@ -149,9 +160,9 @@ impl<P: Provider> Mtl<P> {
         let data = match convertor.outgoing() {
             Some(data) => data,
             None if length <= self.piece(to, length) => {
-                Send::pack(&mut send.packed, convertor, length)
+                Send::pack(&mut send.packed, &mut convertor.walk(), length)
             }
-            None => return self.start_stream(to, envelope, convertor, send),
+            None => return self.start_stream(to, envelope, convertor.walk(), send),
         };
         if !synchronous && self.send_now(to, envelope, data) {
             return send.finish(Ok(()));
@@ -213,11 +224,11 @@ impl<P: Provider> Mtl<P> {
         (length / PIECES_WANTED).clamp(least, most).min(self.short_limit.max(NEAR_PIECE.0))
     }
 
-    fn start_stream(&self, to: &Peer, mut envelope: Envelope, convertor: Convertor, send: Send) {
+    fn start_stream(&self, to: &Peer, mut envelope: Envelope, walk: Walk, send: Send) {
         let key = self.sends.lock().new_key();
         let left = wire::length(envelope);
         let piece = self.piece(to, left);
-        let send = Send { stream: Some(Stream { convertor, key, left, piece }), ..send };
+        let send = Send { stream: Some(Stream { walk, key, left, piece }), ..send };
         // Pieces go ahead of the match only where the whole would, were it contiguous.
         let ahead = left <= self.short_limit && !self.lacks_credit(to, left) && self.spend(to, 0);
         envelope.bits |= STREAM | if ahead { 0 } else { ANSWER | FREE };
@@ -233,7 +244,7 @@ impl<P: Provider> Mtl<P> {
     fn proceed(&self, to: &Peer, mut send: Send) {
         while let Some(stream) = send.stream.as_mut().filter(|stream| stream.left > 0) {
             let most = stream.piece.min(stream.left);
-            let data = Send::pack(&mut send.packed, stream.convertor, most);
+            let data = Send::pack(&mut send.packed, &mut stream.walk, most);
             assert!(!data.is_empty(), "the convertor packed nothing");
             stream.left -= data.len();
             let bits = PIECES | u64::from(stream.key);

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::ptr;
 
 use super::shim::shim;
-use super::{fatal, layout};
+use super::{Vector, fatal, layout};
 use crate::link::Span;
 
 /// A prepared `opal_convertor_t`.
@@ -61,7 +61,6 @@ impl Convertor {
     /// All the data, if it lies in one piece in host memory.
     #[inline(always)]
     pub fn whole(self) -> Option<Span> {
-        const PLAIN: usize = layout::CONVERTOR_IS_HOMOGENEOUS;
         // SAFETY: the offsets come from the headers, and the sum is the one that Open MPI's
         // `opal_convertor_get_current_pointer` makes.
         unsafe {
@@ -69,7 +68,7 @@ impl Convertor {
             let one_piece = flags & layout::DATATYPE_NO_GAPS != 0
                 || flags & layout::DATATYPE_CONTIGUOUS != 0
                     && self.field::<usize>(layout::convertor_count) == 1;
-            if !one_piece || flags & (PLAIN | layout::CONVERTOR_ON_DEVICE) != PLAIN {
+            if !one_piece || !is_plain(flags) {
                 return None;
             }
             let datatype = self.field::<*const u8>(layout::convertor_pDesc);
@@ -77,6 +76,18 @@ impl Convertor {
             let start = self.field::<*mut u8>(layout::convertor_pBaseBuf);
             Some(Span::new(start.wrapping_offset(lower_bound), self.size()))
         }
+    }
+
+    /// The way through all of its data, where that is not [`whole`](Self::whole).
+    pub fn walk(self) -> Walk {
+        // SAFETY: the offsets come from the headers, and the fields are the call's arguments.
+        let vector = unsafe {
+            let (buffer, count) =
+                (self.field(layout::convertor_pBaseBuf), self.field(layout::convertor_count));
+            is_plain(self.field::<u32>(layout::convertor_flags) as usize)
+                .then(|| Vector::new(buffer, count, self.field(layout::convertor_pDesc)))
+        };
+        vector.flatten().map_or(Walk::Convertor(self), Walk::Vector)
     }
 
     /// Moves past up to `size` bytes of [`contiguous`](Self::contiguous) data, and returns them.
@@ -103,5 +114,43 @@ impl Convertor {
             fatal("ferrule: Open MPI could not convert a message's datatype; check the datatype");
         }
         moved
+    }
+}
+
+/// Whether a convertor with these flags has host memory that needs no conversion.
+#[inline(always)]
+fn is_plain(flags: usize) -> bool {
+    const PLAIN: usize = layout::CONVERTOR_IS_HOMOGENEOUS;
+    flags & (PLAIN | layout::CONVERTOR_ON_DEVICE) == PLAIN
+}
+
+/// Packs or unpacks one message from start to end. Its convertor may stay where it was, so this is
+/// not for a BTL, which shares that with the PML.
+pub enum Walk {
+    Vector(Vector),
+    Convertor(Convertor),
+}
+
+impl Walk {
+    /// The length of all the data, until some has been moved.
+    pub fn size(&self) -> usize {
+        match self {
+            Self::Vector(vector) => vector.size(),
+            Self::Convertor(convertor) => convertor.size(),
+        }
+    }
+
+    pub fn pack(&mut self, buffer: Span) -> usize {
+        match self {
+            Self::Vector(vector) => vector.pack(buffer),
+            Self::Convertor(convertor) => convertor.pack(buffer),
+        }
+    }
+
+    pub fn unpack(&mut self, bytes: &[u8]) -> usize {
+        match self {
+            Self::Vector(vector) => vector.unpack(bytes),
+            Self::Convertor(convertor) => convertor.unpack(bytes),
+        }
     }
 }

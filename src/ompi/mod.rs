@@ -9,11 +9,13 @@ pub mod pml;
 mod report;
 mod settings;
 pub mod shim;
+mod vector;
 
-pub use convertor::Convertor;
+pub use convertor::{Convertor, Walk};
 pub use host::{HOST, OmpiHost};
 pub use report::{entry, fatal, print, warn};
 pub use settings::{check_spelling, register};
+pub use vector::Vector;
 
 /// Open MPI's return code for success.
 pub const SUCCESS: i32 = 0;

@@ -54,7 +54,7 @@ unsafe impl Sync for PmlShim {}
 /// # Safety
 /// `object` is live and has a field of type `T` at `offset`.
 #[inline(always)]
-unsafe fn field<T>(object: *const c_void, offset: usize) -> *mut T {
+pub(super) unsafe fn field<T>(object: *const c_void, offset: usize) -> *mut T {
     // SAFETY: the caller's promise.
     unsafe { object.byte_add(offset) }.cast_mut().cast()
 }

@@ -121,6 +121,72 @@ static void partial(void)
     }
 }
 
+/* At least `length` bytes in evenly spaced blocks of a random size, forwards or backwards: as one
+ * vector, as many items of one block, or as two vectors. */
+static struct typed spaced(uint64_t *state, int length)
+{
+    static const int sizes[] = {1, 3, 4, 8, 16, 24, 64, 100, 5000};
+    int size = sizes[random_below(state, COUNT(sizes))], form = random_below(state, 3);
+    int blocks = 2 * (length / size / 2 + 1), stride = size + 1 + random_below(state, 2 * size);
+    struct typed made = {.count = (int[]){1, blocks, 2}[form]};
+    made.buffer = blank_buffer((size_t)blocks * stride + 8, random_below(state, 8));
+    MPI_Aint first = 8;
+    if (random_below(state, 2))
+        first += (MPI_Aint)(blocks - 1) * stride, stride = -stride;
+    MPI_Datatype vector, placed;
+    MPI_Type_create_hvector(blocks / made.count, size, stride, MPI_BYTE, &vector);
+    MPI_Type_create_hindexed(1, (int[]){1}, &first, vector, &placed);
+    MPI_Type_create_resized(placed, 0, (MPI_Aint)blocks / made.count * stride, &made.type);
+    MPI_Type_commit(&made.type);
+    MPI_Type_free(&vector);
+    MPI_Type_free(&placed);
+    return made;
+}
+
+static int size_of(struct typed typed)
+{
+    int size;
+    MPI_Type_size(typed.type, &size);
+    return size * typed.count;
+}
+
+/* Sent between unlike spacings, so that pieces and the message end within blocks. MPI_Pack and
+ * MPI_Unpack say what is right. */
+static void vectors(void)
+{
+    uint64_t state = seed;
+    for (int round = 0; round < scaled(150); round++) {
+        int length = random_below(&state, capped((size_t)16 << round % 15)), position = 0;
+        struct typed out = spaced(&state, length);
+        length = size_of(out);
+        uint64_t same = state;
+        struct typed in = spaced(&state, length), wanted = spaced(&same, length);
+        struct buffer packed = blank_buffer(size_of(in), 0);
+        fill(out.buffer.data, out.buffer.length, round);
+        MPI_Pack(out.buffer.data, out.count, out.type, packed.data, length, &position, WORLD);
+        position = 0;
+        MPI_Unpack(packed.data, packed.length, &position, wanted.buffer.data, in.count, in.type,
+                   WORLD);
+        MPI_Request request;
+        if (round % 2) {
+            MPI_Irecv(in.buffer.data, in.count, in.type, prev, 0, WORLD, &request);
+            MPI_Type_free(&in.type);
+            MPI_Send(out.buffer.data, out.count, out.type, next, 0, WORLD);
+        } else {
+            MPI_Isend(out.buffer.data, out.count, out.type, next, 0, WORLD, &request);
+            MPI_Recv(in.buffer.data, in.count, in.type, prev, 0, WORLD, MPI_STATUS_IGNORE);
+            MPI_Type_free(&in.type);
+        }
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+        CHECK(!memcmp(in.buffer.data, wanted.buffer.data, in.buffer.length),
+              "round %d, of %d bytes, differs, or its gaps do", round, length);
+        release(out);
+        release(wanted);
+        discard(in.buffer);
+        discard(packed);
+    }
+}
+
 /* Absolute addresses from MPI_BOTTOM, in types that are freed while in use. */
 static void bottom(void)
 {
@@ -148,6 +214,7 @@ static void bottom(void)
 const struct test_case datatype_cases[] = {
     {"datatypes.layouts", layouts, ALWAYS},
     {"datatypes.partial", partial, ALWAYS},
+    {"datatypes.vectors", vectors, ALWAYS},
     {"datatypes.bottom", bottom, ALWAYS},
     {0},
 };

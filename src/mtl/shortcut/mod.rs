@@ -1,4 +1,4 @@
-//! Sends and receives of contiguous data, taken straight from the MPI call.
+//! Sends and receives of contiguous data and of vectors, taken straight from the MPI call.
 //!
 //! pml/cm prepares a convertor and a request for each operation, which costs more than a short
 //! message does. So four of its entries in Open MPI's table are replaced, as wrapping PMLs do it.
@@ -23,7 +23,7 @@ use crate::link::{Host, Span};
 use crate::node;
 use crate::ompi::mtl::{RawComm, RawRequest, RequestHead};
 use crate::ompi::pml::{OwnRequest, PmlEntries, PmlShim, RawDatatype, RequestRoom, contiguous};
-use crate::ompi::{HOST, SUCCESS, entry, layout};
+use crate::ompi::{HOST, SUCCESS, Vector, entry, layout};
 use crate::portals::Provider;
 use crate::sync::{this_thread, threaded};
 
@@ -97,10 +97,15 @@ unsafe fn sent<P: Provider, const IN_LINE: bool>(
     unsafe {
         if mode as usize == layout::SEND_STANDARD
             && let Some(peer) = comm(raw).peer(to)
-            && let Some(data) = contiguous(buffer, count, datatype)
         {
-            let envelope = comm(raw).envelope(peer, tag, data.len());
-            return running::<P>().send_by::<IN_LINE>(peer, envelope, data);
+            if let Some(data) = contiguous(buffer, count, datatype) {
+                let envelope = comm(raw).envelope(peer, tag, data.len());
+                return running::<P>().send_by::<IN_LINE>(peer, envelope, data);
+            }
+            if !IN_LINE && let Some(vector) = Vector::new(buffer, count, datatype) {
+                let envelope = comm(raw).envelope(peer, tag, vector.size());
+                return running::<P>().send_vector_now(peer, envelope, vector);
+            }
         }
     }
     std::hint::cold_path();
@@ -150,14 +155,37 @@ unsafe extern "C" fn isend<P: Provider, const IN_LINE: bool>(
     }
 }
 
+/// Where a receive's data goes, if it needs no convertor.
+enum Target {
+    Whole(Span),
+    Vector(Vector),
+}
+
+impl Target {
+    /// # Safety
+    /// As for the entries.
+    #[inline(always)]
+    unsafe fn new(buffer: *mut u8, count: usize, datatype: RawDatatype) -> Option<Self> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match contiguous(buffer, count, datatype) {
+                Some(whole) => Some(Self::Whole(whole)),
+                None => Vector::new(buffer, count, datatype).map(Self::Vector),
+            }
+        }
+    }
+}
+
 /// # Safety
 /// As for the entries.
 #[inline(always)]
-unsafe fn post<P: Provider>(raw: RawComm, from: c_int, tag: c_int, into: Span, request: Request) {
+unsafe fn post<P: Provider>(raw: RawComm, from: c_int, tag: c_int, into: Target, request: Request) {
     // SAFETY: the caller's promise.
     let (selector, peer) = unsafe { select::<P>(raw, from, tag) };
-    if !running::<P>().receive_now(selector, peer, into, request) {
-        running::<P>().receive_after_all(into, request);
+    match into {
+        Target::Whole(into) if running::<P>().receive_now(selector, peer, into, request) => {}
+        Target::Whole(into) => running::<P>().receive_after_all(into, request),
+        Target::Vector(into) => running::<P>().receive_vector(selector, peer, into, request),
     }
 }
 
@@ -202,7 +230,7 @@ unsafe extern "C" fn any_irecv<P: Provider>(
 ) -> c_int {
     // SAFETY: see the module's documentation.
     unsafe {
-        let Some(into) = contiguous(buffer, count, datatype) else {
+        let Some(into) = Target::new(buffer, count, datatype) else {
             return (cm().irecv)(buffer, count, datatype, from, tag, raw, handle);
         };
         entry(|| {
@@ -230,7 +258,7 @@ unsafe extern "C" fn recv<P: Provider>(
 
     // SAFETY: see the module's documentation. Both requests outlast the wait.
     unsafe {
-        let Some(into) = contiguous(buffer, count, datatype) else {
+        let Some(into) = Target::new(buffer, count, datatype) else {
             return (cm().recv)(buffer, count, datatype, from, tag, raw, status);
         };
         let (mut room, mut storage) =
