@@ -32,7 +32,8 @@ crate::params! {
         use_logical: bool = "0", Flag,
             "Address peers by rank, resolving the whole job at start and admitting no other job";
         shortcut: bool = "1", Flag,
-            "Take contiguous sends and receives straight from the MPI call, ahead of pml/cm";
+            "Take sends and receives of contiguous data and vectors straight from the MPI call, \
+             ahead of pml/cm";
         test_faults: usize = "0", Number(0, i64::MAX),
             "For tests: the built-in provider disables its portal after this many puts, and \
              drops a get after this many gets; 0 is never";

@@ -116,7 +116,10 @@ impl<P: Provider> Mtl<P> {
     #[inline(always)]
     pub fn send_by<const IN_LINE: bool>(&self, to: &Peer, envelope: Envelope, data: Span) -> bool {
         let cost = cost(data.len());
-        if data.len() >= self.immediate_bound || !to.account.spend(cost, self.budget.low_water) {
+        if data.len() >= self.immediate_bound
+            || !IN_LINE && self.leaves_to_get(envelope, data)
+            || !to.account.spend(cost, self.budget.low_water)
+        {
             return false;
         }
         let sent = match IN_LINE {
@@ -129,6 +132,14 @@ impl<P: Provider> Mtl<P> {
         }
         to.account.refund(cost);
         false
+    }
+
+    /// Whether only the envelope is put, because a get is faster. A program may count on its short
+    /// messages being buffered. Collectives, whose tags are negative, never do.
+    #[inline(always)]
+    fn leaves_to_get(&self, envelope: Envelope, data: Span) -> bool {
+        (wire::tag(envelope) < 0 || data.len() > self.short_limit)
+            && self.provider.prefers_get(envelope.process, data.len())
     }
 
     /// [`send_now`](Self::send_now), for a vector that makes one piece.
@@ -201,14 +212,15 @@ impl<P: Provider> Mtl<P> {
     fn start_message(&self, to: &Peer, mut envelope: Envelope, data: Span, send: Send) {
         let key = self.sends.lock().new_key();
         let short = data.len() <= self.short_limit;
+        let fetched = self.leaves_to_get(envelope, data);
         STATS.count_sent(data.len());
-        if short && self.spend(to, data.len()) {
+        if short && !fetched && self.spend(to, data.len()) {
             let key_if_answered = if envelope.bits & ANSWER != 0 { key } else { 0 };
             let ticket = Ticket { key: key_if_answered, ..Ticket::NONE };
             return self.issue(key, Put { envelope, ticket, data }, None, send);
         }
         envelope.bits |= LONG | ANSWER | FREE;
-        let start = data.take(if short { 0 } else { self.long_start });
+        let start = data.take(if short || fetched { 0 } else { self.long_start });
         match self.provider.expose(to.process, key, data) {
             Ok((exposure, locator)) => {
                 let put = Put { envelope, ticket: Ticket { key, locator }, data: start };

@@ -256,6 +256,11 @@ pub trait Provider: Send + Sync + 'static {
         false
     }
 
+    /// Whether `len` bytes reach `process` faster by its get than by a put.
+    fn prefers_get(&self, _process: Process, _len: usize) -> bool {
+        false
+    }
+
     /// Puts at once, with no event and `data` free for reuse, or does nothing and returns false.
     ///
     /// It is not used where the provider may refuse.

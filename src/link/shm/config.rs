@@ -4,7 +4,7 @@
 
 use super::inbox::BLOCK;
 use super::layout::{Geometry, MOST_RINGS};
-use super::processor::{Habits, has_slow_lines};
+use super::processor::{Habits, has_slow_lines, is_crowded};
 use super::ring::Stores;
 
 crate::params! {
@@ -16,7 +16,8 @@ crate::params! {
             "Copy straight from or into a peer, where the kernel allows it";
         long_copy: Option<&'static str> = "auto", Choice(&["ring", "direct"]),
             "How two ranks that are both inside MPI move over 32 KiB: through a ring, or each by \
-             single copies; auto is direct on Intel's processors";
+             single copies; auto is direct on Intel's processors, and one rank's single copy with \
+             over two ranks a processor";
         stores: Option<&'static str> = "auto", Choice(&["cached", "streamed"]),
             "Whether long pieces are written to a ring through the caches or past them; auto is past \
              them between cores that share no cache, on x86-64 processors other than Intel's";
@@ -36,16 +37,19 @@ crate::params! {
 }
 
 impl Config {
-    pub(super) fn habits(&self) -> Habits {
-        let slow_lines = has_slow_lines();
+    pub(super) fn habits(&self, ranks: usize) -> Habits {
+        let (slow_lines, is_crowded) = (has_slow_lines(), is_crowded(ranks));
         // valgrind would take what a peer wrote into a receive buffer for uninitialised.
         let is_watched = std::env::var("LD_PRELOAD").is_ok_and(|it| it.contains("vgpreload"));
         Habits {
             slow_lines,
             copies_directly: self.long_copy.map_or(slow_lines && !is_watched, |it| it == "direct"),
+            copies_alone: self.long_copy.is_none() && is_crowded,
             stores: match self.stores {
                 Some("streamed") => Stores::Streamed,
-                None if cfg!(target_arch = "x86_64") && !slow_lines => Stores::Measured,
+                None if cfg!(target_arch = "x86_64") && !slow_lines && !is_crowded => {
+                    Stores::Measured
+                }
                 _ => Stores::Cached,
             },
         }

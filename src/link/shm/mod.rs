@@ -75,7 +75,7 @@ impl Shm {
         let identity = if config.single_copy { Identity::mine() } else { Identity::default() };
         let record = Record { domain, name: own.name, geometry, identity };
         let (fabric, others) = (OnceCell::new(), OnceCell::new());
-        Ok(Self { fabric, others, own, record, habits: config.habits(), host })
+        Ok(Self { fabric, others, own, record, habits: config.habits(host.local_size()), host })
     }
 
     /// The peer's record, if the two can share memory. Both sides decide from the same records.
@@ -115,6 +115,14 @@ impl Shm {
     ) -> Option<bool> {
         let (fabric, place) = self.find(peer)?;
         Some(fabric.try_send(place, Frame { shape, label: label.to_wire(), head, body }))
+    }
+
+    /// Whether `peer` does better to get a body of `len` bytes than to be sent it.
+    #[inline]
+    pub fn prefers_get(&self, peer: PeerId, len: usize) -> bool {
+        self.habits.copies_alone
+            && len >= assist::SHORTEST
+            && self.find(peer).is_some_and(|(fabric, at)| fabric.neighbours[at].direct.is_allowed())
     }
 
     /// Whether this link carries the frames for `peer`.

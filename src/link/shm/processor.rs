@@ -1,6 +1,4 @@
-//! What the processor calls for.
-
-#![forbid(unsafe_code)]
+//! What the host's processors call for.
 
 use super::ring::Stores;
 
@@ -10,6 +8,8 @@ pub struct Habits {
     pub slow_lines: bool,
     /// Long transfers go by single copies even while their target could stream them.
     pub copies_directly: bool,
+    /// They go by the origin's single copy alone, since their target is seldom on a core.
+    pub copies_alone: bool,
     pub stores: Stores,
 }
 
@@ -29,4 +29,11 @@ pub fn has_slow_lines() -> bool {
     return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Genu";
     #[cfg(not(target_arch = "x86_64"))]
     false
+}
+
+/// Whether most of a host's `ranks` have to wait for a processor at any time.
+pub fn is_crowded(ranks: usize) -> bool {
+    // SAFETY: the call has no requirements. It counts the host's, as this rank may be bound to one.
+    let processors = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) };
+    usize::try_from(processors).is_ok_and(|processors| ranks > 2 * processors)
 }

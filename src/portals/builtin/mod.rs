@@ -126,6 +126,11 @@ impl Provider for Builtin {
         self.link.near(peer(process)).is_some()
     }
 
+    #[inline]
+    fn prefers_get(&self, process: Process, len: usize) -> bool {
+        self.link.near(peer(process)).is_some_and(|near| near.prefers_get(peer(process), len))
+    }
+
     #[inline(always)]
     fn put_now(&self, envelope: Envelope, data: &[u8]) -> bool {
         if data.len() > self.longest_whole {

@@ -36,7 +36,7 @@ impl Fabric {
     /// The peer's memory is known to be within reach. An error says that it is so no longer.
     pub(super) fn start(&self, whole: Stretch, ending: Ending) -> io::Result<()> {
         let Stretch { place, way, local, address } = whole;
-        if place != self.me && self.share(whole, ending) {
+        if place != self.me && !self.habits.copies_alone && self.share(whole, ending) {
             return Ok(());
         }
         let outcome = match self.neighbours[place].direct.copy(way, local, address) {
