@@ -44,7 +44,7 @@ impl Config {
         Habits {
             slow_lines,
             copies_directly: self.long_copy.map_or(slow_lines && !is_watched, |it| it == "direct"),
-            copies_alone: self.long_copy.is_none() && is_crowded,
+            copies_alone: self.long_copy.is_none() && is_crowded && !is_watched,
             stores: match self.stores {
                 Some("streamed") => Stores::Streamed,
                 None if cfg!(target_arch = "x86_64") && !slow_lines && !is_crowded => {

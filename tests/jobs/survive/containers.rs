@@ -51,9 +51,9 @@ fn limits(job: &Job) -> Vec<(&'static str, Job)> {
     ]
 }
 
-/// Kills launcher and ranks while a segment still has its name, and then at other moments of
-/// start-up. The next job has to run, and to free the memory that they held.
-fn killed_at_start(job: &Job) -> Job {
+/// Kills launcher and ranks once they show `sign` of Ferrule's start, with one rank held back, and
+/// then after each of `delays`. The next job has to run, and to free the memory that they held.
+fn killed_at_start(job: &Job, sign: &str, delays: &str) -> Job {
     let driver = r#"
         kill_job() {
             disown
@@ -62,10 +62,10 @@ fn killed_at_start(job: &Job) -> Job {
         }
         touch hold
         "$@" >/dev/null 2>&1 &
-        until [ "$(ls /dev/shm)" ]; do kill -0 $!; sleep 0.01; done
+        until [ "$(SIGN)" ]; do kill -0 $!; sleep 0.01; done
         kill_job
         rm hold
-        for delay in 0.05 0.1 0.15 0.2 0.3; do
+        for delay in DELAYS; do
             "$@" >/dev/null 2>&1 &
             sleep $delay
             kill_job
@@ -73,7 +73,8 @@ fn killed_at_start(job: &Job) -> Job {
         "$@"
         find /dev/shm -mindepth 1 -size +0 -printf 'left behind: %p\n' >&2"#;
     let rank = "echo $$ >started.$RANK; while [ $RANK = 2 ] && [ -e hold ]; do sleep 0.1; done";
-    everyone(job, 3).private_shm("size=64m").in_each_rank(rank).driver(driver)
+    let driver = driver.replace("SIGN", sign).replace("DELAYS", delays);
+    everyone(job, 3).private_shm("size=64m").in_each_rank(rank).driver(&driver)
 }
 
 /// Kills launcher and ranks amid their traffic, which may leave nothing in `/dev/shm`. In the
@@ -134,12 +135,15 @@ fn under_slurm(transport: Transport, settings: &str) -> Result {
 pub(super) fn in_guest(route: &Route) -> Vec<(&'static str, Job)> {
     let each_in = |wrapper: &[&str]| everyone(&route.job, 3).wrapper(wrapper);
     let crowd = passing(&route.job, "everyone", &["1", "2000"]).ranks(8);
+    let pinned = "grep -s '^VmPin:.*[1-9]' /proc/$(cat started.0 2>/dev/null)/status";
     vec![
         ("pid_namespaces", each_in(&["unshare", "-pf", "--mount-proc", "setarch", "-R"])),
+        ("user_namespaces", each_in(&["unshare", "-Ur"])),
         ("ipc_namespaces", each_in(&["unshare", "--ipc"])),
         ("dev_shm_read_only", everyone(&route.job, 3).private_shm("ro")),
         ("48_descriptors", crowd.wrapper(&["prlimit", "--nofile=48"])),
         ("address_space_limit", each_in(&["prlimit", "--as=402653184"])),
+        ("killed_at_start", killed_at_start(&route.job, pinned, "1 2 3 4 5 6")),
         ("after_a_killed_job", after_a_killed_job(&route.job)),
     ]
 }
@@ -150,7 +154,8 @@ pub fn trials() -> Vec<Trial> {
         for ompi in OpenMpi::BOTH {
             let job = job.clone().ompi(ompi);
             let mut cases = [namespaces(&job), limits(&job)].concat();
-            cases.push(("killed_at_start", killed_at_start(&job)));
+            let delays = "0.05 0.1 0.15 0.2 0.3";
+            cases.push(("killed_at_start", killed_at_start(&job, "ls /dev/shm", delays)));
             cases.push(("after_a_killed_job", after_a_killed_job(&job)));
             cases.push(("out_of_descriptors", out_of_descriptors(&job)));
             // The links are the same code under both series, so one of them is left to the soak.

@@ -77,8 +77,8 @@ fn steady(job: &Job, what: &str, rounds: u32) -> Job {
 }
 
 /// Nothing tells the ranks to yield but `mpirun` itself. `make bench` has the times.
-fn crowded(job: &Job) -> Job {
-    let job = suite(job.clone(), &["--scale", "0.05", "collectives"]).ranks(10).limit(300);
+fn crowded(job: &Job, cases: &[&str]) -> Job {
+    let job = suite(job.clone(), cases).ranks(10).limit(300);
     job.without_mca("mpi_yield_when_idle")
 }
 
@@ -102,7 +102,7 @@ fn quick(job: &Job) -> Vec<(&'static str, Job)> {
     let mut cases = for_any_link(job, "0.05");
     cases.extend([
         ("python_multiprocessing", python(job)),
-        ("five_ranks_a_core", crowded(job)),
+        ("five_ranks_a_core", crowded(job, &["--scale", "0.05", "collectives"])),
         ("flood_levels_off", steady(job, "flood", 400)),
         ("persistent_requests_level_off", steady(job, "persistent", 2000)),
         ("communicators_level_off", steady(job, "communicators", 2000)),
@@ -155,6 +155,7 @@ pub(super) fn in_guest(route: &Route) -> Vec<(&'static str, Job)> {
         ("spawn_ompi4", spawn(job, V4, 3).limit(600)),
         ("spawn_ompi5", spawn(job, V5, 4).limit(600)),
         ("python_multiprocessing", python(job)),
+        ("ten_ranks", crowded(job, &["--scale", "0.01", "collectives"]).limit(900)),
         ("no_mpirun", singleton(job, &settings)),
         ("flood_levels_off", steady(job, "flood", 60)),
         ("persistent_requests_level_off", steady(job, "persistent", 600)),
@@ -194,6 +195,7 @@ pub fn trials() -> Vec<Trial> {
         // Spawning is tried on one host only: across two it fails in the launcher, on any transport.
         trials.extend([
             singleton(&job, settings).trial(format!("survive::{name}::no_mpirun")),
+            crowded(&job, &["--scale", "0.05"]).trial(format!("survive::{name}::crowded_suite")),
             spawn(&job, V4, 2).trial(format!("survive::{name}::spawn_ompi4")),
             spawn(&job, V5, 3).trial(format!("survive::{name}::spawn_ompi5")),
             spawn(&job, V4, 10).trial(format!("soak::survive::{name}::spawn_ompi4_10_times")),
