@@ -46,13 +46,14 @@ pub enum Kind {
 /// A piece's kind, label and lengths.
 ///
 /// ```text
-/// | length 20 | label 12 | 4 | prefix length 7 | starts a lap 1 | kind 4 | the ring's count 16 |
+/// | length 20 | label 12 | 3 | spaced 1 | prefix length 7 | starts a lap 1 | kind 4 | count 16 |
 /// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Header(pub u64);
 
 impl Header {
     const STARTS_LAP: u64 = 1 << 20;
+    const SPACED: u64 = 1 << 28;
 
     /// Whether its bytes lie at the start of a ring's data area, and not behind the last piece's.
     #[inline(always)]
@@ -63,6 +64,17 @@ impl Header {
     #[inline(always)]
     pub fn starting_lap(self) -> Self {
         Self(self.0 | Self::STARTS_LAP)
+    }
+
+    /// Whether a gap follows its bytes in a ring's data area.
+    #[inline(always)]
+    pub fn is_spaced(self) -> bool {
+        self.0 & Self::SPACED != 0
+    }
+
+    #[inline(always)]
+    pub fn spaced(self) -> Self {
+        Self(self.0 | Self::SPACED)
     }
 
     #[inline(always)]

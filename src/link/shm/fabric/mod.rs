@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use super::STATS;
-use super::assist::Assist;
+use super::assist::{self, Assist};
 use super::direct::Direct;
 use super::errand::Errand;
 use super::layout::View;
@@ -168,37 +168,49 @@ impl Fabric {
         let size = head.len() + body.len();
         let mut senders = self.senders.lock();
         let outlet = &mut senders.lanes[place].outlet;
-        let sent = match outlet.open_ring() {
+        let (mut ring, moment) = (outlet.open_ring(), self.receiver.polls());
+        if let Some(ring) = &mut ring
+            && !self.habits.slow_lines
+        {
+            ring.space_unless_in_burst(moment);
+        }
+        let sent = match ring {
             Some(ring) if shape == Shape::Message && size <= ring.longest_piece() => {
                 ring.push(Piece::new(Kind::Message, label, head, body)) && {
-                    ring.expect_more(self.receiver.polls(), size);
+                    ring.expect_more(moment, size);
                     outlet.earn(size);
                     true
                 }
             }
             Some(ring) if self.habits.wants_short_parts(size) => {
                 // Parts only shorten the way of a lone frame. A burst does better as messages.
-                let declines = shape == Shape::Bulk && ring.is_in_burst(self.receiver.polls());
+                let declines = shape == Shape::Bulk && ring.is_in_burst(moment);
                 !(declines && size <= ring.longest_piece())
                     && outlet.try_send(shape, label, head, body)
             }
             // A frame that would be one piece anyway is handled faster as a message.
             Some(ring) if body.len() <= LEAST_PART && size <= ring.longest_piece() => false,
-            _ => outlet.try_send(shape, label, head, body),
+            Some(ring) => {
+                ring.is_in_burst(moment);
+                outlet.try_send(shape, label, head, body)
+            }
+            None => outlet.try_send(shape, label, head, body),
         };
         if sent {
             STATS.count_sent(size);
-            if size > LONGEST_PREFETCH && self.habits.slow_lines {
+            if size > LONGEST_PREFETCH {
                 self.start_readying(&mut senders, place, size);
             }
         }
         sent
     }
 
-    /// Has the next polls take over the lines for `size` more bytes.
+    /// Has the next polls take over the lines for `size` more bytes, where that pays.
     #[inline(never)]
     fn start_readying(&self, senders: &mut Senders, place: usize, size: usize) {
-        if let Some(ring) = &mut senders.lanes[place].outlet.ring {
+        if let Some(ring) = &mut senders.lanes[place].outlet.ring
+            && (self.habits.slow_lines || size < assist::SHORTEST && ring.spaces(size))
+        {
             ring.want_ready(size);
             senders.readying = Some(place);
             self.busy.store(true, Relaxed);

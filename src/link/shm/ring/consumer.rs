@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::{
-    Dimensions, Header, INLINE, LINE, LONGEST_PREFETCH, Lines, Position, Shared, room_for,
+    Dimensions, GAP, Header, INLINE, LINE, LONGEST_PREFETCH, Lines, Position, Shared, room_for,
 };
 
 /// Watching more takes lines from a sender that is still writing them.
@@ -19,7 +19,7 @@ pub struct Consumer {
     dimensions: Dimensions,
     read: Cell<Position>,
     reported: Cell<Position>,
-    last_len: Cell<usize>,
+    last: Cell<Header>,
 }
 
 impl Consumer {
@@ -30,7 +30,7 @@ impl Consumer {
             dimensions,
             read: Cell::default(),
             reported: Cell::default(),
-            last_len: Cell::new(0),
+            last: Cell::new(Header(0)),
         }
     }
 
@@ -45,8 +45,8 @@ impl Consumer {
     /// then arrive together with its flag and not after it.
     #[inline(always)]
     pub fn anticipate(&self) {
-        let len = self.last_len.get();
-        if len > INLINE && len <= LONGEST_WATCHED {
+        let len = self.last.get().len();
+        if len > INLINE && len <= LONGEST_WATCHED && !self.last.get().is_spaced() {
             self.memory.prefetch::<false>(self.dimensions.bytes_at(self.read.get().data), len);
         }
     }
@@ -63,7 +63,7 @@ impl Consumer {
         let (header, slot, count) = self.peek();
         header.is_short_message(count as u16).then(|| {
             self.read.update(|read| Position { slots: count, ..read });
-            self.last_len.set(0);
+            self.last.set(header);
             (header, slot.part(8, header.len()))
         })
     }
@@ -91,12 +91,13 @@ impl Consumer {
                 read.data = self.dimensions.next_lap(read.data);
             }
             let at = self.dimensions.bytes_at(read.data);
-            read.data = read.data.wrapping_add(room_for(header.len()));
+            let gap = if header.is_spaced() { GAP } else { 0 };
+            read.data = read.data.wrapping_add(room_for(header.len()) + gap);
             self.memory.prefetch::<false>(at, header.len().min(LONGEST_PREFETCH));
             self.memory.part(at, header.len())
         };
         self.read.set(read);
-        self.last_len.set(header.len());
+        self.last.set(header);
         Some((header, bytes))
     }
 

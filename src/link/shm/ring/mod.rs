@@ -2,9 +2,9 @@
 //!
 //! A slot's first word is the piece's header with a sequence number, so a short piece and its
 //! ready flag cross between the cores as one cache line. Longer pieces lie in the data area, one
-//! after the other. The sender uses as much of that area as its traffic has earned, and marks the
-//! piece with which it goes back to the start. The receiver reports what it has finished with on a
-//! line of its own, which the sender reads only when it runs out of room.
+//! after the other or with gaps. The sender uses as much of that area as its traffic has earned, and
+//! marks the piece with which it goes back to the start. The receiver reports what it has finished
+//! with on a line of its own, which the sender reads only when it runs out of room.
 
 #![forbid(unsafe_code)]
 
@@ -26,6 +26,9 @@ const SLOTS_AT: usize = 2 * LINE;
 const FIRST_EXTENT: u32 = 16 << 10;
 /// At least so many pieces fit, so that the sender can write one while the receiver reads another.
 const PIECES_A_LAP: usize = 4;
+/// A processor that reads a piece fetches on beyond its end. Without this gap, it would take the next
+/// piece's lines from the sender just before they are written. A burst does better with none.
+const GAP: u32 = 1024;
 /// Fetching more at once would hold up the caller.
 pub const LONGEST_PREFETCH: usize = 2048 + LINE;
 

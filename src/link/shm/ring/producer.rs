@@ -5,11 +5,13 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::stores::{Gauge, Stores};
 use super::{
-    Dimensions, Header, INLINE, LINE, LONGEST_PREFETCH, Lines, PIECES_A_LAP, Piece, Position,
+    Dimensions, GAP, Header, INLINE, LINE, LONGEST_PREFETCH, Lines, PIECES_A_LAP, Piece, Position,
     Shared, room_for,
 };
 
 const SLOTS_AHEAD: u32 = 4;
+/// Up to this length, a piece gains more from being watched for than from a gap.
+const LONGEST_UNSPACED: usize = 3 * LINE;
 const LINES_A_POLL: u32 = 24;
 
 pub struct Producer {
@@ -23,6 +25,8 @@ pub struct Producer {
     /// How far there is room, by the receiver's report as last read.
     end: Position,
     last_moment: u32,
+    /// Whether pieces that go through the caches have a gap behind them.
+    is_spacing: bool,
     /// The data bytes whose lines are yet to be taken over ahead of time, wrapping.
     unready: Range<u32>,
 }
@@ -39,6 +43,7 @@ impl Producer {
             written: Position::default(),
             end: Position { slots: dimensions.slots, data: dimensions.data },
             last_moment: 0,
+            is_spacing: false,
             unready: 0..0,
         }
     }
@@ -88,7 +93,7 @@ impl Producer {
             };
         }
         let start = self.place(piece.len());
-        let data = start.wrapping_add(room_for(piece.len()));
+        let mut data = start.wrapping_add(room_for(piece.len()));
         let end = Position { slots: self.written.slots.wrapping_add(1), data };
         if piece.len() > self.longest_piece() || !self.reaches(end) {
             return false;
@@ -97,14 +102,29 @@ impl Producer {
             true => piece.stream(self.memory, self.dimensions.bytes_at(start)),
             false => piece.write(self.memory, self.dimensions.bytes_at(start)),
         }
-        let header =
+        let mut header =
             if start == self.written.data { piece.header } else { piece.header.starting_lap() };
+        if self.spaces(piece.len()) {
+            (header, data) = (header.spaced(), data.wrapping_add(GAP));
+        }
         self.publish(self.slots.get(self.written.slots), header);
         self.written.data = data;
         if self.gauge.is_due(piece.len()) {
             self.measure_distance();
         }
         true
+    }
+
+    /// Has gaps follow the next pieces, unless they are in a burst.
+    #[inline(always)]
+    pub fn space_unless_in_burst(&mut self, moment: u32) {
+        self.is_spacing = self.last_moment != moment;
+    }
+
+    /// Whether a gap would follow a piece of `len` bytes.
+    #[inline(always)]
+    pub fn spaces(&self, len: usize) -> bool {
+        self.is_spacing && len > LONGEST_UNSPACED && !self.gauge.streams(len)
     }
 
     #[cold]
@@ -194,7 +214,8 @@ impl Producer {
     #[inline]
     pub fn has_room(&mut self, pieces: usize, longest: usize, bytes: usize) -> bool {
         // Each is rounded up to a line, and one may skip the end of the lap.
-        let bytes = bytes + pieces * LINE + longest;
+        let gaps = if self.is_spacing { pieces.saturating_sub(1) * GAP as usize } else { 0 };
+        let bytes = bytes + pieces * LINE + gaps + longest;
         let wraps = self.place(bytes) != self.written.data;
         let unused = if wraps { self.dimensions.data - self.extent.data } else { 0 };
         pieces <= self.dimensions.slots as usize
