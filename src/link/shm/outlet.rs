@@ -196,15 +196,21 @@ impl Outlet {
             return false;
         }
         let frame = Frame { shape, label, head, body };
-        self.earn(frame.body.len());
-        let chunk = self.chunk_size(frame.body.len());
-        if let Some(piece) = self.whole(frame, chunk) {
-            return self.push(piece);
+        let price = self.price;
+        self.earn(body.len());
+        let sent = match self.whole(frame, self.chunk_size(body.len())) {
+            Some(piece) => self.push(piece),
+            None if self.has_room(body.len()) => {
+                assert!(self.advance(frame, &mut { usize::MAX }), "the ring had room");
+                true
+            }
+            None => false,
+        };
+        // The frame will come again, and is not to pay for a ring twice.
+        if !sent && self.ring.is_none() {
+            self.price = price;
         }
-        self.has_room(frame.body.len()) && {
-            assert!(self.advance(frame, &mut { usize::MAX }), "the ring had room");
-            true
-        }
+        sent
     }
 
     /// Whether there is a ring that can take all parts of a body of `len` bytes now.

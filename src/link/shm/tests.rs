@@ -3,6 +3,9 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use super::memory::Shared;
+use super::piece::{Kind, Piece};
+use super::ring::{Consumer, Dimensions, Producer, Stores};
 use super::{Shm, segment};
 use crate::link::testing::{Recorder, TestHost, leak_span};
 use crate::link::{
@@ -127,6 +130,51 @@ proptest! {
             }
         }
         prop_assert_eq!(ranks.iter().map(|rank| rank.sink.done.borrow().len()).sum::<usize>(), queued);
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    /// Each step sends a frame of some pieces, alone or in a burst, and may then read all.
+    #[test]
+    fn a_ring_with_gaps_has_the_room_that_it_promises(
+        data in prop::sample::select(&[4u32 << 10, 16 << 10, 64 << 10][..]),
+        steps in prop::collection::vec((1..5usize, 1..1024usize, any::<bool>(), any::<bool>()), 1..400),
+    ) {
+        let dimensions = Dimensions { slots: 16, data };
+        // SAFETY: the allocator aligns it, and it is never freed.
+        let memory = unsafe { Shared::new(leak_span(vec![0; dimensions.size()])) };
+        let mut producer = Producer::new(memory, dimensions, Stores::Cached);
+        let (consumer, mut unread) = (Consumer::new(memory, dimensions), Vec::new());
+        for (serial, (pieces, len, is_lone, reads)) in steps.into_iter().enumerate() {
+            producer.space_unless_in_burst(is_lone.into());
+            let is_promised = producer.has_room(pieces, len, pieces * len);
+            for bytes in (0..pieces).map(|part| pattern(serial + part, len)) {
+                if producer.push(Piece::new(Kind::Message, 0, &[], &bytes)) {
+                    unread.push(bytes);
+                } else {
+                    prop_assert!(!is_promised && !unread.is_empty());
+                }
+            }
+            if reads {
+                for expected in unread.drain(..) {
+                    let (_, mut got) = consumer.next().unwrap();
+                    prop_assert_eq!(&*got.bytes(), &expected[..]);
+                }
+                consumer.release();
+            }
+        }
+    }
+}
+
+#[test]
+fn a_frame_that_is_refused_does_not_pay_for_a_ring() {
+    let ranks = job(3, TINY);
+    for _ in 0..2 {
+        let sent = (0..1000).filter(|_| ranks[1].say(0, &[0; 500])).count();
+        assert!((1..20).contains(&sent) && !ranks[1].has_ring_to(0));
+        ranks[0].poll();
     }
 }
 
