@@ -41,8 +41,10 @@ pub struct Network {
 }
 
 impl Network {
-    pub fn new(hosts: usize) -> Result<Self> {
+    /// Two hosts have a cable between them, unless they are to have a `bridge` as more do.
+    pub fn new(hosts: usize, bridge: bool) -> Result<Self> {
         let mut holder = Command::new(in_checkout("bench/hosts"))
+            .env("BRIDGE", u8::from(bridge).to_string())
             .arg(hosts.to_string())
             .args(["sh", "-c", "env | grep '_MCA_plm_'; echo up; exec cat"])
             .stdin(Stdio::piped())

@@ -81,8 +81,10 @@ impl<'a> Plan<'a> {
         let sizes = job_sizes(suite, figures);
         let progress = progress(title, sizes.len() * rounds * entrants.len())?;
         let mut columns: Vec<_> = entrants.iter().map(|contender| Column::new(contender)).collect();
+        // Figures for several numbers of hosts compare only on one kind of network.
+        let bridge = sizes.iter().any(|&ranks| ranks > 2);
         for ranks in sizes {
-            let network = (place == Place::Tcp).then(|| Network::new(ranks)).transpose()?;
+            let network = (place == Place::Tcp).then(|| Network::new(ranks, bridge)).transpose()?;
             let verbose = self.options.verbose;
             let task = Task { suite, place, network: network.as_ref(), ranks, figures, verbose };
             let mut field: Vec<_> = entrants.iter().copied().zip(&mut columns).collect();
