@@ -272,6 +272,12 @@ impl Outlet {
     pub fn flush(&mut self, mut finished: impl FnMut(Token)) -> usize {
         const MOST_PIECES: usize = 64;
         let mut budget = MOST_PIECES;
+        // A backlog is a burst, whatever came before it.
+        if let Some(ring) = &mut self.ring
+            && self.queue.len() > 1
+        {
+            ring.stop_spacing();
+        }
         while budget > 0
             && let Some(front) = self.queue.front()
         {

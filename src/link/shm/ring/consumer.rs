@@ -19,7 +19,8 @@ pub struct Consumer {
     dimensions: Dimensions,
     read: Cell<Position>,
     reported: Cell<Position>,
-    last: Cell<Header>,
+    /// The length of the last piece, if another like it is worth watching for, and else 0.
+    watched: Cell<usize>,
 }
 
 impl Consumer {
@@ -30,7 +31,7 @@ impl Consumer {
             dimensions,
             read: Cell::default(),
             reported: Cell::default(),
-            last: Cell::new(Header(0)),
+            watched: Cell::new(0),
         }
     }
 
@@ -45,8 +46,8 @@ impl Consumer {
     /// then arrive together with its flag and not after it.
     #[inline(always)]
     pub fn anticipate(&self) {
-        let len = self.last.get().len();
-        if len > INLINE && len <= LONGEST_WATCHED && !self.last.get().is_spaced() {
+        let len = self.watched.get();
+        if len > 0 {
             self.memory.prefetch::<false>(self.dimensions.bytes_at(self.read.get().data), len);
         }
     }
@@ -63,7 +64,7 @@ impl Consumer {
         let (header, slot, count) = self.peek();
         header.is_short_message(count as u16).then(|| {
             self.read.update(|read| Position { slots: count, ..read });
-            self.last.set(header);
+            self.watched.set(0);
             (header, slot.part(8, header.len()))
         })
     }
@@ -97,7 +98,9 @@ impl Consumer {
             self.memory.part(at, header.len())
         };
         self.read.set(read);
-        self.last.set(header);
+        let is_watched =
+            (INLINE + 1..=LONGEST_WATCHED).contains(&header.len()) && !header.is_spaced();
+        self.watched.set(if is_watched { header.len() } else { 0 });
         Some((header, bytes))
     }
 

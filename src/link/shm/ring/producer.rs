@@ -121,6 +121,10 @@ impl Producer {
         self.is_spacing = self.last_moment != moment;
     }
 
+    pub fn stop_spacing(&mut self) {
+        self.is_spacing = false;
+    }
+
     /// Whether a gap would follow a piece of `len` bytes.
     #[inline(always)]
     pub fn spaces(&self, len: usize) -> bool {
