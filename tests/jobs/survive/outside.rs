@@ -3,11 +3,13 @@
 use super::{Route, everywhere};
 use crate::harness::*;
 
-/// A ScaLAPACK test driver on its own input, which asks for four ranks.
+/// A ScaLAPACK test driver on its own input, which asks for four ranks. Its estimates of condition
+/// numbers are left out, since they hang at times on any transport.
 fn scalapack(job: &Job, driver: &str) -> Job {
     let program = format!("/usr/lib/{}-linux-gnu/scalapack/openmpi-tests", std::env::consts::ARCH);
     let job = job.clone().ranks(4).installed(&format!("{program}/{driver}"));
-    let job = job.setup("cp /usr/share/scalapack/*.dat .").env("OPENBLAS_NUM_THREADS", 1);
+    let inputs = "cp /usr/share/scalapack/*.dat . && sed -i '/Test Cond/s/^T/F/' LU.dat LLT.dat";
+    let job = job.setup(inputs).env("OPENBLAS_NUM_THREADS", 1);
     // gfortran notes underflows on standard error.
     job.noisy().limit(600).prints("END OF TESTS").check(|outcome| {
         let tally = |ending: &str| {
