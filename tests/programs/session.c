@@ -1,16 +1,28 @@
 /* session TIMES: MPI-4 sessions, with no MPI_Init: one, and then two that overlap. Once both have
- * ended, MPI is started again, TIMES in all. */
+ * ended, MPI is started again, TIMES in all. A rank that hangs in such a start leaves the file
+ * `stuck`, and fails. */
 #include "program.h"
+
+#include <signal.h>
 
 #if MPI_VERSION < 4 && OMPI_MAJOR_VERSION < 5
 #error "sessions need Open MPI 5"
 #endif
+
+enum { LONGEST_START = 20 };
+
+static void give_up(int number)
+{
+    close(creat("stuck", 0600));
+    _exit(128 + number);
+}
 
 static MPI_Comm open_world(MPI_Session *session, const char *tag)
 {
     MPI_Group group;
     MPI_Comm comm;
     MPI_Session_init(MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, session);
+    alarm(0);
     MPI_Group_from_session_pset(*session, "mpi://WORLD", &group);
     MPI_Comm_create_from_group(group, tag, MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &comm);
     MPI_Group_free(&group);
@@ -51,8 +63,11 @@ int main(int argc, char **argv)
     for (int i = 0; i < atoi(argv[1]); i++) {
         /* PMIx drops a rank that disconnects from any fence that is open on its host, also from
          * that of a neighbour's next start. The ranks' fences are then out of step for good. */
-        if (i > 0)
+        if (i > 0) {
             meet_by_files(i, ranks, nap);
+            signal(SIGALRM, give_up);
+            alarm(LONGEST_START);
+        }
         overlap();
         CHECK(!shared_mappings(), "%d segments outlive MPI", shared_mappings());
     }

@@ -72,6 +72,20 @@ fn spawn(job: &Job, ompi: OpenMpi, times: u32) -> Job {
     job.ompi(ompi).limit(60 + 10 * times)
 }
 
+/// Open MPI's own fence at times loses a rank in a later start, with no Ferrule loaded too. That
+/// failure alone gets another try.
+fn started_again(job: &Job) -> Job {
+    let driver = r#"
+        for try in 1 2 3 4 5 6; do
+            rm -f stuck met.*
+            "$@" >try.out 2>try.err && status=0 || status=$?
+            [ -e stuck ] || break
+        done
+        cat try.out; cat try.err >&2
+        exit $status"#;
+    passing(job, "session", &["3"]).ompi(V5).ranks(3).driver(driver).limit(300)
+}
+
 fn steady(job: &Job, what: &str, rounds: u32) -> Job {
     passing(job, "steady", &[what, &rounds.to_string()]).limit(900)
 }
@@ -89,7 +103,7 @@ fn for_any_link(job: &Job, scale: &str) -> Vec<(&'static str, Job)> {
     vec![
         ("no_traffic", passing(job, "everyone", &[]).ranks(4).links(&[])),
         ("sessions", passing(job, "session", &["1"]).ompi(V5).ranks(3)),
-        ("mpi_started_again", passing(job, "session", &["3"]).ompi(V5).ranks(3)),
+        ("mpi_started_again", started_again(job)),
         ("later_session_with_threads", passing(job, "late_session", &[]).ompi(V5)),
         ("fork_and_system", forks(job)),
         ("threads_before_any_connection", suite(job.clone(), &threads).ranks(3)),
