@@ -36,7 +36,7 @@ FEATURES := $(if $(filter 0,$(VERBS)),--no-default-features) \
 BTLS := mx mvapi ofud
 MTLS := portals4 ferrule
 SHIMS := $(BTLS:%=$(OUT)/mca_btl_%.so) $(MTLS:%=$(OUT)/mca_mtl_%.so)
-RUST_SOURCES := Cargo.toml Cargo.lock build.rs ompi-shim/layout.h $(shell find src -name '*.rs' -o -name '*.c')
+RUST_SOURCES := Cargo.toml Cargo.lock build.rs ompi-shim/layout.h $(shell find src crates -type f)
 SHIM_SOURCES := ompi-shim/fit.c ompi-shim/host.c
 SHIM_HEADERS := $(wildcard ompi-shim/*.h) include/ferrule.h
 
@@ -67,7 +67,7 @@ $(OUT)/settings: $(if $(SHIMS_ALONE),,FORCE)
 	[ "$$settings" = "$$(cat $@ 2>/dev/null)" ] || echo "$$settings" >$@
 
 $(OUT)/libferrule.so: $(RUST_SOURCES) $(OUT)/settings
-	OMPI_INCLUDES='$(OMPI_INCLUDES)' $(CARGO) rustc --lib --crate-type cdylib --profile $(PROFILE) \
+	OMPI_INCLUDES='$(OMPI_INCLUDES)' $(CARGO) rustc -p ferrule --lib --crate-type cdylib --profile $(PROFILE) \
 		$(FEATURES) -- $(LIB_LDFLAGS)
 	cp $(CARGO_TARGET_DIR)/$(PROFILE)/libferrule.so $@.new && mv $@.new $@
 
@@ -89,22 +89,19 @@ header:
 	FERRULE_HEADER=$(CURDIR)/include/ferrule.h $(CARGO) check --lib
 
 docs:
-	FERRULE_WRITE_DOCS=1 $(CARGO) test --lib params::reference
+	FERRULE_WRITE_DOCS=1 $(CARGO) test --lib reference
 
 deps:
 	scripts/deps test
 
 lint:
-	$(CARGO) fmt --check -p ferrule -p ferrule-bench -p ferrule-info
-	$(CARGO) clippy -p ferrule-bench -p ferrule-info --all-targets -- -D warnings
-	$(CARGO) clippy --all-targets -- -D warnings
-	$(CARGO) clippy --no-default-features --features system-portals -- -D warnings
+	$(CARGO) fmt --check --all
+	$(CARGO) clippy --workspace --all-targets -- -D warnings
+	$(CARGO) clippy -p ferrule --no-default-features --features system-portals -- -D warnings
 	grep -rlE '^#!.*\b(ba)?sh\b' .ci bench scripts tests | xargs shellcheck -x
 
 unit:
-	$(CARGO) test --lib --test loom
-	$(CARGO) test -p ferrule-info
-	$(CARGO) test -p ferrule-bench
+	$(CARGO) test --workspace --lib --bins --test loom
 
 # For daily work: about a minute.
 quick:
@@ -122,7 +119,7 @@ soak:
 	$(MAKE) build info
 	scripts/build-debian13
 	$(CARGO) test --test jobs -- --ignored
-	FERRULE_SEEDS=20000 $(CARGO) test --profile quick --lib every_frame_arrives
+	FERRULE_SEEDS=20000 $(CARGO) test --profile quick -p ferrule-proto every_frame_arrives
 	scripts/fuzz
 
 clean:

@@ -13,7 +13,7 @@ const C_INTERFACE: [&str; 5] = [
     "src/ompi/mtl.rs",
     "src/ompi/pml.rs",
     "src/ompi/shim.rs",
-    "src/link/host.rs",
+    "crates/base/src/ids.rs",
 ];
 
 fn main() {

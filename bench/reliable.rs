@@ -8,9 +8,9 @@ use std::hint::black_box;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Instant;
 
-use ferrule::link::{Channel, Fault, Label, Landing, Outgoing, PeerId, Shape, Sink, Span, Token};
-use ferrule::proto::reliable::simulation::{Conditions, Fabric, Network, engine, feed};
-use ferrule::proto::reliable::{Engine, HEADER, Micros};
+use ferrule_base::{Channel, Fault, Label, Landing, Outgoing, PeerId, Shape, Sink, Span, Token};
+use ferrule_proto::reliable::simulation::{Conditions, Fabric, Network, engine, feed};
+use ferrule_proto::reliable::{Engine, HEADER, Micros};
 
 const LABEL: Label = Label::new(Channel::Btl, 1);
 const LANDED: Token = Token { channel: Channel::Btl, value: 0 };

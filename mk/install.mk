@@ -15,7 +15,7 @@ CONTENT = VERSION=$(VERSION) VERBS=$(or $(VERBS),1)
 .PHONY: info installable install uninstall deb dist
 
 info: $(INFO)
-$(INFO): Cargo.lock crates/info/Cargo.toml $(wildcard crates/info/src/*.rs)
+$(INFO): Cargo.lock tools/info/Cargo.toml $(wildcard tools/info/src/*.rs)
 	$(CARGO) build -p ferrule-info --profile tool
 	@touch $@
 

@@ -2,8 +2,9 @@
 
 #![forbid(unsafe_code)]
 
-use crate::params::{Owner, Param};
-use crate::stats::Stats;
+use ferrule_base::params::{Owner, Param};
+use ferrule_base::stats::Stats;
+
 use crate::{btl, mtl};
 
 pub struct Component {

@@ -1,20 +1,14 @@
-//! Open MPI transports written in Rust. `docs/architecture.md` maps the layers.
+//! The part of Ferrule that knows Open MPI. `docs/architecture.md` maps the layers.
 
 pub mod btl;
 pub mod component;
 mod exports;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
-pub mod link;
 pub mod mtl;
 pub mod node;
 pub mod ompi;
-pub mod params;
 pub mod portals;
-mod primitives;
-pub mod proto;
+#[cfg(all(test, feature = "verbs"))]
+mod reference;
 pub mod rma;
-pub mod stats;
-pub mod sync;
-#[cfg(feature = "verbs")]
-pub mod verbs;

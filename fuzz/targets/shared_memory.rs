@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| ferrule::fuzz::shared_memory(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| ferrule_link::fuzz::shared_memory(bytes));

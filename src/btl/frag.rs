@@ -4,13 +4,13 @@ use std::alloc::{self, Layout};
 use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 
+use ferrule_base::sync::Lock;
+use ferrule_base::{Channel, Fault, Span, Token};
 use slab::Slab;
 
 use super::{Front, Standard};
-use crate::link::{Channel, Fault, Span, Token};
 use crate::ompi::btl::{Descriptor, Endpoint, RawHandle, Segment, TransferDone};
 use crate::ompi::{SUCCESS, layout};
-use crate::sync::Lock;
 
 /// Enough for a header alone, and for the shortest messages.
 const SMALL: usize = 256;

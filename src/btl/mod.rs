@@ -22,11 +22,12 @@ pub use standard::{Standard, Tuning};
 #[cfg(not(feature = "verbs"))]
 pub use without_verbs::{mvapi, ofud};
 
-use crate::link::{Fault, Link, Open};
 use crate::node::{self, Lease, Port};
 use crate::ompi::btl::ModuleTable;
-use crate::ompi::{self, HOST};
-use crate::params::Owner;
+use crate::ompi::{self, RUNTIME};
+use ferrule_base::Fault;
+use ferrule_base::params::Owner;
+use ferrule_link::{Link, Open};
 
 /// A component that is starting, and the modules it has made so far.
 pub struct Setup {
@@ -74,7 +75,7 @@ pub fn init(
         _ => unreachable!("no BTL is called {name}"),
     };
     let lease = Lease::new(owner, threads, verbose);
-    let modules = Standard::load(&HOST, owner).and_then(|standard| {
+    let modules = Standard::load(&RUNTIME, owner).and_then(|standard| {
         let mut setup = Setup { lease, standard, owner, handle, modules: Vec::new() };
         add_modules(&mut setup).map(|()| setup.modules)
     });
@@ -92,7 +93,7 @@ pub fn started(name: &str, pml: &str, mtl: &str) {
     }
 }
 
-/// Takes a token of [`Channel::Btl`](crate::link::Channel::Btl).
+/// Takes a token of [`Channel::Btl`](ferrule_base::Channel::Btl).
 #[inline]
 pub fn done(token: usize, outcome: Result<(), Fault>) {
     // SAFETY: this channel's tokens are made from fragments in flight, and are reported once.

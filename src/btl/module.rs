@@ -9,15 +9,16 @@ use std::ffi::{CString, c_int, c_void};
 use std::ptr;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
+use ferrule_base::{PeerId, Runtime};
+use ferrule_link::Link;
 use parking_lot::Mutex;
 
 use super::frag::Pool;
 use super::{Setup, Tuning, send, transfer};
-use crate::link::{Host, Link, PeerId};
 use crate::node::{self, Lease};
 use crate::ompi::btl::{Endpoint, ModuleTable, OnError, OnReceive, Trigger};
 use crate::ompi::shim::shim;
-use crate::ompi::{self, HOST, SUCCESS, entry, layout};
+use crate::ompi::{self, RUNTIME, SUCCESS, entry, layout};
 use crate::rma::Handle;
 
 /// The part of a module that is the same for every link.
@@ -68,7 +69,7 @@ impl Front {
             }
             Err(reason) => ("does not reach", reason),
         };
-        HOST.trace(&format!("{} {verb} {}: {reason}", self.title, HOST.describe(peer)));
+        RUNTIME.trace(&format!("{} {verb} {}: {reason}", self.title, RUNTIME.describe(peer)));
     }
 
     /// An endpoint is a number, not an address: it is never NULL, differs for each module and
@@ -88,7 +89,7 @@ impl Front {
         let text = CString::new(message.replace('%', "%%").replace('\0', "")).expect("no NUL");
         let fatal = layout::BTL_ERROR_FATAL as i32;
         // SAFETY: Open MPI registered the callback for this module, which is still open.
-        unsafe { on_error(self.table(), fatal, HOST.proc_of(peer), text.as_ptr()) };
+        unsafe { on_error(self.table(), fatal, RUNTIME.proc_of(peer), text.as_ptr()) };
         true
     }
 }
@@ -202,9 +203,9 @@ unsafe extern "C" fn add_procs<L: Link>(
         let Module { front, link } = unsafe { Module::<L>::of(table) };
         for index in 0..count {
             // SAFETY: `procs` holds `count` live procs.
-            let peer = unsafe { HOST.peer_of(*procs.add(index)) };
+            let peer = unsafe { RUNTIME.peer_of(*procs.add(index)) };
             let reach = link.reach(peer);
-            if HOST.is_verbose() {
+            if RUNTIME.is_verbose() {
                 // SAFETY: Open MPI does not write to the table during this call.
                 front.explain(peer, unsafe { (*table).exclusivity }, &reach);
             }
@@ -262,7 +263,7 @@ unsafe extern "C" fn dump<L: Link>(table: *mut ModuleTable, endpoint: Endpoint, 
         // SAFETY: see the module's documentation.
         let Module { front, link } = unsafe { Module::<L>::of(table) };
         let peer = (!endpoint.is_null()).then(|| peer_of(endpoint));
-        ompi::print(&format!("{}, rank {}:\n{}", front.title, HOST.me().rank, link.dump(peer)));
+        ompi::print(&format!("{}, rank {}:\n{}", front.title, RUNTIME.me().rank, link.dump(peer)));
     });
 }
 

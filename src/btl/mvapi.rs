@@ -2,12 +2,13 @@
 
 #![forbid(unsafe_code)]
 
+use ferrule_base::params::Owner;
+use ferrule_link::Open;
+use ferrule_link::rc::{Config, Rc};
+
 use super::{Setup, Standard, Tuning};
 use crate::component::Component;
-use crate::link::Open;
-use crate::link::rc::{Config, Rc};
 use crate::node::Options;
-use crate::params::Owner;
 
 pub const COMPONENT: Component = Component {
     owner: Owner::MVAPI,

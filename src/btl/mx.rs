@@ -2,18 +2,19 @@
 
 #![forbid(unsafe_code)]
 
+use ferrule_base::params::Owner;
+use ferrule_link::Open;
+use ferrule_link::route::Route;
+use ferrule_link::shm::{self, Shm};
+use ferrule_link::tcp::{self, Tcp};
+use ferrule_proto::tcp::frame::MAX_MESSAGE;
+
 use super::{Setup, Standard, Tuning};
 use crate::component::Component;
-use crate::link::Open;
-use crate::link::route::Route;
-use crate::link::shm::{self, Shm};
-use crate::link::tcp::{self, Tcp};
 use crate::node::Options;
-use crate::ompi::HOST;
-use crate::params::Owner;
-use crate::proto::tcp::frame::MAX_MESSAGE;
+use crate::ompi::RUNTIME;
 
-crate::params! {
+ferrule_base::params! {
     /// What mx has beside the parameters of its links.
     pub struct Config {
         own as "self": bool = "0", Flag,
@@ -61,7 +62,7 @@ const TCP: Tuning = Tuning {
 };
 
 pub(super) fn add_modules(setup: &mut Setup) -> Result<(), String> {
-    let config = Config::load(&HOST, Owner::MX)?;
+    let config = Config::load(&RUNTIME, Owner::MX)?;
     let exclusivity = if config.own { SELF_EXCLUSIVITY + 1 } else { SELF_EXCLUSIVITY - 1 };
     setup.add_ports::<Shm>(|_| Tuning { exclusivity, ..SHARED_MEMORY })?;
     // This module reaches every rank, as a window that spans hosts needs. So it cannot outrank

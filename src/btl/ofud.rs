@@ -2,12 +2,13 @@
 
 #![forbid(unsafe_code)]
 
+use ferrule_base::params::Owner;
+use ferrule_link::Open;
+use ferrule_link::ud::{Config, Ud};
+
 use super::{Setup, Standard, Tuning};
 use crate::component::Component;
-use crate::link::Open;
-use crate::link::ud::{Config, Ud};
 use crate::node::Options;
-use crate::params::Owner;
 
 pub const COMPONENT: Component = Component {
     owner: Owner::OFUD,

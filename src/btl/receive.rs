@@ -1,9 +1,9 @@
 //! Hands a message to the layer that registered its tag.
 
+use ferrule_base::PeerId;
 use zerocopy::IntoBytes;
 
 use super::Front;
-use crate::link::PeerId;
 use crate::ompi::btl::{OnReceive, Segment};
 use crate::ompi::layout;
 

@@ -3,9 +3,11 @@
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
+use ferrule_base::{Channel, Head, Label, MAX_HEAD, Outgoing, Shape, Span};
+use ferrule_link::Link;
+
 use super::frag::Frag;
 use super::module::{Front, Module, peer_of};
-use crate::link::{Channel, Head, Label, Link, MAX_HEAD, Outgoing, Shape, Span};
 use crate::ompi::btl::{Descriptor, Endpoint, ModuleTable};
 use crate::ompi::{Convertor, SUCCESS, entry, layout};
 

@@ -2,8 +2,9 @@
 
 #![forbid(unsafe_code)]
 
+use ferrule_base::params::Owner;
+
 use crate::ompi::layout;
-use crate::params::Owner;
 
 /// Room for ob1's largest header and some data.
 const SMALLEST: i64 = 128;
@@ -11,7 +12,7 @@ const LARGEST: i64 = 1 << 30;
 const MAX: i64 = i64::MAX;
 const MAX_32: i64 = u32::MAX as i64;
 
-crate::params! {
+ferrule_base::params! {
     /// Open MPI's standard BTL parameters. With `auto`, each module takes what suits its link.
     pub struct Standard {
         eager_limit: Option<usize> = "auto", Size(SMALLEST, LARGEST),

@@ -3,11 +3,13 @@
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
+use ferrule_base::{Access, Action, Atomic, AtomicOp, Atomics, Runtime, Span, Transfer};
+use ferrule_link::Link;
+
 use super::frag::TransferCallback;
 use super::module::{Module, peer_of};
-use crate::link::{Access, Action, Atomic, AtomicOp, Atomics, Host, Link, Span, Transfer};
 use crate::ompi::btl::{Endpoint, ModuleTable, RawHandle, TransferDone};
-use crate::ompi::{HOST, SUCCESS, entry, layout};
+use crate::ompi::{RUNTIME, SUCCESS, entry, layout};
 use crate::rma::{self, Handle, Registration};
 
 pub(super) fn atomic_flags(atomics: Atomics) -> u32 {
@@ -88,7 +90,7 @@ impl Call {
                 super::done(done.value, Ok(()));
                 return SUCCESS;
             };
-            (HOST.peer(HOST.me()), own)
+            (RUNTIME.peer(RUNTIME.me()), own)
         };
         let transfer = Transfer {
             action,

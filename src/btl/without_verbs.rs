@@ -8,7 +8,7 @@ macro_rules! absent {
             use crate::btl::{Setup, Standard};
             use crate::component::Component;
             use crate::node::Options;
-            use crate::params::Owner;
+            use ferrule_base::params::Owner;
 
             pub const COMPONENT: Component = Component {
                 owner: Owner::$owner,

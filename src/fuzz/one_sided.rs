@@ -1,12 +1,14 @@
 //! Emulated put, get and atomics, whose requests and answers are repeated, damaged or forged.
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Input, Lender};
-use crate::link::testing::Tap;
-use crate::link::{
+use ferrule_base::fuzz::{Input, Lender};
+use ferrule_base::{
     Access, Action, Atomic, AtomicOp, Fault, MAX_HEAD, PeerId, Shape, Sink, Token, Transfer,
 };
+use ferrule_link::testing::Tap;
+
 use crate::rma;
 
 /// The tables are the process's, and a lost peer stays lost, so each run has a peer of its own.
@@ -14,7 +16,7 @@ static NEXT_PEER: AtomicU32 = AtomicU32::new(100);
 const WINDOW: usize = 64;
 
 pub fn one_sided(bytes: &[u8]) {
-    let (mut input, link, sink) = (Input(bytes), Tap::default(), Lender::default());
+    let (mut input, link, sink) = (Input::new(bytes), Tap::default(), Lender::default());
     let peer = PeerId(NEXT_PEER.fetch_add(1, Relaxed));
     let done = |token: Option<Token>, outcome| {
         token.into_iter().for_each(|token| rma::done(&link, &sink, token.value, outcome));

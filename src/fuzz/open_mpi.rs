@@ -4,9 +4,9 @@ use std::ffi::c_void;
 use std::mem::{offset_of, transmute};
 use std::ptr;
 
+use ferrule_base::ProcName;
 use once_cell::sync::Lazy;
 
-use crate::link::ProcName;
 use crate::ompi::mtl::{RawRequest, RawStatus, RequestHead};
 use crate::ompi::shim::{self, Process, Shim};
 use crate::ompi::{Convertor, layout};

@@ -1,18 +1,18 @@
 //! The frames of the built-in Portals 4 provider, amid receives that are posted and probed.
 
+use ferrule_base::fuzz::{Input, Lender, until_the_job_ends};
+use ferrule_base::testing::TestRuntime;
+use ferrule_base::{MAX_HEAD, PeerId};
+use ferrule_link::route::Route;
 use once_cell::sync::Lazy;
 
-use super::{Input, Lender, until_the_job_ends};
-use crate::link::route::Route;
-use crate::link::testing::TestHost;
-use crate::link::{MAX_HEAD, PeerId};
 use crate::portals::builtin::links::Remote;
 use crate::portals::builtin::{Builtin, Settings};
 use crate::portals::{
     Entry, Envelope, Events, Failure, Process, Provider, Selector, Signal, Ticket,
 };
 
-static HOST: Lazy<&TestHost> = Lazy::new(|| TestHost::job(1, &[])[0]);
+static RUNTIME: Lazy<&TestRuntime> = Lazy::new(|| TestRuntime::job(1, &[])[0]);
 
 impl Events for Lender {
     fn matched(&self, user: usize, _: Envelope, _: &Ticket, delivered: usize) {
@@ -39,7 +39,7 @@ impl Events for Lender {
 }
 
 pub fn portals(bytes: &[u8]) {
-    until_the_job_ends(|| run(Input(bytes)));
+    until_the_job_ends(|| run(Input::new(bytes)));
 }
 
 /// A frame that asks for no receipt, since there is no link to send one on.
@@ -51,7 +51,7 @@ fn frame(input: &mut Input, most: usize) -> Vec<u8> {
 
 fn run(mut input: Input) {
     let (events, settings) = (Lender::default(), Settings { logical: false, fault_period: 0 });
-    let provider = Builtin::new(Route::new(None, &Remote::Absent), *HOST, settings);
+    let provider = Builtin::new(Route::new(None, &Remote::Absent), *RUNTIME, settings);
     let mut arriving = Vec::new();
     while !input.is_empty() {
         let (choice, from) = (input.below(5), PeerId(input.below(2) as u32));

@@ -2,17 +2,17 @@
 
 #![forbid(unsafe_code)]
 
+use ferrule_base::Runtime;
+use ferrule_base::params::Owner;
 use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
 
 use super::config::Config;
 use super::{Mtl, STATS, frames, module, shortcut};
 use crate::component::Component;
-use crate::link::Host;
 use crate::node::{Lease, Options};
 use crate::ompi::mtl::{MtlShim, MtlTable};
-use crate::ompi::{self, HOST};
-use crate::params::Owner;
+use crate::ompi::{self, RUNTIME};
 use crate::portals::Provider;
 use crate::portals::builtin::{Builtin, links};
 
@@ -44,7 +44,7 @@ fn or_end<T>(owner: Owner, result: Result<T, String>) -> T {
 }
 
 pub fn priority(owner: Owner) -> i32 {
-    or_end(owner, Config::load(&HOST, owner)).priority
+    or_end(owner, Config::load(&RUNTIME, owner)).priority
 }
 
 /// Starts the MTL, which the user named.
@@ -52,16 +52,15 @@ pub fn start(owner: Owner, services: &'static MtlShim, threads: bool, verbose: b
     SERVICES.get_or_init(|| services);
     let lease = Lease::new(owner, threads, verbose);
     lease.summarize(&STATS);
-    let config = or_end(owner, Config::load(&HOST, owner));
+    let config = or_end(owner, Config::load(&RUNTIME, owner));
     let table = match config.provider {
         #[cfg(feature = "system-portals")]
-        None | Some("system") => {
-            crate::portals::system::System::open(&HOST, config.system()).map(|system| {
+        None | Some("system") => crate::portals::system::System::open(&RUNTIME, config.system())
+            .map(|system| {
                 let mtl = keep(&lease, system, &config);
                 super::system::start(mtl);
                 module::table(mtl, config.use_logical)
-            })
-        }
+            }),
         #[cfg(not(feature = "system-portals"))]
         Some("system") => Err(format!(
             "{} is \"system\", but this build has no Portals 4 library; rebuild with \
@@ -69,7 +68,7 @@ pub fn start(owner: Owner, services: &'static MtlShim, threads: bool, verbose: b
             owner.full_name("provider")
         )),
         _ => links::open(&lease, config.link).map(|link| {
-            let mtl = keep(&lease, Builtin::new(link, &HOST, config.builtin()), &config);
+            let mtl = keep(&lease, Builtin::new(link, &RUNTIME, config.builtin()), &config);
             frames::deliver_to(Some(mtl));
             module::table(mtl, config.use_logical)
         }),
@@ -79,13 +78,13 @@ pub fn start(owner: Owner, services: &'static MtlShim, threads: bool, verbose: b
 }
 
 fn keep<P: Provider>(lease: &Lease, provider: P, config: &Config) -> &'static Mtl<P> {
-    let mtl = lease.keep(Mtl::new(provider, config, HOST.job_size()));
+    let mtl = lease.keep(Mtl::new(provider, config, RUNTIME.job_size()));
     if config.shortcut {
         shortcut::offer::<P>();
     }
-    if HOST.is_verbose() && HOST.me().rank == 0 {
-        HOST.trace(&format!("portals4 settings: {config:?}"));
-        HOST.trace(&format!("portals4 {}", mtl.describe()));
+    if RUNTIME.is_verbose() && RUNTIME.me().rank == 0 {
+        RUNTIME.trace(&format!("portals4 settings: {config:?}"));
+        RUNTIME.trace(&format!("portals4 {}", mtl.describe()));
     }
     mtl
 }

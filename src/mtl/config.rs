@@ -2,7 +2,7 @@
 
 use crate::portals::{LONGEST_KEPT, builtin};
 
-crate::params! {
+ferrule_base::params! {
     /// The settings of the MTL and its providers.
     pub struct Config {
         priority: i32 = "60", Number(0, 1000),

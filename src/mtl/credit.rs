@@ -6,7 +6,7 @@
 
 #![forbid(unsafe_code)]
 
-use crate::sync::{Amount, Lock};
+use ferrule_base::sync::{Amount, Lock};
 
 /// About what a receiver spends on an unexpected message besides its payload.
 const OVERHEAD: usize = 192;

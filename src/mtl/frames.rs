@@ -1,12 +1,13 @@
-//! Takes the frames and tokens of [`Channel::Mtl`](crate::link::Channel::Mtl) to the built-in
+//! Takes the frames and tokens of [`Channel::Mtl`](ferrule_base::Channel::Mtl) to the built-in
 //! provider, with the MTL as the taker of its events. They are dropped if no such MTL runs.
 
 use std::ptr;
 
+use ferrule_base::sync::Published;
+use ferrule_base::{Fault, Landing, PeerId};
+
 use super::Mtl;
-use crate::link::{Fault, Landing, PeerId};
 use crate::portals::builtin::Builtin;
-use crate::sync::Published;
 
 type Running = Mtl<Builtin>;
 

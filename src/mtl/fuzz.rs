@@ -1,6 +1,8 @@
 //! The fuzzing scenario for what the MTL does with a peer's envelopes, tickets and signals. The
 //! provider keeps its own promises, and reports whatever a peer could make it report.
 
+use ferrule_base::fuzz::{Input, until_the_job_ends};
+use ferrule_base::{PeerId, Span};
 use parking_lot::Mutex;
 
 use super::config::Config;
@@ -9,8 +11,6 @@ use super::request::Request;
 use super::send::Waiter;
 use super::{Mtl, component};
 use crate::fuzz::open_mpi::Started;
-use crate::fuzz::{Input, until_the_job_ends};
-use crate::link::{PeerId, Span};
 use crate::portals::{
     Entry, Envelope, Events, Failure, Limits, Locator, Process, Provider, Put, Selector, Signal,
     Ticket,

@@ -4,11 +4,12 @@ use std::ffi::c_int;
 use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
+use ferrule_base::Runtime;
+
 use super::request::Request;
 use super::{Comm, Mtl, Peer, component};
-use crate::link::Host;
 use crate::ompi::mtl::RawComm;
-use crate::ompi::{HOST, layout};
+use crate::ompi::{RUNTIME, layout};
 use crate::portals::{Events, Provider, Selector};
 
 /// The `Mtl<P>` whose entries are in use.
@@ -47,7 +48,7 @@ pub unsafe fn peer<'a, P: Provider>(raw: RawComm, rank: c_int) -> &'a Peer {
         let mtl = running::<P>();
         // SAFETY: the promise of `peer`'s caller.
         let (comm, name) = unsafe { (comm(raw), (component::services().peer)(raw, rank)) };
-        let peer = mtl.resolve(HOST.peer(name)).unwrap_or_else(|cause| mtl.broken(&cause));
+        let peer = mtl.resolve(RUNTIME.peer(name)).unwrap_or_else(|cause| mtl.broken(&cause));
         comm.remember(rank, peer);
         peer
     }

@@ -25,19 +25,19 @@ mod wire;
 
 use std::time::Duration;
 
+use ferrule_base::stats::Stats;
+use ferrule_base::sync::Lock;
+use ferrule_base::{PeerId, Runtime};
 use rustc_hash::FxHashSet;
 
 use self::config::Config;
 use self::credit::Budget;
 use self::peers::{Comm, Peer, Peers};
 use self::send::Sends;
-use crate::link::{Host, PeerId};
-use crate::ompi::HOST;
+use crate::ompi::RUNTIME;
 use crate::ompi::mtl::CommFacts;
 use crate::portals::recovery::{Action, Recovery};
 use crate::portals::{Envelope, Events, Failure, Process, Provider, Put, Signal, Ticket};
-use crate::stats::Stats;
-use crate::sync::Lock;
 
 /// Counts messages as frames, those that lacked credit as stalls, and gets as transfers.
 pub static STATS: Stats = Stats::new("portals4");
@@ -107,8 +107,8 @@ impl<P: Provider> Mtl<P> {
     /// Finds a peer's address. The error is a message for the user.
     pub fn resolve(&self, id: PeerId) -> Result<&Peer, String> {
         let (process, route) = self.provider.resolve(id)?;
-        if HOST.is_verbose() && !self.peers.lock().contains(process) {
-            HOST.trace(&format!("portals4 reaches {} by {route}", HOST.describe(id)));
+        if RUNTIME.is_verbose() && !self.peers.lock().contains(process) {
+            RUNTIME.trace(&format!("portals4 reaches {} by {route}", RUNTIME.describe(id)));
         }
         Ok(self.peer(process))
     }

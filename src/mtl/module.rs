@@ -13,7 +13,7 @@ use super::send::Waiter;
 use super::{Mtl, component, wire};
 use crate::ompi::mtl::{MtlTable, RawComm, RawConvertor, RawMessage, RawRequest, RawStatus};
 use crate::ompi::shim::shim;
-use crate::ompi::{Convertor, HOST, SUCCESS, entry, layout};
+use crate::ompi::{Convertor, RUNTIME, SUCCESS, entry, layout};
 use crate::portals::{Events, Provider, Selector};
 
 type Module = *mut MtlTable;
@@ -47,7 +47,7 @@ unsafe extern "C" fn add_procs<P: Provider>(_: Module, count: usize, procs: Proc
     entry(|| {
         let mtl = running::<P>();
         // SAFETY: Open MPI passes `count` live procs.
-        let peers = (0..count).map(|index| unsafe { HOST.peer_of(*procs.add(index)) });
+        let peers = (0..count).map(|index| unsafe { RUNTIME.peer_of(*procs.add(index)) });
         crate::node::start();
         mtl.provider().introduce(&peers.collect::<Vec<_>>()).unwrap_or_else(|why| mtl.broken(&why));
         SUCCESS

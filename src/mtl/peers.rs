@@ -3,12 +3,12 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use ferrule_base::sync::Published;
 use rustc_hash::FxHashMap;
 
 use super::credit::{Account, Budget};
 use super::wire;
 use crate::portals::{Envelope, Process, Selector};
-use crate::sync::Published;
 
 pub struct Peer {
     pub(super) process: Process,

@@ -6,11 +6,12 @@
 use std::ptr::NonNull;
 use std::time::Instant;
 
+use ferrule_base::Span;
+
 use super::credit::cost;
 use super::request::{Request, Status};
 use super::wire::{self, ANSWER, FREE, LONG, PIECES, STREAM};
 use super::{Comm, Mtl, Peer, STATS};
-use crate::link::Span;
 use crate::ompi::{Convertor, Vector, Walk};
 use crate::portals::{
     Entry, Envelope, Events, Failure, LONGEST_KEPT, PROTOCOL_BITS, Process, Provider, Selector,

@@ -4,12 +4,13 @@ use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr;
 
+use ferrule_base::sync::Amount;
+
 use super::receive::Posted;
 use crate::ompi::mtl::{RawRequest, RawStatus, RequestHead};
 use crate::ompi::shim::shim;
 use crate::ompi::{self, SUCCESS, layout};
 use crate::portals::{Failure, Selector};
-use crate::sync::Amount;
 
 /// An `mca_mtl_request_t` and the bytes that Open MPI reserves after it, which arrive dirty.
 #[repr(C)]

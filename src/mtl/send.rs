@@ -2,13 +2,13 @@
 
 use std::mem::MaybeUninit;
 
+use ferrule_base::Span;
 use rustc_hash::FxHashMap;
 
 use super::credit::cost;
 use super::request::{Blocked, Request};
 use super::wire::{self, ANSWER, FREE, LONG, PIECES, STREAM};
 use super::{Mtl, Peer, STATS};
-use crate::link::Span;
 use crate::ompi::{Convertor, Vector, Walk};
 use crate::portals::{Envelope, Events, Failure, Process, Provider, Put, Signal, Ticket};
 

@@ -2,12 +2,13 @@
 
 #![forbid(unsafe_code)]
 
+use ferrule_base::{Channel, Fault, Label, Landing, PeerId, Runtime, Sink, Token};
+use ferrule_link::Open;
 use once_cell::race::OnceRef;
 
 use super::progress::{self, Polled};
 use crate::btl::{self, Front};
-use crate::link::{Channel, Fault, Host, Label, Landing, Open, PeerId, Sink, Token};
-use crate::ompi::{self, HOST};
+use crate::ompi::{self, RUNTIME};
 use crate::{mtl, rma};
 
 /// A link, and the BTL module that receives from it.
@@ -72,8 +73,8 @@ impl<L: Open> Sink for Port<L> {
         }
         let message = format!(
             "ferrule: rank {} lost {} over {}: {cause}",
-            HOST.me().rank,
-            HOST.describe(peer),
+            RUNTIME.me().rank,
+            RUNTIME.describe(peer),
             L::stats().name,
         );
         if !self.btl.get().is_some_and(|front| front.report_lost(peer, &message)) {
@@ -93,7 +94,7 @@ fn survive(fault: Fault) {
 
 #[cold]
 fn failed(fault: Fault) -> ! {
-    ompi::fatal(&format!("ferrule: a transfer of rank {} failed: {fault}", HOST.me().rank))
+    ompi::fatal(&format!("ferrule: a transfer of rank {} failed: {fault}", RUNTIME.me().rank))
 }
 
 impl<L: Open> Polled for Port<L> {

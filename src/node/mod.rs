@@ -17,12 +17,14 @@ use parking_lot::Mutex;
 use progress::Polled;
 pub use progress::progress;
 
-use crate::link::{Host, Open};
 use crate::ompi::shim::shim;
-use crate::ompi::{self, HOST};
-use crate::params::Owner;
-use crate::stats::Stats;
-use crate::{rma, sync};
+use crate::ompi::{self, RUNTIME};
+use crate::rma;
+use ferrule_base::Runtime;
+use ferrule_base::params::Owner;
+use ferrule_base::stats::Stats;
+use ferrule_base::sync;
+use ferrule_link::Open;
 
 /// Peers may vanish at any time after the last fence, so the wait for them is bounded.
 const DRAIN_LIMIT: Duration = Duration::from_secs(5);
@@ -65,10 +67,10 @@ impl Node {
         }
         progress::stop();
         if self.summary {
-            self.stats.iter().for_each(|stats| ompi::print(&stats.summary(HOST.me().rank)));
+            self.stats.iter().for_each(|stats| ompi::print(&stats.summary(RUNTIME.me().rank)));
         }
         if self.started > 0 {
-            HOST.outdate_records();
+            RUNTIME.outdate_records();
         }
         drop(self.kinds);
         drop(self.kept);
@@ -86,7 +88,7 @@ impl Lease {
     /// Joins the node as `owner`, and applies its [`Options`]. A bad one ends the job.
     pub fn new(owner: Owner, threads: bool, verbose: bool) -> Self {
         ompi::check_spelling(owner);
-        let options = Options::load(&HOST, owner)
+        let options = Options::load(&RUNTIME, owner)
             .unwrap_or_else(|cause| ompi::fatal(&format!("{}: {cause}", owner.component)));
         let mut node = NODE.lock();
         if node.leases == 0 {
@@ -98,7 +100,7 @@ impl Lease {
         node.leases += 1;
         node.summary |= options.summary;
         if verbose || options.verbose {
-            HOST.set_verbose();
+            RUNTIME.set_verbose();
         }
         progress::configure(&options);
         Self(())
@@ -112,7 +114,7 @@ impl Lease {
             // SAFETY: the node keeps the vector, unchanged, until the last lease goes.
             return Ok(unsafe { &*std::ptr::from_ref(ports.as_slice()) });
         }
-        let owned: Vec<Port<L>> = L::open(&HOST)?.into_iter().map(Port::new).collect();
+        let owned: Vec<Port<L>> = L::open(&RUNTIME)?.into_iter().map(Port::new).collect();
         // SAFETY: as above; moving the vector does not move its elements.
         let ports = unsafe { &*std::ptr::from_ref(owned.as_slice()) };
         node.kinds.push(Box::new(owned));
@@ -165,7 +167,7 @@ impl Drop for Lease {
 pub fn start() {
     let mut node = NODE.lock();
     if node.started < node.ports.len() {
-        let local = HOST.local_peers();
+        let local = RUNTIME.local_peers();
         if let Err(cause) = node.ports[node.started..].iter().try_for_each(|it| it.start(&local)) {
             ompi::fatal(&format!("ferrule: {cause}"));
         }

@@ -1,6 +1,6 @@
 //! The parameters that every component has, and that act on the whole process.
 
-crate::params! {
+ferrule_base::params! {
     /// Diagnostics and waiting. Set for one component, they apply to all in the process.
     pub struct Options {
         verbose: bool = "0", Flag,

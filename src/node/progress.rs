@@ -5,13 +5,13 @@ use std::ptr;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
+use ferrule_base::sync::{Published, Reentrant, threaded};
+use ferrule_base::{PeerId, Runtime};
 use parking_lot::Mutex;
 
 use super::Options;
-use crate::link::{Host, PeerId};
 use crate::ompi::shim::shim;
-use crate::ompi::{self, HOST, entry};
-use crate::sync::{Published, Turn, threaded};
+use crate::ompi::{self, RUNTIME, entry};
 
 /// A port, whatever its link.
 pub trait Polled: Sync {
@@ -29,7 +29,7 @@ struct Entry {
 
 static FIRST: Published<Entry> = Published::null();
 /// One thread polls at a time, which keeps deliveries in order. Its callbacks may poll again.
-static POLLER: Turn = Turn::free();
+static POLLER: Reentrant = Reentrant::free();
 /// Whether [`attend`] has a job: naps are on, or a dump can be asked for.
 static ATTENTIVE: AtomicBool = AtomicBool::new(false);
 static DUMP_WANTED: AtomicBool = AtomicBool::new(false);
@@ -127,7 +127,7 @@ fn attend(events: usize) {
 fn dump() {
     let ports: String = entries().map(|entry| entry.port.dump()).collect();
     let lists = crate::mtl::frames::dump();
-    ompi::print(&format!("ferrule: state of rank {}\n{ports}{lists}", HOST.me().rank));
+    ompi::print(&format!("ferrule: state of rank {}\n{ports}{lists}", RUNTIME.me().rank));
     (shim().dump_matching)();
 }
 

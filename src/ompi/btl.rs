@@ -2,8 +2,9 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
+use ferrule_base::Access;
+
 use super::layout::{self, assert_layout};
-use crate::link::Access;
 
 /// Opaque to Open MPI, which only compares it.
 pub type Endpoint = *mut c_void;

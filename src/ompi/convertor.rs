@@ -3,9 +3,10 @@
 use std::ffi::c_void;
 use std::ptr;
 
+use ferrule_base::Span;
+
 use super::shim::shim;
 use super::{Vector, fatal, layout};
-use crate::link::Span;
 
 /// A prepared `opal_convertor_t`.
 #[derive(Clone, Copy)]

@@ -2,18 +2,18 @@
 
 pub mod btl;
 mod convertor;
-mod host;
 pub mod layout;
 pub mod mtl;
 pub mod pml;
 mod report;
+mod runtime;
 mod settings;
 pub mod shim;
 mod vector;
 
 pub use convertor::{Convertor, Walk};
-pub use host::{HOST, OmpiHost};
 pub use report::{entry, fatal, print, warn};
+pub use runtime::{OmpiRuntime, RUNTIME};
 pub use settings::{check_spelling, register};
 pub use vector::Vector;
 

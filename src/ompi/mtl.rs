@@ -3,9 +3,10 @@
 
 use std::ffi::{c_int, c_void};
 
+use ferrule_base::ProcName;
+
 use super::layout::assert_layout;
 use super::pml::PmlShim;
-use crate::link::ProcName;
 
 /// `mca_mtl_request_t`.
 #[repr(C)]

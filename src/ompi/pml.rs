@@ -5,10 +5,11 @@ use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering};
 
+use ferrule_base::Span;
+use ferrule_base::sync::threaded;
+
 use super::mtl::{RawComm, RawStatus};
 use super::{SUCCESS, layout};
-use crate::link::Span;
-use crate::sync::threaded;
 
 pub type RawDatatype = *const c_void;
 

@@ -40,7 +40,7 @@ pub fn print(message: &str) {
 /// Prints `message`, unless a rank of this host has already.
 pub fn warn(message: &str) {
     #[cfg(any(test, fuzzing))]
-    if crate::fuzz::is_running() {
+    if ferrule_base::fuzz::is_running() {
         return;
     }
     if claim_to_say(message) != Claim::Later {
@@ -52,7 +52,7 @@ pub fn warn(message: &str) {
 #[cold]
 pub fn fatal(message: &str) -> ! {
     #[cfg(any(test, fuzzing))]
-    crate::fuzz::end_scenario();
+    ferrule_base::fuzz::end_scenario();
     let claim = claim_to_say(message);
     // The rank that prints must not be killed before it has. It removes the job's directory as it
     // ends, so without one this rank prints only if nobody has ended the job by then.

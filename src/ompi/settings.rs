@@ -4,13 +4,13 @@ use std::ffi::{CStr, CString, c_char, c_void};
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::{env, fs};
 
+use ferrule_base::params::{Owner, Param, spelling};
 use once_cell::sync::Lazy;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::shim::shim;
 use crate::component::{self, Component};
-use crate::params::{Owner, Param, spelling};
 
 /// Where Open MPI keeps each parameter's text, by full name. The cells never move.
 static STORAGE: Lazy<Mutex<FxHashMap<String, Box<AtomicPtr<c_char>>>>> = Lazy::new(Mutex::default);

@@ -2,9 +2,10 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
+use ferrule_base::ProcName;
+use ferrule_base::sync::Published;
+
 use super::layout;
-use crate::link::ProcName;
-use crate::sync::Published;
 
 /// What Open MPI knows of this process.
 #[repr(C)]

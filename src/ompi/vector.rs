@@ -1,9 +1,10 @@
 //! Data in evenly spaced blocks, such as a matrix's column. Open MPI's convertor takes several
 //! times as long to walk it.
 
+use ferrule_base::Span;
+
 use super::layout;
 use super::pml::{RawDatatype, field};
-use crate::link::Span;
 
 const _: () = assert!(layout::ELEMENTS_USED_SIZE == 8 && layout::ELEMENT_COUNT_SIZE == 4);
 

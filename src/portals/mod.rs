@@ -14,7 +14,7 @@ pub mod recovery;
 #[cfg(feature = "system-portals")]
 pub mod system;
 
-use crate::link::{Fault, Host, PeerId, Span};
+use ferrule_base::{Fault, PeerId, Runtime, Span};
 
 /// The top match bits, which say how a message travels. Every receive ignores them.
 pub const PROTOCOL_BITS: u64 = 0xf << 60;
@@ -314,13 +314,13 @@ pub trait Provider: Send + Sync + 'static {
 }
 
 /// A peer's rank, which is its address on a logical interface.
-fn logical_rank(host: &dyn Host, peer: PeerId) -> Result<u32, String> {
-    let name = host.name(peer);
-    if name.job == host.me().job {
+fn logical_rank(runtime: &dyn Runtime, peer: PeerId) -> Result<u32, String> {
+    let name = runtime.name(peer);
+    if name.job == runtime.me().job {
         return Ok(name.rank);
     }
     Err(format!(
         "use_logical is 1, which admits no process of another job, such as {}; set it to 0",
-        host.describe(peer)
+        runtime.describe(peer)
     ))
 }

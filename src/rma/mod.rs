@@ -13,10 +13,11 @@ use table::Table;
 pub use target::{Handle, Registration, adapter_handle, deregister, perform, register};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::link::{
-    Channel, Fault, Head, Label, Landing, Link, Outgoing, PeerId, Shape, Sink, Span, Token,
+use ferrule_base::{
+    Channel, Fault, Head, Label, Landing, Outgoing, PeerId, Shape, Sink, Span, Token,
 };
-use crate::proto::rma::{ATOMIC, Answer, DATA, DONE, GET, PUT, Range, Update};
+use ferrule_link::Link;
+use ferrule_proto::rma::{ATOMIC, Answer, DATA, DONE, GET, PUT, Range, Update};
 
 /// Longer data lets later frames pass it.
 const LONGEST_FOREGROUND: usize = 16 << 10;

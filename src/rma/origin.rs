@@ -7,12 +7,13 @@
 
 use std::collections::BTreeSet;
 
+use ferrule_base::sync::Lock;
+use ferrule_base::{Action, Fault, Landing, PeerId, Sink, Span, Token, Transfer};
+use ferrule_link::Link;
+use ferrule_proto::rma::{ATOMIC, Answer, GET, PUT, Range, Update};
 use zerocopy::IntoBytes;
 
 use super::{Step, Table, data_frame, send_control, store_old};
-use crate::link::{Action, Fault, Landing, Link, PeerId, Sink, Span, Token, Transfer};
-use crate::proto::rma::{ATOMIC, Answer, GET, PUT, Range, Update};
-use crate::sync::Lock;
 
 struct Operation {
     peer: PeerId,

@@ -17,7 +17,7 @@ impl<T> Table<T> {
 
     pub fn insert(&mut self, value: T) -> u64 {
         while self.state == 0 {
-            self.state = u32::from_ne_bytes(crate::link::random());
+            self.state = u32::from_ne_bytes(ferrule_base::random());
         }
         self.state ^= self.state << 13;
         self.state ^= self.state >> 17;

@@ -4,18 +4,20 @@
 
 use std::cell::OnceCell;
 use std::ptr;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
+use ferrule_base::sync::Lock;
+use ferrule_base::{
+    Access, Action, Atomic, AtomicOp, Atomics, Fault, Landing, PeerId, Pin, Remote, Span,
+};
+use ferrule_link::Link;
+use ferrule_proto::rma::{Answer, DATA, DONE, Range, Update};
 use slab::Slab;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::{Step, Table, data_frame, mapping, send_control, store_old};
-use crate::link::{
-    Access, Action, Atomic, AtomicOp, Atomics, Fault, Landing, Link, PeerId, Pin, Remote, Span,
-};
-use crate::proto::rma::{Answer, DATA, DONE, Range, Update};
-use crate::sync::Lock;
 
 struct Region {
     memory: Span,

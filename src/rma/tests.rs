@@ -3,10 +3,13 @@
 use std::cell::RefCell;
 use std::os::fd::AsRawFd;
 
+use ferrule_base::testing::{TestRuntime, leak_span};
+use ferrule_base::{Access, Action, Atomic, AtomicOp, Remote, Transfer};
+use ferrule_link::Open;
+use ferrule_link::shm::Shm;
+use ferrule_link::testing::Tap;
+
 use super::*;
-use crate::link::shm::Shm;
-use crate::link::testing::{Tap, TestHost, leak_span};
-use crate::link::{Access, Action, Atomic, AtomicOp, Open, Remote, Transfer};
 
 struct Rank {
     link: Shm,
@@ -38,7 +41,7 @@ struct Pair([Rank; 2]);
 
 impl Pair {
     fn new() -> Self {
-        let hosts = TestHost::job(2, &[("single_copy", "0")]);
+        let hosts = TestRuntime::job(2, &[("single_copy", "0")]);
         let links = [0, 1].map(|rank| Shm::open(hosts[rank]).unwrap().remove(0));
         links.iter().for_each(|link| link.start(&[PeerId(0), PeerId(1)]).unwrap());
         Self(links.map(|link| Rank { link, outcomes: RefCell::default() }))

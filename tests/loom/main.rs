@@ -5,22 +5,25 @@
 
 #![allow(dead_code)]
 
-#[path = "../../src/link/shm/claim.rs"]
+// The code under test then finds the model in place of the real primitives.
+extern crate self as ferrule_base;
+
+#[path = "../../crates/link/src/shm/claim.rs"]
 mod claim;
 mod explore;
-#[path = "../../src/link/shm/inbox.rs"]
+#[path = "../../crates/link/src/shm/inbox.rs"]
 mod inbox;
-#[path = "../../src/link/shm/layout.rs"]
+#[path = "../../crates/link/src/shm/layout.rs"]
 mod layout;
 mod memory;
-#[path = "../../src/link/shm/piece.rs"]
+#[path = "../../crates/link/src/shm/piece.rs"]
 mod piece;
 mod primitives;
-#[path = "../../src/link/rc/released.rs"]
+#[path = "../../crates/link/src/rc/released.rs"]
 mod released;
-#[path = "../../src/link/shm/ring/mod.rs"]
+#[path = "../../crates/link/src/shm/ring/mod.rs"]
 mod ring;
-#[path = "../../src/sync.rs"]
+#[path = "../../crates/base/src/sync.rs"]
 mod sync;
 mod threads;
 

@@ -9,7 +9,7 @@ use loom::thread;
 use super::explore::{needs_each_ordering, needs_ordering};
 use super::primitives::Stock;
 use super::released::Log;
-use super::sync::{Amount, Lock, Published, Turn};
+use super::sync::{Amount, Lock, Published, Reentrant};
 
 /// Runs `first` and `second` at once on a structure, and on a number that only it can protect.
 fn race<T: 'static>(structure: T, first: fn(&T, &Cell<u32>), second: fn(&T, &Cell<u32>)) -> u32 {
@@ -40,13 +40,13 @@ fn a_lock_admits_one_thread_at_a_time() {
 #[test]
 fn a_turn_admits_one_thread_and_admits_it_again() {
     needs_each_ordering("sync.rs", || {
-        let add = |turn: &Turn, number: &Cell<u32>| {
+        let add = |turn: &Reentrant, number: &Cell<u32>| {
             turn.take(|| {
                 assert!(turn.take(|| count(number)).is_some());
                 count(number);
             });
         };
-        assert!(race(Turn::free(), add, add) >= 2);
+        assert!(race(Reentrant::free(), add, add) >= 2);
     });
 }
 

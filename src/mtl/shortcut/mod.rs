@@ -12,20 +12,21 @@ mod pool;
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr;
-use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
+use ferrule_base::sync::{this_thread, threaded};
+use ferrule_base::{Runtime, Span};
 use parking_lot::Mutex;
 
 use super::component;
 use super::handles::{comm, running, select};
 use super::request::{Request, Storage};
-use crate::link::{Host, Span};
 use crate::node;
 use crate::ompi::mtl::{RawComm, RawRequest, RequestHead};
 use crate::ompi::pml::{OwnRequest, PmlEntries, PmlShim, RawDatatype, RequestRoom, contiguous};
-use crate::ompi::{HOST, SUCCESS, Vector, entry, layout};
+use crate::ompi::{RUNTIME, SUCCESS, Vector, entry, layout};
 use crate::portals::Provider;
-use crate::sync::{this_thread, threaded};
 
 /// How often a blocking receive polls Ferrule's links alone before it waits in Open MPI's way,
 /// which serves every other component too.
@@ -53,9 +54,10 @@ pub fn open() {
     SHIM.store(component::services().pml.cast_mut(), Relaxed);
     let cm = (shim().cm_entries)();
     if cm.is_null() {
-        return HOST.trace("portals4 leaves all calls to the PML, which may convert or watch them");
+        return RUNTIME
+            .trace("portals4 leaves all calls to the PML, which may convert or watch them");
     }
-    HOST.trace("portals4 takes contiguous messages ahead of pml/cm");
+    RUNTIME.trace("portals4 takes contiguous messages ahead of pml/cm");
     CM.store(cm.cast_mut(), Relaxed);
     // SAFETY: the entries have the signatures of the table, and what they need is stored.
     unsafe { (shim().set_entries)(&ours) };

@@ -7,6 +7,8 @@ use std::ffi::{c_int, c_void};
 use std::mem::offset_of;
 use std::ptr;
 
+use ferrule_base::sync::{Amount, Lock, threaded};
+
 use super::shim;
 use crate::mtl::handles;
 use crate::mtl::request::{Request, Storage};
@@ -14,7 +16,6 @@ use crate::ompi::mtl::{RawComm, RawRequest, RequestHead};
 use crate::ompi::pml::{OwnRequest, RequestRoom};
 use crate::ompi::{SUCCESS, entry};
 use crate::portals::Provider;
-use crate::sync::{Amount, Lock, threaded};
 
 #[repr(C)]
 struct Pooled {

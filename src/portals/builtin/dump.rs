@@ -22,7 +22,7 @@ impl Builtin {
         let line = |&selector: &Selector| {
             let source = match selector.source {
                 Process::ANY => "any source".into(),
-                source => self.host.describe(peer(source)),
+                source => self.runtime.describe(peer(source)),
             };
             let tag = match selector.ignore_bits() & TAG_BITS {
                 0 => format!("tag {}", selector.match_bits() as i32),

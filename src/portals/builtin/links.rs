@@ -2,10 +2,12 @@
 
 #![forbid(unsafe_code)]
 
-use crate::link::route::Route;
-use crate::link::shm::Shm;
-use crate::link::tcp::Tcp;
-use crate::link::{Access, Label, Link, Open, Outgoing, PeerId, Pin, Sink, Span, Transfer};
+use ferrule_base::{Access, Label, Outgoing, PeerId, Pin, Sink, Span, Transfer};
+use ferrule_link::route::Route;
+use ferrule_link::shm::Shm;
+use ferrule_link::tcp::Tcp;
+use ferrule_link::{Link, Open};
+
 use crate::node::Lease;
 
 pub type Links = Route<Remote>;
@@ -31,9 +33,9 @@ pub fn open(lease: &Lease, name: &str) -> Result<Links, String> {
 pub enum Remote {
     Tcp(&'static Tcp),
     #[cfg(feature = "verbs")]
-    Rc(&'static crate::link::rc::Rc),
+    Rc(&'static ferrule_link::rc::Rc),
     #[cfg(feature = "verbs")]
-    Ud(&'static crate::link::ud::Ud),
+    Ud(&'static ferrule_link::ud::Ud),
     /// This host has no port, so no peer is resolved to it.
     Absent,
 }

@@ -14,6 +14,9 @@ mod queues;
 mod target;
 mod wire;
 
+use ferrule_base::sync::Lock;
+use ferrule_base::{Access, Action, Head, Outgoing, PeerId, Pin, Runtime, Shape, Span, Transfer};
+use ferrule_link::Link;
 use rustc_hash::FxHashMap;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
@@ -26,9 +29,7 @@ use super::{
     Entry, Envelope, Events, Failure, Limits, Locator, Process, Provider, Put, Selector, Signal,
     Ticket,
 };
-use crate::link::{Access, Action, Head, Host, Link, Outgoing, PeerId, Pin, Shape, Span, Transfer};
 use crate::rma::{self, Handle, Registration};
-use crate::sync::Lock;
 
 /// Above this, a payload goes as a bulk frame, which the target copies while it is being written.
 const LONGEST_WHOLE: usize = 2048;
@@ -45,7 +46,7 @@ pub struct Builtin {
     /// The longest payload that is sent as a message frame.
     longest_whole: usize,
     lists: Lock<Lists>,
-    host: &'static dyn Host,
+    runtime: &'static dyn Runtime,
     logical: bool,
     faults: Option<Lock<Faults>>,
     /// What was pinned for gets in flight, by user pointer.
@@ -66,13 +67,13 @@ fn peer(process: Process) -> PeerId {
 }
 
 impl Builtin {
-    pub fn new(link: Links, host: &'static dyn Host, settings: Settings) -> Self {
+    pub fn new(link: Links, runtime: &'static dyn Runtime, settings: Settings) -> Self {
         let Settings { logical, fault_period } = settings;
         Self {
             longest_whole: LONGEST_WHOLE.min(link.max_message() - size_of::<Full>()),
             link,
             lists: Lock::new(Lists::new()),
-            host,
+            runtime,
             logical,
             faults: (fault_period > 0).then(|| Lock::new(Faults::new(fault_period))),
             pins: Lock::default(),
@@ -115,9 +116,9 @@ impl Provider for Builtin {
 
     fn resolve(&self, peer: PeerId) -> Result<(Process, String), String> {
         if self.logical {
-            super::logical_rank(self.host, peer)?;
+            super::logical_rank(self.runtime, peer)?;
         }
-        let name = || self.host.describe(peer);
+        let name = || self.runtime.describe(peer);
         let route = self.link.reach(peer).map_err(|why| format!("cannot reach {}: {why}", name()));
         Ok((Process(peer.0.into()), route?))
     }

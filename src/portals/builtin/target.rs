@@ -3,6 +3,8 @@
 //! A put is matched when its head arrives. An expected payload goes from the link to the entry's
 //! buffer in one copy.
 
+use ferrule_base::{Fault, Landing, PeerId, Span};
+use ferrule_link::Link;
 use slab::Slab;
 use smallvec::SmallVec;
 use zerocopy::FromBytes;
@@ -11,7 +13,6 @@ use super::Builtin;
 use super::faults::Admission;
 use super::matcher::Matcher;
 use super::wire::{DROPPED_GET, FULL, Full, PLAIN, Pair, SIGNAL, Step, VERDICT};
-use crate::link::{Fault, Landing, Link, PeerId, Span};
 use crate::portals::{
     Entry, Envelope, Events, Failure, HEADER_ONLY, LONGEST_KEPT, Process, Signal, Ticket,
 };
@@ -119,7 +120,7 @@ impl Builtin {
     fn malformed(&self, from: PeerId, events: &impl Events) -> ! {
         events.broken(&format!(
             "an unexpected event: {} sent a malformed frame; install the same build on every host",
-            self.host.describe(from)
+            self.runtime.describe(from)
         ))
     }
 

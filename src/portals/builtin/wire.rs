@@ -2,10 +2,10 @@
 
 #![forbid(unsafe_code)]
 
+use ferrule_base::{Channel, Label, Token};
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, Unaligned};
 
-use crate::link::{Channel, Label, Token};
 use crate::portals::{Envelope, Locator, Process, Ticket};
 
 /// A put with no ticket: a [`Pair`] of match bits and header data, then the payload.

@@ -4,7 +4,8 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::ptr;
 
-use crate::link::Span;
+use ferrule_base::Span;
+
 use crate::portals::{Envelope, Failure, Process, Selector, Ticket};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

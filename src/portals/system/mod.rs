@@ -3,14 +3,15 @@
 mod library;
 mod state;
 
+use ferrule_base::sync::Lock;
+use ferrule_base::{PeerId, ProcName, Runtime, Span};
+
 use self::library::{Error, Facts, Interface, Portal, Queue, Request, Role};
 use self::state::{Found, Ready, State};
 use super::{
     Entry, Envelope, Events, Failure, Limits, Locator, Process, Provider, Put, Selector, Signal,
     Ticket,
 };
-use crate::link::{Host, PeerId, ProcName, Span};
-use crate::sync::Lock;
 
 /// The name of the record that holds a process's physical id.
 const RECORD: &str = "portals4";
@@ -29,7 +30,7 @@ pub struct Settings {
 pub struct System {
     state: Lock<State>,
     facts: Facts,
-    host: &'static dyn Host,
+    runtime: &'static dyn Runtime,
     logical: bool,
 }
 
@@ -39,21 +40,21 @@ fn cannot_start(why: Error) -> String {
 
 impl System {
     /// Opens the default interface and publishes its address. The error is for the user.
-    pub fn open(host: &'static dyn Host, settings: Settings) -> Result<Self, String> {
+    pub fn open(runtime: &'static dyn Runtime, settings: Settings) -> Result<Self, String> {
         let (interface, facts) = Interface::open(settings.logical).map_err(cannot_start)?;
         let mut state = State::new(interface, settings);
         // A logical interface can do nothing before it has its map.
         if !settings.logical {
             state.start().map_err(cannot_start)?;
         }
-        host.publish(RECORD, &facts.physical.to_le_bytes());
-        Ok(Self { state: Lock::new(state), facts, host, logical: settings.logical })
+        runtime.publish(RECORD, &facts.physical.to_le_bytes());
+        Ok(Self { state: Lock::new(state), facts, runtime, logical: settings.logical })
     }
 
     fn physical(&self, peer: PeerId) -> Result<u64, String> {
-        let record = self.host.lookup(peer, RECORD).and_then(|record| record.try_into().ok());
+        let record = self.runtime.lookup(peer, RECORD).and_then(|record| record.try_into().ok());
         record.map(u64::from_le_bytes).ok_or_else(|| {
-            let name = self.host.describe(peer);
+            let name = self.runtime.describe(peer);
             format!("{name} published no Portals 4 address; give all ranks the same provider")
         })
     }
@@ -109,8 +110,8 @@ impl Provider for System {
         if self.state.lock().started {
             return Ok(());
         }
-        let peer = |rank| self.host.peer(ProcName { rank, ..self.host.me() });
-        let ranks = 0..self.host.job_size() as u32;
+        let peer = |rank| self.runtime.peer(ProcName { rank, ..self.runtime.me() });
+        let ranks = 0..self.runtime.job_size() as u32;
         let map = ranks.map(|rank| self.physical(peer(rank))).collect::<Result<Vec<_>, _>>()?;
         let mut state = self.state.lock();
         state.interface.map(&map).and_then(|()| state.start()).map_err(cannot_start)
@@ -118,7 +119,7 @@ impl Provider for System {
 
     fn resolve(&self, peer: PeerId) -> Result<(Process, String), String> {
         let id = match self.logical {
-            true => super::logical_rank(self.host, peer)?.into(),
+            true => super::logical_rank(self.runtime, peer)?.into(),
             false => self.physical(peer)?,
         };
         Ok((Process(id), format!("the system's Portals 4, as process {id:#x}")))

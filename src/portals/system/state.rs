@@ -6,11 +6,11 @@
 
 use std::collections::VecDeque;
 
+use ferrule_base::Span;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Settings;
 use super::library::{Block, Error, Event, Interface, Kind, Portal, Queue, Request, Role};
-use crate::link::Span;
 use crate::portals::{Entry, Envelope, Failure, HEADER_ONLY, Process, Selector, Signal, Ticket};
 
 /// The user pointer of a search. Posted entries have addresses, which are larger.

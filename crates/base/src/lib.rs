@@ -1,0 +1,26 @@
+//! What every layer of Ferrule uses: ids, buffers, frames, locks, counters and parameter tables.
+
+mod frame;
+pub mod fuzz;
+mod ids;
+mod memory;
+pub mod params;
+pub mod primitives;
+mod runtime;
+pub mod stats;
+pub mod sync;
+pub mod testing;
+
+pub use frame::{Channel, Fault, Head, Label, Landing, MAX_HEAD, Outgoing, Shape, Sink, Token};
+pub use ids::{PeerId, PeerMap, ProcName};
+pub use memory::{Access, Action, Atomic, AtomicOp, Atomics, Pin, Remote, Span, Transfer};
+pub use runtime::{Runtime, WIRE_VERSION};
+
+/// Bytes that a stranger cannot guess, for secrets, keys and names.
+pub fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    let fill = || rustix::rand::getrandom(&mut bytes[..], rustix::rand::GetRandomFlags::empty());
+    let filled = rustix::io::retry_on_intr(fill).expect("the kernel offers getrandom");
+    assert_eq!(filled, N, "the kernel fills up to 256 bytes at once");
+    bytes
+}

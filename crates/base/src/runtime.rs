@@ -1,0 +1,56 @@
+//! What a link needs from the process around it: names, published records and messages.
+
+#![forbid(unsafe_code)]
+
+use crate::params::Source;
+use crate::{PeerId, ProcName};
+
+/// Raised whenever a frame, a record or the shared-memory layout changes.
+pub const WIRE_VERSION: u16 = 3;
+
+/// The process that a link runs in. Parameters and warnings come through [`Source`].
+///
+/// Only threads that are inside an MPI call use it. None of its methods calls back into a link.
+pub trait Runtime: Source + Sync {
+    fn me(&self) -> ProcName;
+
+    /// The id of `name`, made at first use and never reused.
+    fn peer(&self, name: ProcName) -> PeerId;
+
+    fn name(&self, peer: PeerId) -> ProcName;
+
+    /// The peer in words, such as "rank 3 on node7".
+    fn describe(&self, peer: PeerId) -> String;
+
+    /// Whether the launcher put `peer` on this host.
+    fn is_local(&self, peer: PeerId) -> bool;
+
+    /// The ranks of this job on this host, this one included.
+    fn local_size(&self) -> usize;
+
+    /// The ranks of this job.
+    fn job_size(&self) -> usize;
+
+    /// Whether no rank of this job can have closed in good order yet, as it would wait for this one.
+    fn holds_back_job(&self) -> bool {
+        false
+    }
+
+    /// Publishes a record. It reaches peers only if called while a link opens.
+    fn publish(&self, key: &str, record: &[u8]);
+
+    /// What `peer` published. It may block for the launcher, but never for the peer.
+    ///
+    /// A record of another [`WIRE_VERSION`] ends the job with a message.
+    fn lookup(&self, peer: PeerId, key: &str) -> Option<Vec<u8>>;
+
+    /// Prints a line if the user asked for verbose output.
+    fn trace(&self, message: &str);
+
+    /// Has `released` called with the address and length of memory that is about to be unmapped,
+    /// for the rest of the process's life. It runs inside `free` or `munmap`, on any thread, and
+    /// must not allocate.
+    ///
+    /// Returns false if that cannot be had, or `mpi_leave_pinned` is 0: then cache nothing.
+    fn watch_memory(&self, released: fn(usize, usize)) -> bool;
+}

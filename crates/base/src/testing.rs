@@ -1,0 +1,166 @@
+//! A runtime, a sink and seeded numbers for tests in one process, without Open MPI.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+
+use parking_lot::Mutex;
+
+use crate::params::{Owner, Param, Source};
+use crate::{Channel, Fault, Label, Landing, PeerId, ProcName, Runtime, Sink, Span, Token};
+
+type Records = Mutex<HashMap<(u32, String), Vec<u8>>>;
+
+/// One rank of a job on one host. A peer's id is its rank.
+pub struct TestRuntime {
+    rank: u32,
+    size: usize,
+    settings: &'static [(&'static str, &'static str)],
+    records: &'static Records,
+}
+
+impl TestRuntime {
+    /// The ranks of a new job, with parameters set by their short names.
+    pub fn job(size: usize, settings: &'static [(&str, &str)]) -> Vec<&'static Self> {
+        let records = &*Box::leak(Box::default());
+        let runtime = |rank| &*Box::leak(Box::new(Self { rank, size, settings, records }));
+        (0..size as u32).map(runtime).collect()
+    }
+}
+
+impl Source for TestRuntime {
+    fn text(&self, owner: Owner, param: &Param) -> String {
+        self.settings.text(owner, param)
+    }
+
+    fn warn(&self, message: &str) {
+        self.settings.warn(message);
+    }
+}
+
+impl Runtime for TestRuntime {
+    fn me(&self) -> ProcName {
+        self.name(PeerId(self.rank))
+    }
+
+    fn peer(&self, name: ProcName) -> PeerId {
+        PeerId(name.rank)
+    }
+
+    fn name(&self, peer: PeerId) -> ProcName {
+        ProcName { job: 1, rank: peer.0 }
+    }
+
+    fn describe(&self, peer: PeerId) -> String {
+        format!("rank {}", peer.0)
+    }
+
+    fn is_local(&self, _: PeerId) -> bool {
+        true
+    }
+
+    fn local_size(&self) -> usize {
+        self.size
+    }
+
+    fn job_size(&self) -> usize {
+        self.size
+    }
+
+    fn publish(&self, key: &str, record: &[u8]) {
+        self.records.lock().insert((self.rank, key.into()), record.into());
+    }
+
+    fn lookup(&self, peer: PeerId, key: &str) -> Option<Vec<u8>> {
+        self.records.lock().get(&(peer.0, key.into())).cloned()
+    }
+
+    fn trace(&self, _: &str) {}
+
+    fn watch_memory(&self, _: fn(usize, usize)) -> bool {
+        false
+    }
+}
+
+/// Keeps what a link reports.
+#[derive(Default)]
+pub struct Recorder {
+    /// Each frame's head and body, in the order in which they began to arrive.
+    pub frames: RefCell<Vec<(PeerId, Label, Vec<u8>)>>,
+    /// Bulk frames that have not landed yet.
+    pub landing: RefCell<usize>,
+    pub done: RefCell<Vec<(Token, Result<(), Fault>)>>,
+    pub lost: RefCell<Vec<(PeerId, String)>>,
+}
+
+const LANDED: Token = Token { channel: Channel::Rma, value: usize::MAX };
+
+impl Recorder {
+    /// Whether exactly `count` frames have arrived whole.
+    pub fn has(&self, count: usize) -> bool {
+        self.frames.borrow().len() == count && *self.landing.borrow() == 0
+    }
+}
+
+impl Sink for Recorder {
+    fn message(&self, from: PeerId, label: Label, bytes: &mut [u8]) {
+        assert!(bytes.is_empty() || bytes.as_ptr().addr().is_multiple_of(8));
+        self.frames.borrow_mut().push((from, label, bytes.to_vec()));
+    }
+
+    fn place(&self, from: PeerId, label: Label, head: &[u8], len: usize) -> Landing {
+        let mut bytes = head.to_vec();
+        bytes.resize(head.len() + len, 0);
+        // SAFETY: `frames` keeps the vector, whose heap buffer does not move.
+        let buffer = unsafe { Span::new(bytes.as_mut_ptr(), bytes.len()) }.skip(head.len());
+        self.frames.borrow_mut().push((from, label, bytes));
+        *self.landing.borrow_mut() += 1;
+        Landing { buffer, done: Some(LANDED) }
+    }
+
+    fn done(&self, token: Token, outcome: Result<(), Fault>) {
+        if token == LANDED {
+            *self.landing.borrow_mut() -= 1;
+        } else {
+            self.done.borrow_mut().push((token, outcome));
+        }
+    }
+
+    fn lost(&self, peer: PeerId, cause: &str) {
+        self.lost.borrow_mut().push((peer, cause.into()));
+    }
+}
+
+/// A span over bytes that live as long as the test process.
+pub fn leak_span(bytes: Vec<u8>) -> Span {
+    let bytes = bytes.leak();
+    // SAFETY: leaked memory stays valid for good.
+    unsafe { Span::new(bytes.as_mut_ptr(), bytes.len()) }
+}
+
+/// SplitMix64.
+pub struct Random(pub u64);
+
+impl Random {
+    pub fn below(&mut self, bound: usize) -> usize {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        ((mixed ^ mixed >> 31) % bound.max(1) as u64) as usize
+    }
+
+    pub fn percent(&mut self, chance: usize) -> bool {
+        self.below(100) < chance
+    }
+}
+
+/// The settings with which a property test tries the same cases in every run.
+#[macro_export]
+macro_rules! seeded {
+    () => {
+        proptest::test_runner::Config {
+            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Default::default()
+        }
+    };
+}

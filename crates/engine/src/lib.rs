@@ -1,0 +1,1 @@
+//! The worker, and MPI's protocols on its links. Nothing here knows Open MPI.

@@ -1,0 +1,94 @@
+//! The handshake of a TCP connection, and the frames on it.
+
+use std::cell::RefCell;
+use std::io::IoSlice;
+
+use ferrule_base::fuzz::{Input, Lender};
+use ferrule_base::{Fault, PeerId, ProcName, Sink, Span};
+use ferrule_proto::tcp::handshake::{Handshake, Identity, Step};
+use ferrule_proto::tcp::lanes::Grade;
+use rustix::io::Errno;
+
+use crate::tcp::reader::{Event, Order, Pool, Reader};
+use crate::tcp::sys::Wire;
+
+/// A true handshake, damaged on its way. Whatever it then proves must still be true.
+pub fn tcp_handshake(bytes: &[u8]) {
+    let mut input = Input::new(bytes);
+    let names = [0, 1].map(|rank| ProcName { job: 1, rank });
+    let acceptor = Identity { name: names[1], filter: 5, secret: [9; 16] };
+    let grade = Grade { speed: 100, upward: true, serial: 3, interfaces: [2, 4] };
+    let (dialler, mut message) = Handshake::dial(names[0], acceptor, grade, [1; 16]);
+    let mut sides = [Handshake::accept(acceptor, [2; 16]), dialler];
+    for at in [0, 1, 0, 1] {
+        input.damage(&mut message);
+        message.extend(input.chunk(64));
+        let mut rest = &std::mem::take(&mut message)[..];
+        while message.is_empty() && !rest.is_empty() {
+            let len = rest.len().min(sides[at].wants()).min(1 + input.below(64));
+            match sides[at].feed(rest.split_off(..len).expect("that many are left")) {
+                Step::Continue(reply) => message = reply,
+                Step::Proven(reply, name, proven) => {
+                    assert_eq!((name, proven), (names[at], grade));
+                    (message, rest) = (reply, &[]);
+                }
+                Step::Refused(_) => return,
+            }
+        }
+    }
+}
+
+/// Gives out its bytes, at most `stride` at a time.
+struct Lane<'a> {
+    bytes: RefCell<&'a [u8]>,
+    stride: usize,
+}
+
+impl Wire for Lane<'_> {
+    fn pull(&self, direct: Span, rest: &mut [u8]) -> Result<usize, Errno> {
+        let mut bytes = self.bytes.borrow_mut();
+        let count = self.stride.min(bytes.len()).min(direct.len() + rest.len());
+        let taken = bytes.split_off(..count).expect("that many are left");
+        let (first, second) = taken.split_at(count.min(direct.len()));
+        direct.write(first);
+        rest[..second.len()].copy_from_slice(second);
+        Ok(count)
+    }
+
+    fn push(&self, _: &[IoSlice]) -> Result<usize, Errno> {
+        Err(Errno::PIPE)
+    }
+}
+
+/// Any bytes on two lanes from one peer, read in turn until one is malformed or both have ended.
+pub fn tcp_stream(bytes: &[u8]) {
+    let mut input = Input::new(bytes);
+    let stride = 1 + input.below(256);
+    let lanes =
+        [input.chunk(255), input.rest()].map(|bytes| Lane { bytes: RefCell::new(bytes), stride });
+    let (mut order, mut pool, sink) = (Order::default(), Pool::default(), Lender::default());
+    let mut readers = [Reader::default(), Reader::default()];
+    let (mut ended, mut stuck) = ([false; 2], 0);
+    for at in [0, 1].into_iter().cycle() {
+        let reader = &mut readers[at];
+        let mut moved = true;
+        match if ended[at] { Ok(Event::Waiting) } else { reader.next(&mut order) } {
+            Ok(Event::Message(label, mut loan)) => sink.message(PeerId(0), label, loan.bytes()),
+            Ok(Event::Place(label, head, len)) => {
+                reader.land(&mut order, sink.place(PeerId(0), label, &head, len));
+            }
+            Ok(Event::Done(token, outcome)) => sink.done(token, outcome),
+            Ok(Event::Starved) => ended[at] = reader.fill(&lanes[at], &mut pool, false).is_err(),
+            Ok(Event::Waiting) => moved = false,
+            Ok(Event::Retired | Event::Closed) => ended[at] = true,
+            Err(_) => break,
+        }
+        stuck = if moved { 0 } else { stuck + 1 };
+        if stuck > 2 {
+            break;
+        }
+    }
+    let unfilled = readers.into_iter().filter_map(Reader::abandon).chain(order.abandon());
+    unfilled.for_each(|token| sink.done(token, Err(Fault::PeerLost)));
+    sink.assert_all_returned();
+}

@@ -1,0 +1,119 @@
+//! Puts together the frames that take several packets.
+
+#![forbid(unsafe_code)]
+
+use ferrule_base::{Label, Landing, MAX_HEAD};
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::receive::Arrival;
+use super::ring::RemoteRing;
+use super::state::State;
+use super::wire::{RingOffer, What, kind};
+use super::{MAX_MESSAGE, STATS};
+
+/// The frame that has begun to arrive. `at` bytes of `len` are there.
+pub enum Incoming {
+    Nothing,
+    Message { label: Label, words: Vec<u64>, at: usize, len: usize },
+    Bulk { landing: Landing, at: usize, len: usize },
+}
+
+/// What a piece of a frame asks of the sink.
+pub enum Piece<'a> {
+    Nothing,
+    /// The first `len` bytes of `words` are a message.
+    Message {
+        label: Label,
+        words: Vec<u64>,
+        len: usize,
+    },
+    /// A bulk frame of `len` bytes needs a landing, for [`Incoming::land`].
+    Bulk {
+        label: Label,
+        head: &'a [u8],
+        len: usize,
+        start: &'a [u8],
+    },
+    Landed(Landing),
+}
+
+impl State {
+    /// Takes any packet but a whole message. `None` means that it is malformed.
+    pub fn piece<'a>(&mut self, arrival: &'a Arrival) -> Option<Piece<'a>> {
+        let (connection, bytes) =
+            (&mut self.connections[arrival.connection], arrival.payload.bytes());
+        if arrival.what.kind != kind::RING {
+            return connection.incoming.take(arrival.what, bytes, &mut self.assembly);
+        }
+        let offer = RingOffer::read_from_bytes(bytes).ok()?;
+        connection.remote_ring = RemoteRing::new(&offer, connection.packet_size);
+        connection.flow.ring_granted(offer.slots.into());
+        Some(Piece::Nothing)
+    }
+}
+
+impl Incoming {
+    /// Takes a packet of a frame, with `spare` buffers for a message. `None` means malformed.
+    pub fn take<'a>(
+        &mut self,
+        what: What,
+        bytes: &'a [u8],
+        spare: &mut Vec<Vec<u64>>,
+    ) -> Option<Piece<'a>> {
+        match (what.kind, &self) {
+            (kind::MORE, _) => self.more(bytes),
+            (kind::LONG | kind::BULK, Self::Nothing) => {
+                let label = Label::from_wire(what.label.get())?;
+                let (len, rest) = bytes.split_first_chunk()?;
+                let len = usize::try_from(u64::from_le_bytes(*len)).ok()?;
+                let (head, start) = rest.split_at_checked(what.head_len.into())?;
+                let sound = head.len() <= MAX_HEAD && start.len() <= len;
+                let whole = len.checked_add(head.len()).filter(|_| sound)?;
+                if what.kind == kind::BULK {
+                    STATS.count_received(whole);
+                    return Some(Piece::Bulk { label, head, len, start });
+                }
+                let mut words = spare.pop().unwrap_or_default();
+                words.resize(
+                    words.len().max((whole <= MAX_MESSAGE).then_some(whole)?.div_ceil(8)),
+                    0,
+                );
+                *self = Self::Message { label, words, at: 0, len: whole };
+                self.more(rest)
+            }
+            _ => None,
+        }
+    }
+
+    /// Starts a bulk frame of `len` bytes with its first ones.
+    pub fn land(&mut self, landing: Landing, len: usize, start: &[u8]) -> Option<Piece<'static>> {
+        *self = Self::Bulk { landing, at: 0, len };
+        self.more(start)
+    }
+
+    fn more(&mut self, bytes: &[u8]) -> Option<Piece<'static>> {
+        let (at, len) = match self {
+            Self::Message { words, at, len, .. } if bytes.len() <= *len - *at => {
+                words.as_mut_bytes()[*at..][..bytes.len()].copy_from_slice(bytes);
+                (at, *len)
+            }
+            Self::Bulk { landing, at, len } if bytes.len() <= *len - *at => {
+                landing.store(*at, bytes);
+                (at, *len)
+            }
+            _ => return None,
+        };
+        *at += bytes.len();
+        if *at < len {
+            return Some(Piece::Nothing);
+        }
+        match std::mem::replace(self, Self::Nothing) {
+            Self::Message { label, words, .. } => {
+                STATS.count_received(len);
+                Some(Piece::Message { label, words, len })
+            }
+            Self::Bulk { landing, .. } => Some(Piece::Landed(landing)),
+            Self::Nothing => None,
+        }
+    }
+}

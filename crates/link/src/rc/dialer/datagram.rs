@@ -1,0 +1,103 @@
+//! Handshakes by datagram, for ports that rdma_cm cannot serve. Callers repeat what gets lost.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferrule_base::Access;
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::rc::wire::Postcard;
+use crate::verbs::{
+    AddressHandle, Buffers, Completions, Cq, GRH_BYTES, Path, Port, PortRecord, Qp, QpSizes,
+    Receives, Work,
+};
+
+const QKEY: u32 = 0x0133_0134;
+const RECEIVES: u32 = 64;
+const SIZE: usize = GRH_BYTES + size_of::<Postcard>();
+
+pub struct Postbox {
+    qp: Qp,
+    sent: Arc<Cq>,
+    received: Arc<Cq>,
+    /// The last one is for sending.
+    buffers: Buffers,
+    receives: Receives,
+    /// Where the send that is under way goes.
+    sending: Option<AddressHandle>,
+    batch: Completions,
+    port: Arc<Port>,
+    path: Path,
+}
+
+impl Postbox {
+    pub fn new(port: &Arc<Port>, path: Path) -> Result<Self, String> {
+        let receives = RECEIVES.min(port.caps.max_qp_wr).min(port.caps.max_cqe);
+        let buffers = Buffers::new(port, receives as usize + 1, SIZE, Access::empty());
+        let buffers = buffers.map_err(|error| error.to_string())?;
+        let open = || {
+            let (sent, received) = (Cq::new(port, 2)?, Cq::waitable(port, receives)?);
+            let sizes = QpSizes { sends: 2, receives, inline: 0 };
+            let qp = Qp::datagram(port, &sent, &received, sizes, path.pkey_index, QKEY)?;
+            let mut receives = Receives::default();
+            receives.add(&buffers, buffers.count() - 1, u64::from);
+            qp.restock(&mut receives)?;
+            let (port, batch) = (port.clone(), Completions::new(1));
+            Ok(Self { qp, sent, received, buffers, receives, sending: None, batch, port, path })
+        };
+        open().map_err(|error: crate::verbs::Error| error.to_string())
+    }
+
+    pub fn number(&self) -> u32 {
+        self.qp.number()
+    }
+
+    pub fn fd(&self) -> Option<BorrowedFd<'_>> {
+        self.received.fd()
+    }
+
+    /// Has the next datagram make the descriptor readable.
+    pub fn arm(&self) {
+        // Only a failed device refuses, and that is reported as an event.
+        _ = self.received.arm();
+    }
+
+    /// The next card, with the number of the queue pair that sent it.
+    pub fn receive(&mut self) -> Option<(Postcard, u32)> {
+        loop {
+            let done = self.received.poll(&mut self.batch).ok()?.first()?;
+            let (index, from, whole) =
+                (done.id() as u32, done.source_qp(), done.received() == SIZE);
+            if !done.status().is_ok() {
+                continue;
+            }
+            let card =
+                Postcard::read_from_bytes(&self.receives.buffer(index).bytes()[GRH_BYTES..]).ok();
+            self.receives.free(index);
+            self.qp.restock(&mut self.receives).ok()?;
+            if whole {
+                return card.map(|card| (card, from));
+            }
+        }
+    }
+
+    /// Sends a card, or drops it if the last one is stuck. The error means that there is no route.
+    pub fn send(&mut self, card: &Postcard, to: &PortRecord, qp: u32) -> crate::verbs::Result<()> {
+        for _ in 0..1000 {
+            if self.sending.is_none() || !self.sent.poll(&mut self.batch)?.is_empty() {
+                self.sending = None;
+                let handle = AddressHandle::new(&self.port, to, self.path)?;
+                let (index, bytes) = (self.buffers.count() - 1, card.as_bytes());
+                self.buffers.bytes_mut(index)[..bytes.len()].copy_from_slice(bytes);
+                let work =
+                    Work::datagram(0, self.buffers.sge(index, bytes.len()), &handle, qp, QKEY);
+                self.qp.post(&mut [work.signalled(true)])?;
+                self.sending = Some(handle);
+                break;
+            }
+            std::thread::sleep(Duration::from_micros(100));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,113 @@
+//! Opens the ports, shares the locked-memory limit among them, and publishes their addresses.
+
+#![forbid(unsafe_code)]
+
+use std::sync::Arc;
+
+use ferrule_base::params::Owner;
+use ferrule_base::sync::Lock;
+use ferrule_base::{Access, Runtime};
+use zerocopy::IntoBytes;
+
+use super::cache::Cache;
+use super::connection::Common;
+use super::dialer::Dialer;
+use super::plan::Plan;
+use super::pool::SharedReceives;
+use super::released::Log;
+use super::send::Outbox;
+use super::state::State;
+use super::wire::Listing;
+use super::{Config, RECORD, Rc};
+use crate::verbs::{self, Buffers, Cq, Fabric, PinError, Port, Qp, QpSizes, Selection, Srq};
+
+static RELEASED: Log = Log::new();
+
+pub fn open(runtime: &'static dyn Runtime) -> Result<Vec<Rc>, String> {
+    let config = Config::load(runtime, Owner::MVAPI)?;
+    let selection = Selection {
+        owner: Owner::MVAPI,
+        include: &config.if_include,
+        exclude: &config.if_exclude,
+        max_ports: config.max_btls.try_into().unwrap_or(usize::MAX),
+    };
+    // A quarter of the limit is left to other users of it. Each port may take half of what
+    // remains for its queues, and the rest is for the program's own memory.
+    let mut unclaimed = verbs::locked_memory_limit().map(|limit| limit / 4 * 3);
+    let mut watched = None;
+    let mut ports = verbs::open_ports(runtime, &selection, |port| {
+        // Open MPI rewrites the code of `mmap` and its kin, which a starting thread would be in.
+        watched
+            .get_or_insert_with(|| runtime.watch_memory(|start, len| RELEASED.record(start, len)));
+        let (state, listing) = open_port(runtime, &config, port, unclaimed.map(|bytes| bytes / 2))?;
+        let need = state.common.plan.need(runtime.job_size());
+        unclaimed = unclaimed.map(|bytes| bytes - need.min(bytes / 2));
+        Ok((state, listing))
+    })?;
+    // Each rank registers a window with its first module alone, so those must be paired.
+    ports.sort_by_key(|(_, listing)| listing.port.subnet());
+    let listings: Arc<[Listing]> = ports.iter().map(|(_, listing)| *listing).collect();
+    runtime.publish(RECORD, listings.as_bytes());
+
+    let log = (watched == Some(true)).then_some(&RELEASED);
+    let links = ports.into_iter().enumerate().map(|(index, (mut state, _))| {
+        state.cache = Cache::new(log, config.reg_mru_len);
+        state.cache.most_pinned = unclaimed.map_or(usize::MAX, |bytes| bytes / listings.len());
+        let (common, listings) = (state.common.clone(), listings.clone());
+        Rc { state: Lock::new(state), common, runtime, listings, index }
+    });
+    Ok(links.collect())
+}
+
+fn open_port(
+    runtime: &'static dyn Runtime,
+    config: &Config,
+    port: Arc<Port>,
+    budget: Option<usize>,
+) -> Result<(State, Listing), String> {
+    let caps = &port.caps;
+    // An iWARP connection breaks when it finds no receive, where others try again.
+    let may_share = caps.max_srq_wr >= 4 && !port.record.is(Fabric::Iwarp);
+    if config.use_srq == Some(true) && !may_share {
+        runtime.warn(&format!(
+            "mvapi: {} cannot share receive queues; btl_mvapi_use_srq is ignored",
+            port.name
+        ));
+    }
+    // The need is given as a limit that leaves this port enough.
+    let plan = Plan::fit(config, caps, may_share, runtime.job_size(), budget)
+        .map_err(|error| PinError { need: error.need * 8 / 3 + 8, ..error }.to_string())?;
+    if plan.tuning.reads_in == 0 || plan.tuning.reads_out == 0 || plan.lanes[0].sends < 4 {
+        return Err("it lacks RDMA reads, or its queues are too short".into());
+    }
+    let sizes = QpSizes { sends: 1, receives: 1, inline: 0 };
+    let trial = Cq::new(&port, 1).and_then(|cq| Qp::reliable(&port, &cq, None, sizes));
+    drop(trial.map_err(|error| format!("it makes no reliable connections: {error}"))?);
+
+    let srq = |lane: usize| {
+        Srq::new(&port, plan.lanes[lane].shared[2], lane).map_err(|error| error.to_string())
+    };
+    let srqs = if plan.shared { Some([srq(0)?, srq(1)?]) } else { None };
+    let pin = || {
+        let queues = srqs.iter().flatten().enumerate();
+        let queues = queues
+            .map(|(lane, srq)| SharedReceives::new(&port, srq.clone(), lane, &plan.lanes[lane]));
+        let buffers = (Outbox::new(&port, &plan)?, queues.collect::<Result<_, _>>()?);
+        Ok((buffers, Buffers::new(&port, 1, 8, Access::REMOTE_READ)?))
+    };
+    let (buffers, zeros) =
+        pin().map_err(|error| PinError { need: plan.need(1), ..error }.to_string())?;
+    runtime.trace(&format!("mvapi: {} is {}, with {plan:?}", port.name, port.record));
+
+    let common = Arc::new(Common { port, plan, srqs, zeros });
+    let (dialer, listing) = Dialer::start(&common, config, runtime.me())?;
+    if plan.own_path && listing.service != 0 {
+        runtime.warn(&format!(
+            "mvapi: rdma_cm chooses the path on {}, and ignores btl_mvapi_ib_pkey_ix, \
+             ib_service_level, ib_static_rate and ib_src_path_bits; use ib_traffic_class, or set \
+             btl_mvapi_connect to datagram",
+            common.port.name
+        ));
+    }
+    Ok((State::new(runtime, common, dialer, buffers, Cache::new(None, 0)), listing))
+}

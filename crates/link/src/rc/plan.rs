@@ -1,0 +1,287 @@
+//! Cuts the parameters to fit one port: its device's limits and its share of locked memory.
+
+#![forbid(unsafe_code)]
+
+use ferrule_proto::credit::{SPARES, Window};
+
+use super::Config;
+use super::wire::{HIGH, LOW};
+use crate::verbs::{Buffers, Caps, Path, PinError, RcTuning};
+
+/// Jobs with more ranks share their receive queues.
+const MOST_UNSHARED: usize = 16;
+const MOST_CUTS: u32 = 12;
+/// Of the number of peers.
+const MOST_DOUBLINGS: u32 = 16;
+const SMALLEST_BUFFER: usize = 1024;
+const LARGEST_SLOT: usize = 2048;
+/// What an mlx5 send queue's entry takes beside its inline data.
+const ENTRY_OVERHEAD: u32 = 196;
+/// Send buffers are added this many at a time, for each lane.
+pub const SEND_BUFFERS: [usize; 2] = [16, 4];
+/// The most times that they are.
+const SEND_GROWTH: usize = 16;
+
+/// The queues of one lane.
+#[derive(Clone, Copy, Debug)]
+pub struct Lane {
+    pub buffer_size: usize,
+    pub sends: u32,
+    pub window: Window,
+    /// With the spares; 0 with a shared queue.
+    pub receives: u32,
+    /// A shared queue's receives at first, its gain when the peers double, and its most.
+    pub shared: [u32; 3],
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Plan {
+    pub lanes: [Lane; 2],
+    pub shared: bool,
+    /// Whether a shared queue that runs low may grow to its most.
+    pub shared_grows: bool,
+    /// The cap on a lane's `sends` towards a shared queue.
+    pub sends_to_shared: u32,
+    /// How many times send buffers may be added.
+    pub send_growth: usize,
+    pub inline: u32,
+    first_cq: u32,
+    largest_cq: u32,
+    pub rings: usize,
+    pub ring_slots: u32,
+    pub slot_size: usize,
+    pub ring_threshold: u32,
+    pub writes_in_order: Option<bool>,
+    pub atomics: bool,
+    pub max_transfer: usize,
+    pub tuning: RcTuning,
+    /// Whether the user set a part of the path that rdma_cm would choose by itself.
+    pub own_path: bool,
+}
+
+impl Plan {
+    /// The largest plan that `ranks` peers fit in `budget` bytes, or else the smallest there is.
+    pub fn fit(
+        config: &Config,
+        caps: &Caps,
+        may_share: bool,
+        ranks: usize,
+        budget: Option<usize>,
+    ) -> Result<Self, PinError> {
+        let fits = |plan: &Self| budget.is_none_or(|budget| plan.need(ranks) <= budget);
+        let shared = may_share
+            && config.use_srq.unwrap_or_else(|| {
+                let [own, shared] = [false, true].map(|shared| Self::new(config, caps, shared, 1));
+                ranks > MOST_UNSHARED || !fits(&own) && shared.need(ranks) < own.need(ranks)
+            });
+        let smallest = Self::new(config, caps, shared, MOST_CUTS);
+        let mut plans = (0..MOST_CUTS).map(|cuts| Self::new(config, caps, shared, cuts));
+        match plans.find(fits) {
+            Some(plan) => Ok(plan),
+            // Most programs talk to few of their ranks.
+            None if budget.is_some_and(|budget| smallest.need(1) <= budget) => Ok(smallest),
+            None => Err(PinError::over_limit(smallest.need(1))),
+        }
+    }
+
+    /// The first cut takes the room to grow, and further ones halve counts and sizes in turn.
+    fn new(config: &Config, caps: &Caps, shared: bool, cuts: u32) -> Self {
+        let fewer = |count: u32, least: u32| (count >> (cuts / 2)).max(least.min(count));
+        let smaller = |size: usize| (size >> (cuts.saturating_sub(1) / 2)).max(SMALLEST_BUFFER);
+        let deepest = caps.max_qp_wr.min(caps.max_cqe / 4);
+        let lane = |size: usize, sends: u32, part: u32, spares: u32| {
+            let asked = config.rd_num.min(255);
+            let count = fewer((asked / part).max(2), 2).min(deepest.saturating_sub(spares)).max(1);
+            let scaled =
+                |set: u32| (u64::from(set) * u64::from(count) / u64::from(config.rd_num)) as u32;
+            let window = Window {
+                receives: if shared { 0 } else { count },
+                low: config.rd_low.map_or(count - count / 8, scaled),
+                threshold: config.rd_win.map_or(count / 2, scaled),
+            };
+            let (first, step) = (count.max(4), fewer(config.srq_rd_per_peer.div_ceil(part), 1));
+            let most = (config.srq_rd_max / part.min(8)).max(4);
+            let most = most.min(if cuts == 0 { u32::MAX } else { first + step * MOST_DOUBLINGS });
+            let most = most.min(caps.max_srq_wr).min(caps.max_cqe / 4);
+            let growth = [first.min(most), step, most];
+            Lane {
+                buffer_size: smaller(size).next_multiple_of(8),
+                sends: fewer(sends.max(4), 16).min(deepest),
+                window,
+                receives: if shared { 0 } else { count + spares },
+                shared: if shared { growth } else { [0; 3] },
+            }
+        };
+        // Beside those for updates, one spare takes the farewell and one a ring's updates.
+        let high = lane(config.eager_buffer_size, config.sd_num, 1, SPARES + 2);
+        let low = lane(
+            config.max_buffer_size.max(config.eager_buffer_size),
+            config.sd_num / 4,
+            32,
+            SPARES + 1,
+        );
+        let mtu: usize = config.ib_mtu.parse().expect("every choice is a number");
+        let traffic_class = config.ib_traffic_class;
+        let usual = Path { pkey_index: caps.pkey_index, traffic_class, ..Path::default() };
+        let path = Path {
+            pkey_index: config.ib_pkey_ix.unwrap_or(caps.pkey_index),
+            service_level: config.ib_service_level,
+            source_path_bits: config.ib_src_path_bits,
+            static_rate: config.ib_static_rate,
+            traffic_class,
+        };
+        Self {
+            lanes: [high, low],
+            shared,
+            shared_grows: cuts == 0,
+            own_path: path != usual,
+            sends_to_shared: config.srq_sd_max.max(4),
+            send_growth: if cuts == 0 { SEND_GROWTH } else { 1 + usize::from(cuts < 4) },
+            inline: config.max_inline_data.min(if cuts < 4 {
+                u32::MAX
+            } else {
+                256 - ENTRY_OVERHEAD
+            }),
+            first_cq: fewer(config.ib_cq_size, 255),
+            largest_cq: caps.max_cqe,
+            rings: if config.use_eager_rdma && cuts < 4 { config.max_eager_rdma } else { 0 },
+            ring_slots: config.eager_rdma_num.min(255),
+            slot_size: high.buffer_size.min(LARGEST_SLOT),
+            ring_threshold: config.eager_rdma_threshold.max(1),
+            writes_in_order: config.writes_in_order,
+            atomics: config.use_atomics && caps.atomics,
+            max_transfer: config.max_transfer_size.min(caps.max_message as usize),
+            tuning: RcTuning {
+                path,
+                max_mtu: if mtu <= 5 { 128 << mtu } else { mtu },
+                timeout: config.ib_timeout,
+                retry_count: config.ib_retry_count,
+                rnr_retry: config.ib_rnr_retry,
+                min_rnr_timer: config.ib_min_rnr_timer,
+                reads_out: config.ib_qp_ous_rd_atom.min(caps.max_reads_out),
+                reads_in: config.ib_max_rdma_dst_ops.min(caps.max_reads_in),
+            },
+        }
+    }
+
+    /// The entries that each completion queue keeps for the shared receive queues.
+    pub fn shared_entries(&self) -> u32 {
+        self.lanes.iter().map(|lane| lane.shared[2]).sum()
+    }
+
+    /// The size of the completion queue that follows the `last`.
+    pub fn next_cq(&self, last: Option<u32>) -> u32 {
+        let one_peer: u32 = self.lanes.iter().map(Lane::entries).sum();
+        let size = last.map_or(self.first_cq, |last| last.saturating_mul(2));
+        size.max(self.shared_entries() + one_peer).min(self.largest_cq)
+    }
+
+    /// The bytes of the completion queues for `peers`.
+    fn completion_bytes(&self, peers: usize) -> usize {
+        let one_peer = self.lanes.iter().map(Lane::entries).sum::<u32>();
+        let (mut served, mut bytes, mut last) = (0, 0, None);
+        while served < peers.max(1) {
+            let size = *last.insert(self.next_cq(last));
+            served += ((size - self.shared_entries()) / one_peer).max(1) as usize;
+            bytes += (size as usize + 1).next_power_of_two() * 64;
+        }
+        bytes
+    }
+
+    /// The most bytes that a port pins for itself when it talks to `peers` on both lanes. Adapters
+    /// pin their queues too, and mlx5's sizes are assumed for them.
+    pub fn need(&self, peers: usize) -> usize {
+        let queue =
+            |entries: u32, size: u32| (entries as usize * size as usize).next_power_of_two();
+        let pages = |bytes| Buffers::footprint(1, bytes);
+        let lane = |index: usize| {
+            let lane = &self.lanes[index];
+            let sends = queue(lane.sends, (self.inline + ENTRY_OVERHEAD).next_multiple_of(64));
+            let queue_pair = pages(sends + if self.shared { 0 } else { queue(lane.receives, 16) });
+            let buffers = |count| Buffers::footprint(count as usize, lane.buffer_size);
+            let shared =
+                if self.shared_grows { lane.shared[2] } else { lane.shared_receives(peers) };
+            buffers(SEND_BUFFERS[index] as u32) * self.send_growth
+                + buffers(shared)
+                + if self.shared { pages(queue(lane.shared[2] + 1, 32)) } else { 0 }
+                + (buffers(lane.receives) + queue_pair) * peers
+        };
+        let ring = Buffers::footprint(self.ring_slots as usize, self.slot_size);
+        lane(HIGH) + lane(LOW) + ring * self.rings.min(peers) + self.completion_bytes(peers)
+    }
+}
+
+impl Lane {
+    /// What a queue pair claims in a completion queue.
+    pub fn entries(&self) -> u32 {
+        self.sends + self.receives
+    }
+
+    /// The receives of a shared queue that serves `peers`.
+    pub fn shared_receives(&self, peers: usize) -> u32 {
+        let [first, step, most] = self.shared;
+        most.min(first + step * peers.max(1).ilog2())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use ferrule_base::params::Owner;
+
+    const CAPS: Caps = Caps {
+        max_qp_wr: 16384,
+        max_cqe: 32767,
+        max_srq_wr: 16384,
+        max_reads_out: 8,
+        max_reads_in: 8,
+        max_message: 1 << 23,
+        atomics: true,
+        bandwidth: 10_000,
+        pkey_index: 0,
+    };
+
+    fn fit(caps: &Caps, may_share: bool, ranks: usize, budget: Option<usize>) -> Option<Plan> {
+        let config = Config::load::<[(&str, &str)]>(&[], Owner::MVAPI).unwrap();
+        Plan::fit(&config, caps, may_share, ranks, budget).ok()
+    }
+
+    #[test]
+    fn a_job_of_a_hundred_ranks_fits_a_small_limit_with_or_without_shared_queues() {
+        for may_share in [false, true] {
+            let plan = fit(&CAPS, may_share, 100, Some(4 << 20)).unwrap();
+            assert!(plan.need(100) <= 4 << 20 && plan.shared == may_share, "{plan:?}");
+        }
+        assert!(fit(&CAPS, true, 2, Some(32 << 10)).is_none());
+    }
+
+    #[test]
+    fn a_shared_queue_grows_with_the_logarithm_of_the_peers() {
+        let lane = fit(&CAPS, true, 1000, None).unwrap().lanes[HIGH];
+        assert_eq!([1, 2, 1024].map(|peers| lane.shared_receives(peers)), [128, 144, 288]);
+    }
+
+    #[test]
+    fn the_need_covers_a_completion_queue_that_the_adapter_rounds_up() {
+        let plan = fit(&CAPS, false, 2, None).unwrap();
+        assert!((plan.first_cq + 1).is_power_of_two());
+        let larger = Plan { first_cq: plan.first_cq + 1, ..plan };
+        assert_eq!(larger.need(2) - plan.need(2), larger.first_cq as usize * 64);
+    }
+
+    #[test]
+    fn the_need_covers_the_adapters_queues_for_every_peer() {
+        let plan = fit(&CAPS, true, 100, None).unwrap();
+        let (send_queues, further_cqs) = ((128 + 32) << 10, (16384 + 32768) * 64);
+        assert_eq!(plan.need(116) - plan.need(16), 100 * send_queues + further_cqs);
+    }
+
+    #[test]
+    fn queues_stay_within_a_small_devices_limits() {
+        let plan = fit(&Caps { max_qp_wr: 8, max_cqe: 64, ..CAPS }, false, 2, None).unwrap();
+        assert!(
+            plan.lanes[HIGH].sends <= 8 && plan.next_cq(None) <= 64 && plan.tuning.reads_out <= 8
+        );
+        assert!(plan.lanes.iter().all(|lane| lane.receives <= 8 && lane.window.receives > 0));
+    }
+}

@@ -1,0 +1,145 @@
+//! Puts, gets and atomics by the adapter, and the registration of the memory that they use.
+
+#![forbid(unsafe_code)]
+
+use ferrule_base::{Access, Action, Atomic, AtomicOp, Fault, PeerId, Span, Token, Transfer};
+
+use super::STATS;
+use super::cache::Refusal;
+use super::connection::Connection;
+use super::send::{Outbox, Pending};
+use super::state::{State, Step};
+use super::wire::{HIGH, LOW};
+use crate::verbs::{PinError, Region, Sge, Work};
+
+/// What is left of a transfer.
+pub struct Operation {
+    action: Action,
+    local: Span,
+    /// Without it, the bytes pass through a send buffer.
+    lkey: Option<u32>,
+    address: u64,
+    rkey: u32,
+    pub pin: Option<usize>,
+    pub done: Token,
+}
+
+impl Outbox {
+    /// Adds a read that completes only when all earlier requests have taken effect at the peer.
+    ///
+    /// A write's own completion does not show that: on iWARP it may not even have left this host.
+    pub fn fence(&mut self, to: &mut Connection, pending: Pending) {
+        let (sge, place) = (self.sink.sge(0, 8), to.fence);
+        self.reading(to, pending, |id| Work::read(id, sge, place.address.get(), place.rkey.get()));
+    }
+
+    fn reading(&mut self, to: &mut Connection, pending: Pending, make: impl FnOnce(u64) -> Work) {
+        to.sends.reads_left -= 1;
+        self.push(to, true, Some(Pending { read: true, ..pending }), make);
+    }
+
+    /// Adds as much of an operation as can leave now, and returns whether that was the rest of it.
+    pub fn operation(&mut self, to: &mut Connection, it: &mut Operation, most: usize) -> bool {
+        while to.sends.room() >= 2 && to.sends.reads_left > 0 {
+            let (piece, address, rkey) = (it.local.take(most), it.address, it.rkey);
+            let last = piece.len() == it.local.len();
+            let inline = it.action == Action::Put && piece.len() <= to.sends.inline;
+            let (sge, buffer) = match it.lkey {
+                _ if inline => (Sge::unregistered(piece.bytes()), None),
+                Some(lkey) => (Sge::new(piece, lkey), None),
+                None => {
+                    let Some(buffer @ (pool, number)) = self.buffer(piece.len()) else { break };
+                    let (sge, bytes) = self.pools[usize::from(pool)].open(number, piece.len());
+                    if it.action == Action::Put {
+                        bytes.copy_from_slice(piece.bytes());
+                    }
+                    (sge, Some(buffer))
+                }
+            };
+            let (pin, done) = if last { (it.pin, Some(it.done)) } else { (None, None) };
+            let end = Pending { pin, done, ..Pending::NOTHING };
+            let fetched = Pending { buffer, copy_to: piece, ..end };
+            match it.action {
+                Action::Put => {
+                    let held = buffer.map(|_| Pending { buffer, ..Pending::NOTHING });
+                    self.push(to, false, held, |id| {
+                        Work::write(id, sge, address, rkey).inline(inline)
+                    });
+                    if last {
+                        self.fence(to, end);
+                    }
+                }
+                Action::Get => self.reading(to, fetched, |id| Work::read(id, sge, address, rkey)),
+                Action::Atomic(Atomic { op, operand, compare }) => {
+                    self.reading(to, fetched, |id| match op {
+                        AtomicOp::Add => Work::fetch_add(id, sge, address, rkey, operand),
+                        _ => Work::compare_swap(id, sge, address, rkey, compare, operand),
+                    })
+                }
+            }
+            if last {
+                return true;
+            }
+            (it.local, it.address) = (it.local.skip(most), address + most as u64);
+        }
+        false
+    }
+}
+
+impl State {
+    /// The cache's key for a registration of `memory`. The error is the kernel's, if it was asked.
+    pub fn pin(&mut self, memory: Span, access: Access) -> Result<usize, Option<PinError>> {
+        let (port, page) = (&self.common.port, self.page_size);
+        let start = memory.start().addr();
+        let pages = start / page * page..(start + memory.len().max(1)).next_multiple_of(page);
+        // A peer's atomics cannot be emulated beside the adapter's, so nothing else will do.
+        let essential = self.common.plan.atomics && access.contains(Access::REMOTE_ATOMIC);
+        let mut refusal = None;
+        let key = self.cache.acquire(pages.clone(), access, essential, || {
+            Region::new(port, pages.clone(), access).map_err(|error| {
+                let shortage = refusal.insert(error).is_shortage();
+                if shortage { Refusal::Shortage } else { Refusal::Other }
+            })
+        });
+        key.ok_or(refusal)
+    }
+
+    /// Queues a transfer, and returns its lane if that needs a call. The error hands it back.
+    pub fn transfer(
+        &mut self,
+        peer: PeerId,
+        transfer: Transfer,
+    ) -> Result<Option<usize>, Transfer> {
+        let Transfer { action, local, local_pin, remote, done } = transfer;
+        let short = local.len() <= self.common.plan.lanes[HIGH].buffer_size;
+        let mut finish = |outcome| {
+            self.ready.push_back(Step::Done(done, outcome));
+            Ok(None)
+        };
+        let (rkey, lkey, pin) = match (action, remote.pinned) {
+            (Action::Atomic(_), _) if !self.common.plan.atomics => return Err(transfer),
+            (
+                Action::Atomic(Atomic { op: AtomicOp::Add | AtomicOp::CompareSwap, .. }),
+                Some(rkey),
+            ) if local.len() == 8 && remote.address.is_multiple_of(8) => (rkey, None, None),
+            (Action::Atomic(_), _) => return finish(Err(Fault::Refused)),
+            (_, None) => return Err(transfer),
+            _ if local.is_empty() => return finish(Ok(())),
+            (_, Some(rkey)) => {
+                let access =
+                    if action == Action::Get { Access::LOCAL_WRITE } else { Access::empty() };
+                let own = (local_pin.is_none() && !short).then(|| self.pin(local, access));
+                let own = own.transpose().map_err(|_| transfer)?;
+                let key = own.or(local_pin.map(|pin| pin.local as usize));
+                STATS.bytes_transferred.add(local.len());
+                (rkey, key.map(|key| self.cache.region(key).lkey), own)
+            }
+        };
+        STATS.transfers.add(1);
+        let (address, rkey) = (remote.address, rkey as u32);
+        let lane = if short { HIGH } else { LOW };
+        let operation = Operation { action, local, lkey, address, rkey, pin, done };
+        self.route(peer, lane).operations.push_back(operation);
+        Ok(self.dispatch(peer, lane))
+    }
+}

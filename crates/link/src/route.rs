@@ -1,0 +1,111 @@
+//! The routing link: shared memory for the peers that it serves, and a remote link for the rest.
+//!
+//! It only sends. Frames arrive through the two links, which are polled by themselves.
+
+#![forbid(unsafe_code)]
+
+use ferrule_base::{
+    Access, Action, Atomics, Label, Outgoing, PeerId, Pin, Shape, Sink, Span, Transfer,
+};
+
+use crate::Link;
+use crate::shm::Shm;
+
+pub struct Route<R: 'static> {
+    near: Option<&'static Shm>,
+    far: &'static R,
+}
+
+impl<R: Link> Route<R> {
+    pub fn new(near: Option<&'static Shm>, far: &'static R) -> Self {
+        Self { near, far }
+    }
+
+    /// Shared memory, if it serves `peer`.
+    #[inline(always)]
+    pub fn near(&self, peer: PeerId) -> Option<&'static Shm> {
+        self.near.filter(|shm| shm.serves(peer))
+    }
+}
+
+/// Calls a method of the link that serves the peer.
+macro_rules! routed {
+    ($route:ident.$method:ident($peer:ident $(, $argument:expr)*)) => {
+        match $route.near($peer) {
+            Some(near) => near.$method($peer $(, $argument)*),
+            None => $route.far.$method($peer $(, $argument)*),
+        }
+    };
+}
+
+impl<R: Link> Link for Route<R> {
+    #[inline(always)]
+    fn max_message(&self) -> usize {
+        self.far.max_message().min(self.near.map_or(usize::MAX, Shm::max_message))
+    }
+
+    fn reach(&self, peer: PeerId) -> Result<String, String> {
+        routed!(self.reach(peer))
+    }
+
+    #[inline(always)]
+    fn try_send(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool {
+        match self.near.and_then(|near| near.try_frame(peer, Shape::Message, label, head, body)) {
+            Some(sent) => sent,
+            None => self.far.try_send(peer, label, head, body),
+        }
+    }
+
+    #[inline(always)]
+    fn try_send_in_line(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool {
+        match self.near {
+            Some(near) => near.try_send_in_line(peer, label, head, body),
+            None => false,
+        }
+    }
+
+    #[inline]
+    fn try_send_bulk(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool {
+        match self.near.and_then(|near| near.try_frame(peer, Shape::Bulk, label, head, body)) {
+            Some(sent) => sent,
+            None => self.far.try_send_bulk(peer, label, head, body),
+        }
+    }
+
+    fn send(&self, peer: PeerId, frame: Outgoing) {
+        routed!(self.send(peer, frame));
+    }
+
+    fn poll<S: Sink>(&self, _: &S) -> usize {
+        0
+    }
+
+    /// Shared memory needs no pins.
+    fn pin(&self, memory: Span, access: Access) -> Option<Pin> {
+        self.far.pin(memory, access)
+    }
+
+    fn unpin(&self, pin: Pin) {
+        self.far.unpin(pin);
+    }
+
+    fn transfer(&self, peer: PeerId, transfer: Transfer) -> Result<(), Transfer> {
+        // An adapter's atomics are atomic only against each other, so it does those of this host too.
+        if matches!(transfer.action, Action::Atomic(_)) && self.atomics() == Atomics::Adapter {
+            return self.far.transfer(peer, transfer);
+        }
+        routed!(self.transfer(peer, transfer))
+    }
+
+    fn atomics(&self) -> Atomics {
+        self.far.atomics()
+    }
+
+    fn is_drained(&self) -> bool {
+        self.far.is_drained() && self.near.is_none_or(Shm::is_drained)
+    }
+
+    fn dump(&self, peer: Option<PeerId>) -> String {
+        self.near.map(|near| near.dump(peer)).unwrap_or_default() + &self.far.dump(peer)
+    }
+}

@@ -1,0 +1,87 @@
+//! The parameters of the shared-memory link, and the sizes that follow from them.
+
+#![forbid(unsafe_code)]
+
+use super::inbox::BLOCK;
+use super::layout::{Geometry, MOST_RINGS};
+use super::processor::{Habits, has_slow_lines, is_crowded};
+use super::ring::Stores;
+
+ferrule_base::params! {
+    /// The shared-memory link.
+    pub struct Config {
+        shared_mem: bool = "1", Flag,
+            "Use shared memory within a host; with 0, TCP over loopback takes its place";
+        single_copy: bool = "1", Flag,
+            "Copy straight from or into a peer, where the kernel allows it";
+        long_copy: Option<&'static str> = "auto", Choice(&["ring", "direct"]),
+            "How two ranks that are both inside MPI move over 32 KiB: through a ring, or each by \
+             single copies; auto is direct on Intel's processors, and one rank's single copy with \
+             over two ranks a processor";
+        stores: Option<&'static str> = "auto", Choice(&["cached", "streamed"]),
+            "Whether long pieces are written to a ring through the caches or past them; auto is past \
+             them between cores that share no cache, on x86-64 processors other than Intel's";
+        max_posted_recv: Option<u32> = "auto", Number(1, 16384),
+            "Receive slots in the ring of each busy peer, rounded up to a power of two; auto is \
+             256, or 128 above 64 ranks on a host";
+        ring_size: Option<u32> = "auto", Size(4 << 10, 64 << 20),
+            "The most that the data area of a ring grows to, rounded up to a power of two; auto \
+             is 4M for all rings of a rank together, and at most 256k each on Intel's processors";
+        max_rings: Option<u32> = "auto", Number(0, MOST_RINGS as i64),
+            "How many peers can have a ring to one rank at a time; auto is 16, or 8 above 64 \
+             ranks on a host";
+        inbox_size: Option<u32> = "auto", Size(BLOCK as i64, 64 << 20),
+            "The queue that all other peers of a rank share; auto is 4k for each rank on a host up \
+             to 128k, or 64k above 64 ranks";
+    }
+}
+
+impl Config {
+    pub(super) fn habits(&self, ranks: usize) -> Habits {
+        let (slow_lines, is_crowded) = (has_slow_lines(), is_crowded(ranks));
+        // valgrind would take what a peer wrote into a receive buffer for uninitialised.
+        let is_watched = std::env::var("LD_PRELOAD").is_ok_and(|it| it.contains("vgpreload"));
+        Habits {
+            slow_lines,
+            copies_directly: self.long_copy.map_or(slow_lines && !is_watched, |it| it == "direct"),
+            copies_alone: self.long_copy.is_none() && is_crowded && !is_watched,
+            stores: match self.stores {
+                Some("streamed") => Stores::Streamed,
+                None if cfg!(target_arch = "x86_64") && !slow_lines && !is_crowded => {
+                    Stores::Measured
+                }
+                _ => Stores::Cached,
+            },
+        }
+    }
+
+    /// The sizes for one of `ranks` ranks on a host, each with `budget` bytes of shared memory.
+    pub(super) fn geometry(&self, ranks: usize, budget: usize) -> Geometry {
+        let (rings, slots, inbox) = if ranks <= 64 {
+            (16, 256, (ranks as u32 * 4).min(128) << 10)
+        } else {
+            (8, 128, 64 << 10)
+        };
+        // A line is written fastest once it has left its reader's own cache, so long rings are best.
+        let data = match ranks {
+            65.. => 32 << 10,
+            _ if has_slow_lines() => 256 << 10,
+            _ => (4 << 20) / rings.min(ranks as u32).next_power_of_two(),
+        };
+        let inbox = self.inbox_size.unwrap_or(inbox).min((budget / 2).try_into().unwrap_or(!0));
+        let mut geometry = Geometry {
+            blocks: inbox.div_ceil(BLOCK as u32).max(1),
+            rings: self.max_rings.unwrap_or(rings).min(ranks as u32),
+            slots: self.max_posted_recv.unwrap_or(slots).max(2).next_power_of_two(),
+            data: self.ring_size.unwrap_or(data).next_power_of_two(),
+        };
+        while geometry.size() > budget && geometry.rings > 0 {
+            if geometry.data > 32 << 10 {
+                geometry.data /= 2;
+            } else {
+                geometry.rings -= 1;
+            }
+        }
+        geometry
+    }
+}

@@ -1,0 +1,350 @@
+//! Whole links in one process, polled by turns, so that every schedule replays from its seed.
+
+use ferrule_base::testing::{Recorder, TestRuntime, leak_span};
+use ferrule_base::{
+    Action, Channel, Fault, Head, Label, Outgoing, PeerId, Remote, Shape, Span, Token, Transfer,
+};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::memory::Shared;
+use super::piece::{Kind, Piece};
+use super::ring::{Consumer, Dimensions, Producer, Stores};
+use super::{Shm, segment};
+use crate::{Link, Open};
+
+type Settings = &'static [(&'static str, &'static str)];
+const TINY: Settings =
+    &[("max_posted_recv", "2"), ("ring_size", "4k"), ("inbox_size", "8k"), ("max_rings", "1")];
+const DIRECT: Settings = &[("long_copy", "direct"), ("ring_size", "256k"), ("stores", "cached")];
+const RING: Settings = &[("long_copy", "ring"), ("stores", "streamed")];
+const LABEL: Label = Label::new(Channel::Mtl, 7);
+const TOKEN: Token = Token { channel: Channel::Mtl, value: 1 };
+
+struct Rank {
+    link: Shm,
+    sink: Recorder,
+}
+
+impl Rank {
+    fn poll(&self) -> usize {
+        self.link.poll(&self.sink)
+    }
+
+    fn say(&self, to: u32, bytes: &[u8]) -> bool {
+        self.link.try_send(PeerId(to), LABEL, &[], bytes)
+    }
+
+    fn has_ring_to(&self, to: u32) -> bool {
+        self.link.dump(Some(PeerId(to))).contains("a ring")
+    }
+
+    fn get(&self, from: u32, source: Span) -> Span {
+        let local = leak_span(vec![0; source.len()]);
+        self.transfer(Action::Get, from, local, source);
+        local
+    }
+
+    fn put(&self, to: u32, source: Span) -> Span {
+        let target = leak_span(vec![0; source.len()]);
+        self.transfer(Action::Put, to, source, target);
+        target
+    }
+
+    fn transfer(&self, action: Action, peer: u32, local: Span, target: Span) {
+        let remote = Remote { address: target.address(), key: 0, pinned: None };
+        let transfer = Transfer { action, local, local_pin: None, remote, done: TOKEN };
+        self.link.transfer(PeerId(peer), transfer).expect("a process may reach itself");
+    }
+}
+
+fn job(size: u32, settings: Settings) -> Vec<Rank> {
+    let open = |runtime| Shm::open(runtime).unwrap().pop().expect("/dev/shm is usable");
+    let links: Vec<Shm> =
+        TestRuntime::job(size as usize, settings).into_iter().map(|it| open(it)).collect();
+    let peers: Vec<PeerId> = (0..size).map(PeerId).collect();
+    links.iter().for_each(|link| link.start(&peers).unwrap());
+    links.into_iter().map(|link| Rank { link, sink: Recorder::default() }).collect()
+}
+
+fn pattern(seed: usize, len: usize) -> Vec<u8> {
+    (0..len).map(|at| (seed + at * 7 + at / 251) as u8).collect()
+}
+
+#[derive(Clone, Debug)]
+enum Step {
+    Send { from: usize, to: usize, bulk: bool, head: usize, body: usize },
+    Poll { rank: usize, times: usize },
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    let body = prop_oneof![0..70usize, 900..1100usize, 0..70_000usize];
+    prop_oneof![
+        3 => (0..3usize, 0..3usize, any::<bool>(), 0..=96usize, body)
+            .prop_map(|(from, to, bulk, head, body)| Step::Send { from, to, bulk, head, body }),
+        // Long idle spells make senders return their rings.
+        1 => (0..3usize, prop_oneof![9 => Just(1), 1 => Just(9000)])
+            .prop_map(|(rank, times)| Step::Poll { rank, times }),
+    ]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 24, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn frames_arrive_once_and_in_order(
+        settings in prop::sample::select(&[TINY, DIRECT, RING][..]),
+        steps in prop::collection::vec(step(), 1..120),
+    ) {
+        let ranks = job(3, settings);
+        let mut sent = vec![vec![Vec::new(); 3]; 3];
+        let mut queued = 0;
+        for (serial, step) in steps.into_iter().enumerate() {
+            match step {
+                Step::Poll { rank, times } => (0..times).for_each(|_| _ = ranks[rank].poll()),
+                Step::Send { from, to, bulk, head, body } => {
+                    let bytes = pattern(serial, head + body);
+                    let (head, body) = bytes.split_at(head);
+                    let (link, peer) = (&ranks[from].link, PeerId(to as u32));
+                    let (shape, left) = match bulk {
+                        true => (Shape::Bulk, link.try_send_bulk(peer, LABEL, head, body)),
+                        false => (Shape::Message, link.try_send(peer, LABEL, head, body)),
+                    };
+                    if !left {
+                        let (head, body) = (Head::new(head), leak_span(body.into()));
+                        let done = Some(TOKEN);
+                        link.send(peer, Outgoing { label: LABEL, shape, background: false, head, body, done });
+                        queued += 1;
+                    }
+                    sent[to][from].push(bytes);
+                }
+            }
+        }
+        while ranks.iter().map(Rank::poll).sum::<usize>() > 0 {}
+        for (rank, expected) in ranks.iter().zip(&sent) {
+            prop_assert!(rank.sink.has(expected.iter().map(Vec::len).sum()));
+            for (from, expected) in (0..).zip(expected) {
+                let frames = rank.sink.frames.borrow();
+                let got = frames.iter().filter(|frame| frame.0 == PeerId(from)).map(|frame| &frame.2);
+                prop_assert!(got.eq(expected));
+            }
+        }
+        prop_assert_eq!(ranks.iter().map(|rank| rank.sink.done.borrow().len()).sum::<usize>(), queued);
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    /// Each step sends a frame of some pieces, alone or in a burst, and may then read all.
+    #[test]
+    fn a_ring_with_gaps_has_the_room_that_it_promises(
+        data in prop::sample::select(&[4u32 << 10, 16 << 10, 64 << 10][..]),
+        steps in prop::collection::vec((1..5usize, 1..1024usize, any::<bool>(), any::<bool>()), 1..400),
+    ) {
+        let dimensions = Dimensions { slots: 16, data };
+        // SAFETY: the allocator aligns it, and it is never freed.
+        let memory = unsafe { Shared::new(leak_span(vec![0; dimensions.size()])) };
+        let mut producer = Producer::new(memory, dimensions, Stores::Cached);
+        let (consumer, mut unread) = (Consumer::new(memory, dimensions), Vec::new());
+        for (serial, (pieces, len, is_lone, reads)) in steps.into_iter().enumerate() {
+            producer.space_unless_in_burst(is_lone.into());
+            let is_promised = producer.has_room(pieces, len, pieces * len);
+            for bytes in (0..pieces).map(|part| pattern(serial + part, len)) {
+                if producer.push(Piece::new(Kind::Message, 0, &[], &bytes)) {
+                    unread.push(bytes);
+                } else {
+                    prop_assert!(!is_promised && !unread.is_empty());
+                }
+            }
+            if reads {
+                for expected in unread.drain(..) {
+                    let (_, mut got) = consumer.next().unwrap();
+                    prop_assert_eq!(&*got.bytes(), &expected[..]);
+                }
+                consumer.release();
+            }
+        }
+    }
+}
+
+#[test]
+fn a_frame_that_is_refused_does_not_pay_for_a_ring() {
+    let ranks = job(3, TINY);
+    for _ in 0..2 {
+        let sent = (0..1000).filter(|_| ranks[1].say(0, &[0; 500])).count();
+        assert!((1..20).contains(&sent) && !ranks[1].has_ring_to(0));
+        ranks[0].poll();
+    }
+}
+
+#[test]
+fn no_name_is_left_once_all_ranks_have_started() {
+    for rank in job(3, &[]) {
+        let (name, geometry) = (rank.link.record.name, rank.link.record.geometry);
+        let error = segment::Segment::open(name, geometry).err().expect("the file is gone");
+        assert_eq!(error.kind(), std::io::ErrorKind::NotFound);
+    }
+}
+
+#[test]
+fn an_idle_ring_goes_to_the_sender_that_needs_one() {
+    let ranks = job(3, TINY);
+    let chatter = |from: usize| {
+        for _ in 0..200 {
+            assert!(ranks[from].say(0, b"hello"));
+            ranks[0].poll();
+        }
+    };
+    chatter(1);
+    for _ in 0..3 {
+        chatter(2);
+        (0..4096).for_each(|_| _ = ranks[1].poll());
+    }
+    assert!(!ranks[1].has_ring_to(0) && ranks[2].has_ring_to(0));
+    assert!(ranks[0].sink.has(800));
+}
+
+#[test]
+fn a_ring_grows_with_its_traffic_up_to_its_size() {
+    let ranks = job(2, DIRECT);
+    let mut sent = 0;
+    let mut length_after = |count: usize, len: usize| {
+        for _ in 0..count {
+            assert!(ranks[0].say(1, &pattern(sent, len)));
+            ranks[1].poll();
+            sent += 1;
+        }
+        let dump = ranks[0].link.dump(Some(PeerId(1)));
+        let before = dump.split_once(" KiB long").expect("there is a ring").0;
+        before.rsplit(' ').next().unwrap().parse::<usize>().unwrap()
+    };
+    assert_eq!(length_after(100, 8), 16);
+    assert_eq!(length_after(50, 1000), 32);
+    assert_eq!(length_after(2000, 1000), 256);
+    while ranks[1].poll() > 0 {}
+    let frames = ranks[1].sink.frames.borrow();
+    assert_eq!(frames.len(), sent);
+    assert!((0..).zip(&*frames).all(|(serial, it)| it.2 == pattern(serial, it.2.len())));
+}
+
+#[test]
+fn a_new_ring_takes_a_burst_for_a_receiver_that_computes() {
+    let ranks = job(2, RING);
+    for serial in 0..24 {
+        let body = leak_span(pattern(serial, 8000));
+        ranks[0].link.send(PeerId(1), Outgoing { body, ..Outgoing::control(LABEL, &[]) });
+        assert!(ranks[0].link.is_drained(), "frame {serial} waits");
+    }
+    while ranks[1].poll() > 0 {}
+    assert!(ranks[1].sink.has(24));
+}
+
+#[test]
+fn a_first_transfer_of_any_length_streams_through_a_new_ring() {
+    for len in (10..=17).flat_map(|power| [(1 << power) - 100, 1 << power, 3 << (power - 1)]) {
+        for start in [Rank::get, Rank::put] {
+            let ranks = job(2, RING);
+            let source = leak_span(pattern(1, len));
+            let copy = start(&ranks[0], 1, source);
+            while ranks[0].sink.done.borrow().is_empty() {
+                ranks.iter().rev().for_each(|rank| _ = rank.poll());
+            }
+            assert!(copy.bytes() == source.bytes(), "{len} bytes");
+        }
+    }
+}
+
+#[test]
+fn a_sleeping_receiver_holds_up_only_its_own_mail() {
+    let ranks = job(3, TINY);
+    while ranks[0].say(1, b"unread") {}
+    assert!(ranks[0].say(2, b"read"));
+    ranks[2].poll();
+    assert!(ranks[2].sink.has(1));
+}
+
+#[test]
+fn a_transfer_finishes_whether_or_not_its_target_helps() {
+    let cases = [0, 1, usize::MAX].map(|polls| [(polls, 5), (polls, (3 << 20) + 5)]).concat();
+    let ways = [Rank::get, Rank::put].map(|start| [(start, DIRECT), (start, RING)]);
+    for (start, settings) in ways.concat() {
+        for &(target_polls, len) in &cases {
+            let ranks = job(2, settings);
+            let source = leak_span(pattern(1, len));
+            let copy = start(&ranks[0], 1, source);
+            let mut turns = 0..target_polls;
+            while ranks[0].sink.done.borrow().is_empty() {
+                turns.next().map(|_| ranks[1].poll());
+                ranks[0].poll();
+            }
+            assert!(copy.bytes() == source.bytes());
+            // Pieces that outlive their transfer find nothing left to do.
+            source.write(&vec![0; len]);
+            copy.write(&pattern(2, len));
+            while ranks.iter().map(Rank::poll).sum::<usize>() > 0 {}
+            assert!(copy.bytes() == pattern(2, len));
+            assert_eq!(*ranks[0].sink.done.borrow(), [(TOKEN, Ok(()))]);
+        }
+    }
+}
+
+#[test]
+fn a_target_that_polls_writes_a_put_itself() {
+    for settings in [DIRECT, RING] {
+        let ranks = job(2, settings);
+        let target = ranks[0].put(1, leak_span(pattern(3, 100_000)));
+        assert!(target.bytes() == vec![0; 100_000]);
+        while ranks[1].poll() > 0 {}
+        assert!(target.bytes() == pattern(3, 100_000));
+    }
+}
+
+#[test]
+fn an_offered_body_arrives_while_its_sender_computes() {
+    let ranks = job(2, DIRECT);
+    let send = |seed| {
+        let (body, done) = (leak_span(pattern(seed, 1 << 20)), Some(TOKEN));
+        let frame = Outgoing { shape: Shape::Bulk, body, done, ..Outgoing::control(LABEL, &[]) };
+        ranks[0].link.send(PeerId(1), frame);
+    };
+    send(1);
+    while ranks.iter().map(Rank::poll).sum::<usize>() > 0 {}
+    send(2);
+    assert!(ranks[0].say(1, b"behind it") && !ranks[0].link.is_drained());
+    // One poll has to do, since the receiver may compute as well.
+    ranks[1].poll();
+    ranks[0].poll();
+    assert!(ranks[0].sink.done.borrow().len() == 2 && ranks[0].link.is_drained());
+    while ranks[1].poll() > 0 {}
+    assert!(ranks[1].sink.has(3) && ranks[1].sink.frames.borrow()[1].2 == pattern(2, 1 << 20));
+}
+
+#[test]
+fn more_puts_than_claims_all_arrive() {
+    let ranks = job(2, TINY);
+    let put = |serial| {
+        (serial % 150 == 149).then(|| ranks[1].poll());
+        ranks[0].put(1, leak_span(pattern(serial, serial * 7)))
+    };
+    let targets: Vec<Span> = (0..500).map(put).collect();
+    while ranks[0].sink.done.borrow().len() < targets.len() {
+        ranks.iter().for_each(|rank| _ = rank.poll());
+    }
+    assert!((0..).zip(targets).all(|(serial, it)| it.bytes() == pattern(serial, serial * 7)));
+}
+
+#[test]
+fn an_unmapped_buffer_is_a_bad_buffer_and_not_a_lost_peer() {
+    for (len, target_polls) in [(64, false), (1 << 20, true)] {
+        let ranks = job(2, DIRECT);
+        // SAFETY: only the kernel looks at this address, because its owner streams nothing.
+        ranks[0].get(1, unsafe { Span::new(std::ptr::without_provenance_mut(8), len) });
+        while ranks[0].sink.done.borrow().is_empty() {
+            target_polls.then(|| ranks[1].poll());
+            ranks[0].poll();
+        }
+        assert_eq!(*ranks[0].sink.done.borrow(), [(TOKEN, Err(Fault::BadBuffer))]);
+        assert!(ranks[0].sink.lost.borrow().is_empty());
+    }
+}

@@ -1,0 +1,206 @@
+//! Outboxes and readers joined by scripted wires, which split and fail as they are told.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::io::IoSlice;
+
+use ferrule_base::testing::{Recorder, leak_span};
+use ferrule_base::{Channel, Fault, Label, PeerId, Sink, Span};
+use ferrule_proto::tcp::frame::{Frame, INTACT, Malformed};
+use proptest::prelude::*;
+use rustix::io::Errno;
+
+use super::outbox::{Outbox, Receipt};
+use super::reader::{Event, Order, Pool, Reader};
+use super::sys::Wire;
+
+const LABEL: Label = Label::new(Channel::Btl, 3);
+
+/// Moves at most `stride` bytes a call, and refuses to read from `unmapped`.
+#[derive(Default)]
+struct Script {
+    bytes: RefCell<VecDeque<u8>>,
+    stride: Cell<usize>,
+    unmapped: Option<Span>,
+}
+
+impl Wire for Script {
+    fn pull(&self, direct: Span, rest: &mut [u8]) -> Result<usize, Errno> {
+        let mut queue = self.bytes.borrow_mut();
+        let count = self.stride.get().min(queue.len()).min(direct.len() + rest.len());
+        let bytes: Vec<u8> = queue.drain(..count).collect();
+        let (first, second) = bytes.split_at(count.min(direct.len()));
+        direct.write(first);
+        rest[..second.len()].copy_from_slice(second);
+        if count == 0 { Err(Errno::AGAIN) } else { Ok(count) }
+    }
+
+    fn push(&self, parts: &[IoSlice]) -> Result<usize, Errno> {
+        let bytes: Vec<&u8> =
+            parts.iter().flat_map(|part| &**part).take(self.stride.get()).collect();
+        let is_unmapped = |byte: &&u8| {
+            self.unmapped
+                .is_some_and(|span| span.part(std::ptr::from_ref(*byte) as u64, 1).is_some())
+        };
+        if bytes.iter().any(is_unmapped) {
+            return Err(Errno::FAULT);
+        }
+        self.bytes.borrow_mut().extend(bytes.iter().copied());
+        Ok(bytes.len())
+    }
+}
+
+impl Script {
+    /// Writes all of `outbox`, and returns the outcomes of its lent bodies.
+    fn write(&self, outbox: &mut Outbox, stride: usize) -> Vec<Result<(), Fault>> {
+        self.stride.set(stride);
+        let mut outcomes = Vec::new();
+        while !outbox.is_empty() {
+            outbox.write(self, |_, outcome| outcomes.push(outcome)).unwrap();
+        }
+        outcomes
+    }
+}
+
+/// Reads the lanes in turn, `stride` bytes at a time, until none can go on.
+fn read(lanes: &[&Script], stride: usize, sink: &Recorder) -> Result<Vec<Fault>, Malformed> {
+    let (mut order, mut pool, mut faults) = (Order::default(), Pool::default(), Vec::new());
+    let mut readers: Vec<_> = lanes.iter().map(|_| Reader::default()).collect();
+    let mut idle = 0;
+    for lane in (0..lanes.len()).cycle() {
+        let reader = &mut readers[lane];
+        lanes[lane].stride.set(stride);
+        let mut moved = true;
+        match reader.next(&mut order)? {
+            Event::Message(label, mut loan) => sink.message(PeerId(0), label, loan.bytes()),
+            Event::Place(_, _, len) if len > 1 << 20 => break,
+            Event::Place(label, head, len) => {
+                reader.land(&mut order, sink.place(PeerId(0), label, &head, len));
+            }
+            Event::Done(token, outcome) => {
+                faults.extend(outcome.err());
+                sink.done(token, outcome);
+            }
+            Event::Starved => {
+                reader.rest(&mut pool);
+                moved = reader.fill(lanes[lane], &mut pool, false).is_ok();
+            }
+            Event::Waiting | Event::Retired | Event::Closed => moved = false,
+        }
+        idle = if moved { 0 } else { idle + 1 };
+        if idle > 2 * lanes.len() {
+            break;
+        }
+    }
+    Ok(faults)
+}
+
+fn received(sink: &Recorder) -> Vec<Vec<u8>> {
+    assert_eq!(*sink.landing.borrow(), 0);
+    sink.frames.borrow().iter().map(|(_, _, bytes)| bytes.clone()).collect()
+}
+
+/// Queues `body` as a copied message, a lent message or a bulk frame.
+fn queue(outbox: &mut Outbox, kind: u8, body: Span) {
+    let (label, len, nobody) = (LABEL, body.len(), Receipt::Frame(None));
+    let (head, rest) = (body.take(5), body.skip(5));
+    match kind {
+        0 => outbox.copy(Frame::Message { label, len, trailer: false }, &[body.bytes()]),
+        1 => outbox.lend(Frame::Message { label, len, trailer: true }, head.bytes(), rest, nobody),
+        _ => {
+            let frame = Frame::Bulk { label, head: head.bytes(), len: rest.len() as u64 };
+            outbox.lend(frame, &[], rest, nobody);
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(ferrule_base::seeded!())]
+
+    #[test]
+    fn frames_survive_writes_and_reads_split_at_every_byte(
+        frames in prop::collection::vec((0..3u8, prop::collection::vec(any::<u8>(), 0..40)), 0..50),
+        strides in prop::array::uniform2(prop_oneof![Just(1), 2..70usize, Just(1 << 20)]),
+    ) {
+        let (wire, mut outbox, sink) = (Script::default(), Outbox::default(), Recorder::default());
+        for (kind, bytes) in &frames {
+            queue(&mut outbox, *kind, leak_span(bytes.clone()));
+        }
+        let lent = frames.iter().filter(|(kind, _)| *kind > 0).count();
+        prop_assert_eq!(wire.write(&mut outbox, strides[0]), vec![Ok(()); lent]);
+        prop_assert_eq!(read(&[&wire], strides[1], &sink), Ok(vec![]));
+        prop_assert_eq!(received(&sink), frames.into_iter().map(|frame| frame.1).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn a_damaged_stream_is_read_without_a_panic(at in 0..150usize, byte in any::<u8>()) {
+        let lanes = striped_then_moved();
+        let lane = &mut lanes[at % 2].bytes.borrow_mut();
+        let at = at / 2 % lane.len();
+        let before = std::mem::replace(&mut lane[at], byte);
+        let copy = |bytes: &VecDeque<u8>| Script { bytes: bytes.clone().into(), ..Script::default() };
+        let other = lanes.iter().find_map(|lane| lane.bytes.try_borrow().ok()).unwrap();
+        let outcome = read(&[&copy(lane), &copy(&other)], 3, &Recorder::default());
+        prop_assert!(outcome.is_ok() || before != byte);
+    }
+}
+
+/// A frame striped over two lanes, a message on the first, and then one on the second.
+fn striped_then_moved() -> [Script; 2] {
+    let body = leak_span(b"0123456789".into());
+    let mut outboxes = [Outbox::default(), Outbox::default()];
+    outboxes[0].copy(Frame::Striped { label: LABEL, head: b"h", len: 10 }, &[]);
+    for (outbox, offset) in outboxes.iter_mut().zip([0, 5]) {
+        let piece = Frame::Piece { number: 0, offset, len: 5 };
+        outbox.lend(piece, &[], body.skip(offset as usize).take(5), Receipt::Frame(None));
+    }
+    queue(&mut outboxes[0], 0, leak_span(b"second".into()));
+    outboxes[1].copy(Frame::After { count: 2 }, &[]);
+    queue(&mut outboxes[1], 0, leak_span(b"third".into()));
+    outboxes.map(|mut outbox| {
+        let wire = Script::default();
+        wire.write(&mut outbox, 99);
+        wire
+    })
+}
+
+#[test]
+fn order_holds_across_lanes_whichever_is_read_first() {
+    for stride in 1..100 {
+        for first in 0..2 {
+            let (lanes, sink) = (striped_then_moved(), Recorder::default());
+            assert_eq!(read(&[&lanes[first], &lanes[1 - first]], stride, &sink), Ok(vec![]));
+            assert_eq!(received(&sink), [&b"h0123456789"[..], b"second", b"third"]);
+        }
+    }
+}
+
+#[test]
+fn what_a_write_through_leaves_follows_it() {
+    for stride in 0..50 {
+        let (wire, mut outbox, sink) = (Script::default(), Outbox::default(), Recorder::default());
+        let frame = Frame::Bulk { label: LABEL, head: b"h", len: 10 };
+        wire.stride.set(stride);
+        let took_all = outbox.write_through(&wire, frame, [&[], b"0123456789", &INTACT]);
+        assert_eq!(took_all, Ok(stride >= 35));
+        queue(&mut outbox, 1, leak_span(b"the second".into()));
+        wire.write(&mut outbox, 7);
+        assert_eq!(read(&[&wire], 99, &sink), Ok(vec![]));
+        assert_eq!(received(&sink), [&b"h0123456789"[..], b"the second"]);
+    }
+}
+
+#[test]
+fn a_body_that_cannot_be_read_fails_alone_and_is_never_passed_off_as_data() {
+    for (kind, stride) in [(1, 7), (1, 1 << 20), (2, 7), (2, 1 << 20)] {
+        let bodies = [vec![1; 100], vec![2; 9000], vec![3; 100]].map(leak_span);
+        let wire = Script { unmapped: Some(bodies[1].skip(50)), ..Script::default() };
+        let (mut outbox, sink) = (Outbox::default(), Recorder::default());
+        bodies.iter().for_each(|body| queue(&mut outbox, kind, *body));
+        assert_eq!(wire.write(&mut outbox, stride), [Ok(()), Err(Fault::BadBuffer), Ok(())]);
+        let faults = read(&[&wire], 1 << 20, &sink).unwrap();
+        let frames = received(&sink);
+        assert_eq!((frames.len(), faults.len()), if kind == 1 { (2, 0) } else { (3, 1) });
+        assert_eq!((&frames[0], frames.last().unwrap()), (&vec![1; 100], &vec![3; 100]));
+    }
+}

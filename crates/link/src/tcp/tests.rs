@@ -1,0 +1,225 @@
+//! Whole links in one process, over loopback.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use ferrule_base::testing::{Recorder, TestRuntime, leak_span};
+use ferrule_base::{Channel, Fault, Head, Landing, Token};
+
+use super::*;
+
+const LABEL: Label = Label::new(Channel::Mtl, 1);
+
+struct Rank {
+    link: Tcp,
+    sink: Recorder,
+}
+
+fn job(size: usize) -> Vec<Rank> {
+    let rank = |runtime: &'static TestRuntime| Rank {
+        link: Tcp::open(runtime).unwrap().remove(0),
+        sink: Recorder::default(),
+    };
+    TestRuntime::job(size, &[]).into_iter().map(rank).collect()
+}
+
+/// Polls `ranks`, and no others, until `is_over`.
+#[track_caller]
+fn poll_until(ranks: &[Rank], is_over: impl Fn() -> bool) {
+    let start = Instant::now();
+    while !is_over() {
+        assert!(start.elapsed() < Duration::from_secs(60), "{}", ranks[0].link.dump(None));
+        if ranks.iter().map(|rank| rank.link.poll(&rank.sink)).sum::<usize>() == 0 {
+            thread::yield_now();
+        }
+    }
+}
+
+fn frame(shape: Shape, number: usize, body: Span) -> Outgoing {
+    let done = Some(Token { channel: Channel::Mtl, value: number });
+    let head = Head::new(&number.to_le_bytes());
+    Outgoing { label: LABEL, shape, background: false, head, body, done }
+}
+
+fn pattern(len: usize) -> Vec<u8> {
+    (0..len).map(|at| (at % 251) as u8).collect()
+}
+
+fn connected_pair() -> Vec<Rank> {
+    let ranks = job(2);
+    ranks[0].link.send(PeerId(1), Outgoing::control(LABEL, b"hello"));
+    poll_until(&ranks, || ranks[1].sink.has(1));
+    ranks[1].sink.frames.take();
+    ranks
+}
+
+#[test]
+fn ranks_that_all_dial_each_other_and_themselves_lose_and_reorder_nothing() {
+    const COUNT: usize = 40;
+    let body = leak_span(pattern(300_000));
+    let len = |number: usize| [0, 1, 777, 20_001, MAX_MESSAGE - 8, 300_000][number % 6];
+    for _ in 0..10 {
+        let ranks = job(3);
+        for number in 0..COUNT {
+            let shape =
+                if number % 6 == 5 || number % 7 == 0 { Shape::Bulk } else { Shape::Message };
+            for (rank, to) in ranks.iter().flat_map(|rank| (0..3).map(move |to| (rank, to))) {
+                rank.link.send(PeerId(to), frame(shape, number, body.take(len(number))));
+                rank.link.poll(&rank.sink);
+            }
+        }
+        let is_over =
+            |rank: &Rank| rank.sink.has(3 * COUNT) && rank.sink.done.borrow().len() == 3 * COUNT;
+        poll_until(&ranks, || ranks.iter().all(is_over));
+        for rank in &ranks {
+            let mut next = [0usize; 3];
+            for (from, _, bytes) in rank.sink.frames.take() {
+                let number = &mut next[from.0 as usize];
+                assert!(bytes == [&number.to_le_bytes(), body.take(len(*number)).bytes()].concat());
+                *number += 1;
+            }
+            assert!(rank.sink.done.take().iter().all(|(_, outcome)| outcome.is_ok()));
+        }
+        // Of two crossed connections one closes. A rank holds both ends of the one to itself.
+        let lanes = |rank: &Rank| rank.link.dump(None).matches("lane to").count();
+        poll_until(&ranks, || ranks.iter().all(|rank| lanes(rank) == 4));
+        assert!(ranks.iter().all(|rank| rank.sink.lost.borrow().is_empty()));
+    }
+}
+
+#[test]
+fn what_was_reported_complete_arrives_without_another_call_by_the_sender() {
+    let ranks = connected_pair();
+    // Until the socket and the link's own buffer are both full.
+    let sends = std::iter::repeat_with(|| ranks[0].link.try_send(PeerId(1), LABEL, &[], &[7; 999]));
+    let count = sends.take_while(|taken| *taken).count();
+    assert!(count > 200);
+    poll_until(&ranks[1..], || ranks[1].sink.has(count));
+}
+
+#[test]
+fn a_dozing_link_is_told_of_an_arrival() {
+    let ranks = connected_pair();
+    for count in 1..4 {
+        (0..20_000).for_each(|_| _ = ranks[1].link.poll(&ranks[1].sink));
+        assert!(ranks[0].link.try_send(PeerId(1), LABEL, b"wake", &[]));
+        poll_until(&ranks[..1], || ranks[1].link.shared.needs_attention());
+        ranks[1].link.poll(&ranks[1].sink);
+        assert!(ranks[1].sink.has(count));
+    }
+}
+
+#[test]
+fn closing_delivers_the_last_bytes_and_is_no_loss() {
+    let mut ranks = connected_pair();
+    let body = leak_span(pattern(1 << 20));
+    ranks[0].link.send(PeerId(1), frame(Shape::Bulk, 0, body));
+    ranks[1].link.send(PeerId(0), Outgoing::control(LABEL, b"never read"));
+    poll_until(&ranks[1..], || ranks[0].link.is_drained());
+    let closing = ranks.remove(0).link;
+    let closing = thread::spawn(|| drop(closing));
+    poll_until(&ranks, || ranks[0].link.dump(None).contains("Closed"));
+    closing.join().unwrap();
+    ranks[0].link.send(PeerId(0), frame(Shape::Bulk, 0, body));
+    poll_until(&ranks, || ranks[0].sink.done.borrow().len() == 1);
+    assert!(ranks[0].sink.has(1) && ranks[0].sink.lost.borrow().is_empty());
+}
+
+#[test]
+fn closing_waits_for_a_peer_that_computes_with_a_full_socket() {
+    let mut ranks = connected_pair();
+    let sends = std::iter::repeat_with(|| ranks[0].link.try_send(PeerId(1), LABEL, &[], &[7; 999]));
+    let count = sends.take_while(|taken| *taken).count();
+    let closing = ranks.remove(0).link;
+    let closing = thread::spawn(|| drop(closing));
+    thread::sleep(2 * LINGER);
+    poll_until(&ranks, || ranks[0].link.dump(None).contains("Closed"));
+    closing.join().unwrap();
+    assert!(ranks[0].sink.has(count) && ranks[0].sink.lost.borrow().is_empty());
+}
+
+#[test]
+fn a_peer_that_vanishes_is_lost_once_and_its_frames_fail() {
+    let ranks = connected_pair();
+    drop(ranks[1].link.shared.lock().sender.take_lanes());
+    ranks[1].link.inbox.lock().forget(&ranks[1].link.shared.arrivals, PeerId(0));
+    ranks[1].link.shared.lock().sender.news.notices.clear();
+    ranks[0].link.send(PeerId(1), frame(Shape::Bulk, 0, leak_span(vec![0; 64 << 20])));
+    poll_until(&ranks[..1], || !ranks[0].sink.lost.borrow().is_empty());
+    ranks[0].link.send(PeerId(1), frame(Shape::Message, 1, Span::EMPTY));
+    poll_until(&ranks[..1], || ranks[0].sink.done.borrow().len() == 2);
+    assert!(ranks[0].sink.done.take().iter().all(|done| done.1 == Err(Fault::PeerLost)));
+    let [(PeerId(1), cause)] = &ranks[0].sink.lost.take()[..] else { panic!("not lost once") };
+    assert!(cause.contains("without MPI_Finalize"), "{cause}");
+}
+
+/// Passes everything to a recorder, after doing something of its own.
+struct Meddler<'a, M, P>(&'a Recorder, M, P);
+
+impl<M: Fn(&[u8]), P: Fn(Landing) -> Landing> Sink for Meddler<'_, M, P> {
+    fn message(&self, from: PeerId, label: Label, bytes: &mut [u8]) {
+        self.1(bytes);
+        self.0.message(from, label, bytes);
+    }
+
+    fn place(&self, from: PeerId, label: Label, head: &[u8], len: usize) -> Landing {
+        self.2(self.0.place(from, label, head, len))
+    }
+
+    fn done(&self, token: Token, outcome: Result<(), Fault>) {
+        self.0.done(token, outcome);
+    }
+
+    fn lost(&self, peer: PeerId, cause: &str) {
+        self.0.lost(peer, cause);
+    }
+}
+
+#[test]
+fn a_sink_may_wait_for_later_messages_while_it_holds_one() {
+    let ranks = connected_pair();
+    let body = leak_span(pattern(9001));
+    (0..100).for_each(|number| ranks[0].link.send(PeerId(1), frame(Shape::Message, number, body)));
+    let wait = |_: &[u8]| poll_until(&ranks, || ranks[1].sink.has(99));
+    let sink = Meddler(&ranks[1].sink, wait, |landing| landing);
+    poll_until(&ranks[..1], || ranks[1].link.poll(&sink) > 0 && ranks[1].sink.has(100));
+    for (number, (_, _, bytes)) in (1..100usize).chain([0]).zip(ranks[1].sink.frames.take()) {
+        assert!(bytes == [&number.to_le_bytes(), body.bytes()].concat());
+    }
+}
+
+/// Two MiB, of which the second cannot be touched.
+fn half_mapped() -> Span {
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+    // SAFETY: the mapping is new and never removed, and only the kernel meets its second half.
+    unsafe {
+        let start = libc::mmap(std::ptr::null_mut(), 2 << 20, libc::PROT_NONE, flags, -1, 0);
+        assert_eq!(libc::mprotect(start, 1 << 20, libc::PROT_READ | libc::PROT_WRITE), 0);
+        Span::new(start.cast(), 2 << 20)
+    }
+}
+
+#[test]
+fn a_bad_buffer_on_either_side_fails_its_frame_and_not_the_peer() {
+    let ranks = connected_pair();
+    let placed = Cell::new(0);
+    let redirect = |landing: Landing| {
+        let value = placed.replace(placed.get() + 1);
+        let buffer = if value == 1 { half_mapped() } else { landing.buffer };
+        Landing { buffer, done: Some(Token { channel: Channel::Mtl, value }) }
+    };
+    let sink = Meddler(&ranks[1].sink, |_: &[u8]| (), redirect);
+    let good = leak_span(pattern(2 << 20));
+    for (number, body) in [half_mapped(), good, good].into_iter().enumerate() {
+        ranks[0].link.send(PeerId(1), frame(Shape::Bulk, number, body));
+    }
+    poll_until(&ranks[..1], || {
+        ranks[1].link.poll(&sink);
+        ranks.iter().all(|rank| rank.sink.done.borrow().len() == 3)
+    });
+    let outcomes =
+        |rank: &Rank| rank.sink.done.take().iter().map(|done| done.1).collect::<Vec<_>>();
+    assert_eq!(outcomes(&ranks[0]), [Err(Fault::BadBuffer), Ok(()), Ok(())]);
+    assert_eq!(outcomes(&ranks[1]), [Err(Fault::BadBuffer), Err(Fault::BadBuffer), Ok(())]);
+    assert!(ranks[1].sink.frames.take()[2].2[8..] == *good.bytes());
+}
