@@ -1,1 +1,3 @@
 //! The worker, and MPI's protocols on its links. Nothing here knows Open MPI.
+
+pub mod op;
