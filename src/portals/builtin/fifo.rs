@@ -30,7 +30,7 @@ impl<T: Copy> Fifo<T> {
     /// Pushes unless that takes memory.
     #[inline(always)]
     pub fn push_now(&mut self, item: T) -> bool {
-        let has_room = self.added - self.removed < self.items.len();
+        let has_room = self.len() < self.items.len();
         if has_room {
             self.items[self.index(self.added)] = item;
             self.added += 1;
@@ -46,6 +46,15 @@ impl<T: Copy> Fifo<T> {
             self.removed += 1;
             *front
         })
+    }
+
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.added - self.removed
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.items.len()
     }
 
     /// Oldest first.

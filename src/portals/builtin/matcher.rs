@@ -1,108 +1,50 @@
 //! The priority list and the list of unexpected puts.
 //!
-//! Both behave as single lists searched from their oldest item. An arriving put takes constant
-//! time, and so does an exact selector. A selector with a wildcard walks the unexpected puts.
+//! Both behave as single lists searched from their oldest item. Over any run, each operation takes
+//! constant time, whatever else waits, and the memory of a flood is given back as it drains.
 
 #![forbid(unsafe_code)]
 
-use slab::Slab;
-
-use super::entries::Entries;
-use super::queues::Queues;
+use super::entries::{Entries, Identified};
+use super::unexpected::Unexpected;
 use crate::portals::{Process, Selector};
 
 /// Entries `E` that wait for puts, and puts `M` that wait for entries.
 pub struct Matcher<E, M> {
     pub entries: Entries<E>,
-    unexpected: Slab<Unexpected<M>>,
-    /// Keys of `unexpected`, under their exact selectors.
-    index: Queues<usize>,
-    oldest: usize,
-    newest: usize,
+    unexpected: Unexpected<M>,
 }
 
-/// An item of a doubly linked list in order of arrival.
-struct Unexpected<M> {
-    exact: Selector,
-    older: usize,
-    newer: usize,
-    message: M,
-}
-
-const NONE: usize = usize::MAX;
-
-impl<E: Copy + Default, M> Matcher<E, M> {
+impl<E: Identified, M> Matcher<E, M> {
     pub fn new() -> Self {
-        Self {
-            entries: Entries::new(),
-            unexpected: Slab::new(),
-            index: Queues::new(),
-            oldest: NONE,
-            newest: NONE,
-        }
+        Self { entries: Entries::new(), unexpected: Unexpected::new() }
     }
 
     /// Appends an entry, unless that takes memory or an unexpected put may fit.
     #[inline(always)]
     pub fn append_now(&mut self, selector: Selector, entry: E) -> bool {
-        if self.oldest != NONE {
-            std::hint::cold_path();
-            if !selector.is_exact() || self.index.front(selector).is_some() {
-                return false;
-            }
-        }
-        self.entries.append_now(selector, entry)
+        !self.unexpected.may_fit(selector) && self.entries.append_now(selector, entry)
     }
 
     /// Keeps a put that no entry accepted.
     pub fn hold(&mut self, source: Process, bits: u64, message: M) {
-        let exact = Selector::new(source, bits);
-        let older = self.newest;
-        self.newest = self.unexpected.insert(Unexpected { exact, older, newer: NONE, message });
-        match self.unexpected.get_mut(older) {
-            Some(older) => older.newer = self.newest,
-            None => self.oldest = self.newest,
-        }
-        self.index.push(exact, self.newest);
-    }
-
-    /// The exact selector of the oldest unexpected put that fits, if `selector` is not one itself.
-    fn narrow(&self, selector: Selector) -> Option<Selector> {
-        if selector.is_exact() {
-            return Some(selector);
-        }
-        let mut put = self.unexpected.get(self.oldest)?;
-        while !selector.accepts(put.exact.source, put.exact.bits) {
-            put = self.unexpected.get(put.newer)?;
-        }
-        Some(put.exact)
+        self.unexpected.push(Selector::new(source, bits), message);
     }
 
     /// The oldest unexpected put that fits.
-    pub fn search(&self, selector: Selector) -> Option<&M> {
-        Some(&self.unexpected[*self.index.front(self.narrow(selector)?)?].message)
+    pub fn search(&mut self, selector: Selector) -> Option<&M> {
+        self.unexpected.search(selector)
     }
 
     /// The exact selectors of the unexpected puts, oldest first.
     pub fn unexpected(&self) -> impl Iterator<Item = Selector> {
-        let put = |key| self.unexpected.get(key);
-        std::iter::successors(put(self.oldest), move |it| put(it.newer)).map(|it| it.exact)
+        self.unexpected.selectors()
     }
 
     /// Removes the oldest unexpected put that fits.
     #[inline]
     pub fn claim(&mut self, selector: Selector) -> Option<M> {
-        let key = self.index.pop(self.narrow(selector)?)?;
-        let Unexpected { older, newer, message, .. } = self.unexpected.remove(key);
-        match self.unexpected.get_mut(older) {
-            Some(put) => put.newer = newer,
-            None => self.oldest = newer,
-        }
-        match self.unexpected.get_mut(newer) {
-            Some(put) => put.older = older,
-            None => self.newest = older,
-        }
-        Some(message)
+        self.unexpected.claim(selector)
     }
 }
 
@@ -111,7 +53,14 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
+    use super::super::upkeep::{KEPT, STEPS};
     use super::*;
+
+    impl Identified for usize {
+        fn id(&self) -> usize {
+            *self
+        }
+    }
 
     /// A receive in MPI's terms, where `None` is a wildcard.
     #[derive(Clone, Copy, Debug)]
@@ -207,10 +156,7 @@ mod tests {
                     let (wish, victim) = ever_posted[pick % ever_posted.len()];
                     let at = posted.iter().position(|(_, id)| *id == victim);
                     let expected = at.map(|at| posted.remove(at)).is_some();
-                    assert_eq!(
-                        matcher.entries.unlink(wish.selector(), |id| *id == victim),
-                        expected
-                    );
+                    assert_eq!(matcher.entries.unlink(wish.selector(), victim), expected);
                 }
             }
         }
@@ -219,6 +165,77 @@ mod tests {
         assert_eq!(matcher.unexpected().count(), waiting.len());
         let wildcards = posted.iter().filter(|(wish, _)| !wish.selector().is_exact());
         assert_eq!(matcher.entries.wildcards(), wildcards.count());
+    }
+
+    const FLOOD: usize = 4 * KEPT;
+    /// The context of a flood, and another.
+    const BUSY: u64 = 1;
+    const QUIET: u64 = 2;
+
+    fn wildcards(source: u64, context: u64, tag: i32) -> [Selector; 3] {
+        [(None, Some(tag)), (Some(source), None), (None, None)]
+            .map(|(source, tag)| Wish(source, context, tag).selector())
+    }
+
+    /// Runs `operation` on `0..FLOOD`, and checks that it took few steps each time.
+    fn in_constant_time(operation: impl FnMut(usize)) {
+        let before = STEPS.get();
+        (0..FLOOD).for_each(operation);
+        let each = (STEPS.get() - before) / FLOOD;
+        assert!(each < 150, "{each} steps each");
+    }
+
+    #[test]
+    fn wildcards_pass_a_flood_in_constant_time_and_its_memory_goes_back() {
+        let mut matcher = Matcher::<usize, usize>::new();
+        (0..FLOOD).for_each(|id| matcher.hold(Process(1), bits(BUSY, id as i32), id));
+        in_constant_time(|id| {
+            let [any_source, any_tag, _] = wildcards(2, BUSY, -1);
+            assert_eq!(matcher.search(any_source), None);
+            assert_eq!(matcher.search(any_tag), None);
+            let elsewhere = wildcards(1, QUIET, 0)[id % 3];
+            assert_eq!(matcher.claim(elsewhere), None);
+            matcher.hold(Process(1), bits(QUIET, 0), id);
+            assert_eq!(matcher.claim(elsewhere), Some(id));
+        });
+        in_constant_time(|count| {
+            let id = FLOOD - 1 - count;
+            assert_eq!(matcher.claim(wildcards(1, BUSY, id as i32)[0]), Some(id));
+        });
+        assert!(matcher.unexpected.capacity() <= KEPT);
+    }
+
+    #[test]
+    fn entries_are_unlinked_in_any_order_in_constant_time_and_their_memory_goes_back() {
+        let selector = wildcards(1, BUSY, 0)[0];
+        for order in [|count| FLOOD - 1 - count, |count| count * 7919 % FLOOD] {
+            let mut entries = Entries::<usize>::new();
+            (0..FLOOD).for_each(|id| entries.append(selector, id));
+            in_constant_time(|count| {
+                entries.append(selector, FLOOD);
+                assert!(entries.unlink(selector, order(count)));
+                assert!(!entries.unlink(selector, order(count)));
+                assert!(entries.unlink(selector, FLOOD));
+            });
+            assert!(entries.capacity() <= KEPT);
+        }
+    }
+
+    #[test]
+    fn a_flood_of_entries_matches_in_order_while_its_memory_goes_back() {
+        for passed in [false, true] {
+            let mut entries = Entries::<usize>::new();
+            (0..FLOOD).for_each(|id| entries.append(Wish(Some(1), BUSY, Some(0)).selector(), id));
+            let (source, busy) = (Process(1), bits(BUSY, 0));
+            if passed {
+                assert_eq!(entries.take(source, bits(QUIET, 0)), None);
+            }
+            in_constant_time(|id| {
+                let found = entries.take_now(source, busy).or_else(|| entries.take(source, busy));
+                assert_eq!(found, Some(id));
+            });
+            assert!(entries.capacity() <= KEPT);
+        }
     }
 
     proptest! {

@@ -12,6 +12,8 @@ pub mod links;
 mod matcher;
 mod queues;
 mod target;
+mod unexpected;
+mod upkeep;
 mod wire;
 
 use ferrule_base::sync::Lock;
@@ -226,7 +228,7 @@ impl Provider for Builtin {
     }
 
     fn unlink(&self, selector: Selector, user: usize) -> bool {
-        self.lists.lock().matcher.entries.unlink(selector, |entry| entry.user == user)
+        self.lists.lock().matcher.entries.unlink(selector, user)
     }
 
     fn search(&self, selector: Selector) -> Option<Envelope> {

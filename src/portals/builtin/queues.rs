@@ -5,22 +5,30 @@
 
 #![forbid(unsafe_code)]
 
-use std::iter::successors;
-
+use super::upkeep::count_step;
 use crate::portals::Selector;
 
 /// No node. It is out of bounds, so one test finds the end of a list and checks the index.
 const END: u32 = u32::MAX;
 const FIRST_BUCKETS: usize = 64;
 
+/// Where a value is kept, for as long as it is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Position(u32);
+
+impl Position {
+    pub const NOWHERE: Self = Self(END);
+}
+
 #[derive(Clone, Copy)]
 struct Node<T> {
+    /// [`Selector::NOTHING`] in a free node.
     key: Selector,
     value: T,
     /// The next node of this queue, or of the free list.
     next: u32,
-    /// In a head: the last node of this queue.
-    last: u32,
+    /// The previous node of this queue, which for its head is the last.
+    previous: u32,
     /// In a head: the head of the bucket's next queue.
     chain: u32,
 }
@@ -39,6 +47,7 @@ pub struct Queues<T> {
 fn find<T>(nodes: &[Node<T>], mut head: u32, key: Selector) -> Option<(u32, u32)> {
     let mut before = END;
     loop {
+        count_step();
         let node = nodes.get(head as usize)?;
         if node.key == key {
             return Some((before, head));
@@ -60,28 +69,26 @@ impl<T: Copy + Default> Queues<T> {
         (mixed.wrapping_mul(GOLDEN_RATIO) >> self.shift) as usize
     }
 
-    pub fn push(&mut self, key: Selector, value: T) {
-        while !self.push_now(key, value) {
+    pub fn push(&mut self, key: Selector, value: T) -> Position {
+        if self.free == END {
             self.grow();
         }
-    }
-
-    /// Pushes unless there is no free node.
-    #[inline(always)]
-    fn push_now(&mut self, key: Selector, value: T) -> bool {
         let (bucket, index) = (self.bucket(key), self.free);
         let (nodes, first) = (&mut self.nodes[..], &mut self.buckets[bucket]);
-        let Some(node) = nodes.get_mut(index as usize) else { return false };
-        self.free = node.next;
-        *node = Node { key, value, next: END, last: index, chain: *first };
-        match find(nodes, *first, key) {
+        let previous = match find(nodes, *first, key) {
             Some((_, head)) => {
-                let last = std::mem::replace(&mut nodes[head as usize].last, index);
+                let last = std::mem::replace(&mut nodes[head as usize].previous, index);
                 nodes[last as usize].next = index;
+                last
             }
-            None => *first = index,
+            None => index,
+        };
+        let node = Node { key, value, next: END, previous, chain: *first };
+        self.free = std::mem::replace(&mut nodes[index as usize], node).next;
+        if previous == index {
+            *first = index;
         }
-        true
+        Position(index)
     }
 
     #[inline(always)]
@@ -99,11 +106,12 @@ impl<T: Copy + Default> Queues<T> {
         let bucket = self.bucket(key);
         let (nodes, first) = (&mut self.nodes[..], &mut self.buckets[bucket]);
         let (before, head) = find(nodes, *first, key)?;
-        let Node { value, next, last, chain, .. } = nodes[head as usize];
-        nodes[head as usize].next = std::mem::replace(&mut self.free, head);
+        let node = &mut nodes[head as usize];
+        let Node { value, next, previous, chain, .. } = *node;
+        (node.key, node.next) = (Selector::NOTHING, std::mem::replace(&mut self.free, head));
         let successor = match nodes.get_mut(next as usize) {
             Some(heir) => {
-                (heir.last, heir.chain) = (last, chain);
+                (heir.previous, heir.chain) = (previous, chain);
                 next
             }
             None => chain,
@@ -112,35 +120,36 @@ impl<T: Copy + Default> Queues<T> {
         Some(value)
     }
 
-    /// Removes the oldest value of `key` that is `wanted`.
-    pub fn remove(&mut self, key: Selector, wanted: impl Fn(&T) -> bool) -> Option<T> {
+    /// Removes the value at `position`, if that is one of `key`'s and is `wanted`.
+    pub fn remove(
+        &mut self,
+        key: Selector,
+        Position(index): Position,
+        wanted: impl FnOnce(&T) -> bool,
+    ) -> Option<T> {
         let head = self.head(key)?;
-        if wanted(&self.nodes[head as usize].value) {
+        let node = self.nodes.get_mut(index as usize);
+        let node = node.filter(|node| node.key == key && wanted(&node.value))?;
+        if index == head {
             return self.pop(key);
         }
-        let mut before = head;
-        loop {
-            let index = self.nodes[before as usize].next;
-            let Node { value, next, .. } = *self.nodes.get(index as usize)?;
-            if wanted(&value) {
-                self.nodes[before as usize].next = next;
-                if next == END {
-                    self.nodes[head as usize].last = before;
-                }
-                self.nodes[index as usize].next = std::mem::replace(&mut self.free, index);
-                return Some(value);
-            }
-            before = index;
-        }
+        let Node { value, next, previous, .. } = *node;
+        (node.key, node.next) = (Selector::NOTHING, std::mem::replace(&mut self.free, index));
+        self.nodes[previous as usize].next = next;
+        self.nodes[if next == END { head } else { next } as usize].previous = previous;
+        Some(value)
     }
 
-    /// Every value with its key, in no order.
-    pub fn iter(&self) -> impl Iterator<Item = (Selector, T)> {
-        let node = |index: u32| self.nodes.get(index as usize);
-        let heads =
-            self.buckets.iter().flat_map(move |&it| successors(node(it), move |it| node(it.chain)));
-        let nodes = heads.flat_map(move |head| successors(Some(head), move |it| node(it.next)));
-        nodes.map(|it| (it.key, it.value))
+    /// Every value with its position and its key, in no order.
+    pub fn iter(&self) -> impl Iterator<Item = (Position, Selector, T)> {
+        let nodes = (0..).zip(&self.nodes).inspect(|_| count_step());
+        let used = nodes.filter(|(_, node)| node.key != Selector::NOTHING);
+        used.map(|(index, node)| (Position(index), node.key, node.value))
+    }
+
+    /// How many values there is memory for.
+    pub fn capacity(&self) -> usize {
+        self.nodes.len()
     }
 
     /// Adds a free node.
@@ -149,7 +158,7 @@ impl<T: Copy + Default> Queues<T> {
         let (key, value) = (Selector::NOTHING, T::default());
         assert!(self.nodes.len() < END as usize, "too many receives or messages are waiting");
         self.free = self.nodes.len() as u32;
-        self.nodes.push(Node { key, value, next: END, last: END, chain: END });
+        self.nodes.push(Node { key, value, next: END, previous: END, chain: END });
         if self.nodes.len() * 2 <= self.buckets.len() {
             return;
         }
