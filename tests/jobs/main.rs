@@ -5,6 +5,7 @@ pub mod harness;
 
 mod bench;
 mod cable;
+pub mod cases;
 mod diagnostics;
 mod install;
 mod lab;
@@ -19,6 +20,7 @@ fn main() {
     let areas = [
         lab::trials, // one line for each file
         bench::trials,
+        cases::trials,
         diagnostics::trials,
         install::trials,
         mvapi::trials,

@@ -1,0 +1,46 @@
+//! Ordinary programs that run on stock Open MPI, each under the PML, the MTL and mx.
+//!
+//! ```ignore
+//! on_one_host("odd_stride", |job| passing(job, "strides", &["odd"]))
+//! ```
+
+mod matching;
+
+use crate::harness::*;
+
+/// The three ways in which a user selects Ferrule for a host and for TCP.
+pub fn front_ends() -> Vec<(&'static str, Job)> {
+    vec![
+        ("mtl", Job::new(Portals4).mca("pml", "cm")),
+        ("mx", Job::new(Mx).mca("pml", "ob1")), // one line for each
+    ]
+}
+
+/// A trial `cases::FRONT_END_shm::CASE` for each front end.
+pub fn on_one_host(case: &str, make: impl Fn(Job) -> Job) -> Vec<Trial> {
+    let trial = |(name, job)| make(job).trial(format!("cases::{name}_shm::{case}"));
+    front_ends().into_iter().map(trial).collect()
+}
+
+/// A trial `cases::FRONT_END_tcp::CASE` for each front end.
+pub fn on_two_hosts(case: &str, make: impl Fn(Job) -> Job) -> Vec<Trial> {
+    let trial =
+        |(name, job): (_, Job)| make(job.two_hosts("")).trial(format!("cases::{name}_tcp::{case}"));
+    front_ends().into_iter().map(trial).collect()
+}
+
+pub fn everywhere(case: &str, make: impl Fn(Job) -> Job) -> Vec<Trial> {
+    on_one_host(case, &make).into_iter().chain(on_two_hosts(case, &make)).collect()
+}
+
+/// A program of `tests/programs` that ends by printing `passed`.
+pub fn passing(job: Job, program: &str, args: &[&str]) -> Job {
+    job.program(program).args(args).prints("passed")
+}
+
+pub fn trials() -> Vec<Trial> {
+    let areas = [
+        matching::trials, // one line for each file
+    ];
+    areas.iter().flat_map(|trials| trials()).collect()
+}
