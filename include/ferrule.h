@@ -44,6 +44,10 @@ typedef struct FerruleShim {
    */
   const void *triggers;
   /*
+   `opal_datatype_basicDatatypes`.
+   */
+  const void *const *basic_types;
+  /*
    `opal_uses_threads`.
    */
   bool *uses_threads;

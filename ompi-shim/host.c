@@ -262,6 +262,7 @@ const FerruleShim *shim_services(void)
 {
     static FerruleShim services = {
         .triggers = mca_btl_base_active_message_trigger,
+        .basic_types = (const void *const *)opal_datatype_basicDatatypes,
         .uses_threads = &opal_uses_threads,
         .process = process,
         .name_of = name_of,

@@ -51,13 +51,22 @@
 
 #define DATATYPE(ROW, field) ROW(datatype_##field, offsetof(opal_datatype_t, field))
 #define ELEMENT(ROW, field) ROW(element_##field, offsetof(ddt_elem_desc_t, field))
-#define VECTOR_ROWS(ROW)                                                                           \
+#define DATATYPE_ROWS(ROW)                                                                         \
     DATATYPE(ROW, true_ub) DATATYPE(ROW, lb) DATATYPE(ROW, ub)                                     \
-    ROW(datatype_elements, offsetof(opal_datatype_t, opt_desc.desc))                               \
-    ROW(datatype_elements_used, offsetof(opal_datatype_t, opt_desc.used))                          \
+    ROW(datatype_elements, offsetof(opal_datatype_t, desc.desc))                                   \
+    ROW(datatype_elements_used, offsetof(opal_datatype_t, desc.used))                              \
     ROW(ELEMENTS_USED_SIZE, sizeof(opal_datatype_count_t))                                         \
     ROW(ELEMENT_COUNT_SIZE, sizeof(((ddt_elem_desc_t *)0)->count))                                 \
-    ELEMENT(ROW, count) ELEMENT(ROW, extent) ELEMENT(ROW, disp)
+    ROW(ELEMENT_BLOCKLEN_SIZE, sizeof(((ddt_elem_desc_t *)0)->blocklen))                           \
+    ROW(LOOP_COUNT_SIZE, sizeof(((ddt_loop_desc_t *)0)->loops))                                    \
+    ROW(ELEMENT_SIZE, sizeof(dt_elem_desc_t)) ROW(ELEMENT_LOOP, OPAL_DATATYPE_LOOP)                \
+    ROW(ELEMENT_END_LOOP, OPAL_DATATYPE_END_LOOP)                                                  \
+    ROW(element_kind, offsetof(ddt_elem_desc_t, common.type))                                      \
+    ROW(loop_count, offsetof(ddt_loop_desc_t, loops))                                              \
+    ROW(loop_extent, offsetof(ddt_loop_desc_t, extent))                                            \
+    ROW(object_class, offsetof(opal_object_t, obj_class)) ROW(CLASS_SIZE, sizeof(opal_class_t))    \
+    ROW(class_destructors, offsetof(opal_class_t, cls_destruct_array))                             \
+    ELEMENT(ROW, blocklen) ELEMENT(ROW, count) ELEMENT(ROW, extent) ELEMENT(ROW, disp)
 
 #define BTL_ROWS(ROW)                                                                              \
     ROW(MODULE_SIZE, sizeof(mca_btl_base_module_t))                                                \
@@ -138,7 +147,7 @@
     ROW(RELEASE, OMPI_RELEASE_VERSION)                                                             \
     ROW(ERR_OUT_OF_RESOURCE, OPAL_ERR_OUT_OF_RESOURCE) ROW(ERR_UNREACH, OPAL_ERR_UNREACH)          \
     ROW(ERR_NOT_SUPPORTED, OPAL_ERR_NOT_SUPPORTED)                                                 \
-    SERIES_ROWS(ROW) CONVERTOR_ROWS(ROW) VECTOR_ROWS(ROW)                                          \
+    SERIES_ROWS(ROW) CONVERTOR_ROWS(ROW) DATATYPE_ROWS(ROW)                                        \
     BTL_ROWS(ROW) ATOMIC_ROWS(ROW) MTL_ROWS(ROW) PML_ROWS(ROW)
 
 #endif

@@ -2,6 +2,7 @@
 
 pub mod btl;
 mod convertor;
+pub mod datatype;
 pub mod layout;
 pub mod mtl;
 pub mod pml;

@@ -25,6 +25,8 @@ pub struct Shim {
     pub stamp: u64,
     /// `mca_btl_base_active_message_trigger`.
     pub triggers: *const c_void,
+    /// `opal_datatype_basicDatatypes`.
+    pub basic_types: *const *const c_void,
     /// `opal_uses_threads`.
     pub uses_threads: *mut bool,
     pub process: extern "C" fn() -> Process,
