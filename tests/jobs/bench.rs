@@ -6,7 +6,7 @@ use std::process::Command;
 use crate::harness::*;
 
 /// Runs a target with the profile of the build that the other jobs use, so as not to replace it.
-fn make(arguments: &[&str]) -> Result<String> {
+pub fn make(arguments: &[&str]) -> Result<String> {
     let settings = fs::read_to_string(V4.components()?.join("settings"))?;
     let profile = format!("PROFILE={}", settings.split(' ').next().unwrap_or_default());
     let mut make = Command::new(in_checkout("tests/lab/limited"));

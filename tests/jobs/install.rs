@@ -35,6 +35,7 @@ pub fn trials() -> Vec<Trial> {
         scenario(V4, "user"),
         scenario(V5, "user"),
         scenario(V4, "refusals"),
+        scenario(V4, "upgrade"),
         scenario(V4, "stock-mtl"),
         scenario(V4, "deb"),
         scenario(V5, "headers"),

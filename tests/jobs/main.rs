@@ -6,6 +6,7 @@ pub mod harness;
 mod bench;
 mod cable;
 pub mod cases;
+mod compatibility;
 mod diagnostics;
 mod install;
 mod lab;
@@ -21,6 +22,7 @@ fn main() {
         lab::trials, // one line for each file
         bench::trials,
         cases::trials,
+        compatibility::trials,
         diagnostics::trials,
         install::trials,
         mvapi::trials,
