@@ -2,6 +2,7 @@
  *   both_mmsgs_N    million messages a second, both ranks sending at once, directions summed
  *   both_gbytes_N   the same, in GB a second
  *   strided_N       half a round trip of N bytes in blocks of 64 that lie 128 apart, in microseconds
+ *   face_N          the same for the face of a cube of doubles with ghost cells, no two of them adjacent
  *   cold_N          the same for contiguous buffers last touched 128 MiB of traffic ago
  *   unexpected_N    lat_8 with N other messages waiting to be received */
 #include "measure.h"
@@ -54,6 +55,32 @@ static double strided(int size) {
     return time;
 }
 
+static void face_echo(int size, long n) {
+    (void)size;
+    for (long i = 0; i < n; i++) round_trip(pool_in, pool_in, 1, vector);
+}
+
+static double face(int size) {
+    int side = 1;
+    while (side * side * 8 < size) side++;
+    int all = side + 2;
+    size_t cells = (size_t)all * all * all, filled = 0;
+    require(side * side * 8 == size && cells * 8 <= POOL, "face_N needs 8 times a square, up to 320000");
+    MPI_Type_create_subarray(3, (int[]){all, all, all}, (int[]){side, side, 1}, (int[]){1, 1, 1}, MPI_ORDER_C,
+                             MPI_DOUBLE, &vector);
+    MPI_Type_commit(&vector);
+    double *cube = (double *)pool_in;
+    for (size_t at = 0; at < cells; at++) cube[at] = rank == 0 ? at : 0;
+    double time = one_way(face_echo, size);
+    for (size_t at = 1; rank == 1 && at < cells; at++) {
+        require(cube[at] == 0 || (cube[at] == at && at % all == 1), "wrong data");
+        filled += cube[at] != 0;
+    }
+    require(rank == 0 || filled * 8 == (size_t)size, "wrong data");
+    MPI_Type_free(&vector);
+    return time;
+}
+
 static void cold_pingpong(int size, long n) {
     for (long i = 0; i < n; i++) {
         cold_at += (size + 4095) / 4096 * 4096;
@@ -91,7 +118,7 @@ static double unexpected(int depth) {
 int main(int argc, char **argv) {
     const struct family families[] = {
         {"both_mmsgs", both_rate, 1, 0}, {"both_gbytes", both_bandwidth, 1, 0}, {"strided", strided, 2, 2},
-        {"cold", cold, 0, 0}, {"unexpected", unexpected, 0, 0}, {0}};
+        {"face", face, 0, 0}, {"cold", cold, 0, 0}, {"unexpected", unexpected, 0, 0}, {0}};
     join(argc, argv, MPI_THREAD_SINGLE);
     pool_out = patterned(POOL), pool_in = zeroed(POOL);
     measure(argc, argv, families, NULL);

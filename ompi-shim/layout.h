@@ -7,6 +7,7 @@
 
 #include "ompi/communicator/communicator.h"
 #include "ompi/mca/mtl/mtl.h"
+#include "ompi/mca/pml/base/pml_base_request.h"
 #include "ompi/request/request.h"
 #include "opal/datatype/opal_convertor.h"
 #include "opal/datatype/opal_datatype_internal.h"
@@ -43,6 +44,8 @@
 #define CONVERTOR_ROWS(ROW)                                                                        \
     CONVERTOR(ROW, flags) CONVERTOR(ROW, local_size) CONVERTOR(ROW, pDesc)                         \
     CONVERTOR(ROW, pBaseBuf) CONVERTOR(ROW, bConverted) CONVERTOR(ROW, count)                      \
+    CONVERTOR(ROW, fAdvance) ROW(CONVERTOR_IS_COMPLETE, CONVERTOR_COMPLETED)                       \
+    ROW(pml_request_convertor, offsetof(mca_pml_base_request_t, req_convertor))                    \
     ROW(datatype_true_lb, offsetof(opal_datatype_t, true_lb))                                      \
     ROW(CONVERTOR_IS_HOMOGENEOUS, CONVERTOR_HOMOGENEOUS)                                           \
     ROW(CONVERTOR_IS_SEND, CONVERTOR_SEND)                                                         \

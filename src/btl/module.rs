@@ -139,12 +139,17 @@ impl<L: Link> Module<L> {
 fn table<L: Link>(setup: &Setup, link: &L, tuning: Tuning) -> Result<ModuleTable, String> {
     let standard = &setup.standard;
     let (eager_limit, max_send_size) = standard.send_limits(tuning, link.max_message());
+    // ob1 unpacks that data before Ferrule can take over its convertor, which in 5.0 has faults.
+    let most_with_rendezvous = if cfg!(ompi5) { 0 } else { eager_limit };
     let limit = |limit: Option<usize>| limit.filter(|&limit| limit > 0).unwrap_or(usize::MAX);
     let registration_threshold = if tuning.pins { 0 } else { usize::MAX };
     Ok(ModuleTable {
         component: setup.handle,
         eager_limit,
-        rndv_eager_limit: standard.rndv_eager_limit.unwrap_or(eager_limit).min(eager_limit),
+        rndv_eager_limit: standard
+            .rndv_eager_limit
+            .unwrap_or(eager_limit)
+            .min(most_with_rendezvous),
         max_send_size,
         rdma_pipeline_send_length: standard.rdma_pipeline_send_length.unwrap_or(max_send_size),
         rdma_pipeline_frag_size: standard.rdma_pipeline_frag_size.unwrap_or(1 << 30),

@@ -1,17 +1,36 @@
 //! Hands a message to the layer that registered its tag.
 
+use std::ops::Range;
+use std::ptr;
+
 use ferrule_base::PeerId;
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::Front;
 use crate::ompi::btl::{OnReceive, Segment};
-use crate::ompi::layout;
+use crate::ompi::{Convertor, layout};
 
 /// The tag of ob1's messages about extended communicator ids, which sessions use. Its handler in
 /// Open MPI 5 writes to the match header that follows, even in a message that ends before it.
 const OB1_CID_TAG: u8 = 0x4a;
 /// Covers both headers.
 const OB1_CID_REACH: usize = 64;
+
+/// The tag of ob1's fragments after a message's first, and where their header names the receive.
+const OB1_FRAG_TAG: u8 = 0x46;
+const OB1_FRAG_REQUEST: Range<usize> = 24..32;
+
+/// Has Ferrule's walker unpack the rest of the message that a fragment belongs to.
+#[inline(never)]
+fn take_over_unpacking(fragment: &[u8]) {
+    let Some(Ok(request)) = fragment.get(OB1_FRAG_REQUEST).map(usize::read_from_bytes) else {
+        return;
+    };
+    let convertor = ptr::with_exposed_provenance_mut(request + layout::pml_request_convertor);
+    // SAFETY: the sender repeats the address of a matched `mca_pml_base_request_t` of this
+    // process, which lasts until ob1, following the same address, has unpacked this fragment.
+    unsafe { Convertor::new(convertor) }.take_over();
+}
 
 impl Front {
     /// Delivers `bytes` as one segment. A tag that nobody registered is dropped.
@@ -25,6 +44,10 @@ impl Front {
         let Some(on_receive) = trigger.on_receive else { return };
         if cfg!(ompi5) && tag == OB1_CID_TAG && bytes.len() < OB1_CID_REACH {
             return self.call_with_room(on_receive, trigger.callback_data, from, bytes);
+        }
+        if tag == OB1_FRAG_TAG {
+            std::hint::cold_path();
+            take_over_unpacking(bytes);
         }
         let segment = Segment { address: bytes.as_mut_ptr(), len: bytes.len() as u64 };
         self.call(on_receive, trigger.callback_data, from, tag, segment);

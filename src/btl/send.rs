@@ -61,11 +61,20 @@ pub(super) unsafe extern "C" fn prepare_src<L: Link>(
             frag.append(data);
             *size = data.len();
         } else {
-            *size = if wanted > 0 { convertor.pack(frag.segments()[0].skip(reserve)) } else { 0 };
+            let room = frag.segments()[0].skip(reserve);
+            *size = if wanted > 0 { pack(convertor, room) } else { 0 };
             frag.shorten(reserve + *size);
         }
         frag.descriptor()
     })
+}
+
+/// Packs the next fragment, and returns its length. The receiver's pml/ob1 unpacks a message's
+/// first fragment by itself, and may misplace an element that is cut in two.
+fn pack(convertor: Convertor, room: Span) -> usize {
+    convertor.take_over();
+    let len = convertor.walker().map_or(room.len(), |walker| walker.whole_elements(room.len()));
+    convertor.pack(room.take(len))
 }
 
 /// Always accepts, and calls back from progress.
@@ -185,6 +194,10 @@ unsafe extern "C" fn any_sendi<L: Link>(
         }
         // SAFETY: Open MPI passes NULL or a place for a descriptor.
         if let Some(declined) = unsafe { declined.as_mut() } {
+            if payload.is_none() {
+                // SAFETY: there is a payload, so the convertor is prepared. pml/ob1 packs it next.
+                unsafe { Convertor::new(convertor) }.take_over();
+            }
             *declined = descriptor(&module.front, size, flags);
         }
         layout::ERR_OUT_OF_RESOURCE

@@ -18,7 +18,7 @@ ferrule_base::params! {
         eager_limit: Option<usize> = "auto", Size(SMALLEST, LARGEST),
             "The largest message, with its header, that is sent without waiting for the receiver";
         rndv_eager_limit: Option<usize> = "auto", Size(0, LARGEST),
-            "The data sent along with a request to send a longer message";
+            "The data sent along with a request to send a longer message; none on Open MPI 5";
         max_send_size: Option<usize> = "auto", Size(SMALLEST, LARGEST),
             "The largest fragment of a message that is sent by copying; the link may lower it";
         min_rdma_pipeline_size: Option<usize> = "auto", Size(0, MAX),

@@ -1,12 +1,15 @@
 //! Open MPI's convertor, which walks a datatype. Contiguous data needs no call into it.
 
 use std::ffi::c_void;
-use std::ptr;
+use std::sync::atomic::{AtomicPtr, Ordering};
+use std::{ptr, slice};
 
 use ferrule_base::Span;
+use ferrule_engine::datatype::Walker;
 
+use super::pml::field;
 use super::shim::shim;
-use super::{Vector, fatal, layout};
+use super::{Vector, datatype, entry, fatal, layout};
 
 /// A prepared `opal_convertor_t`.
 #[derive(Clone, Copy)]
@@ -88,7 +91,44 @@ impl Convertor {
             is_plain(self.field::<u32>(layout::convertor_flags) as usize)
                 .then(|| Vector::new(buffer, count, self.field(layout::convertor_pDesc)))
         };
+        self.take_over();
         vector.flatten().map_or(Walk::Convertor(self), Walk::Vector)
+    }
+
+    /// A walker at its position, if the data is in pieces in host memory.
+    pub fn walker(self) -> Option<Walker> {
+        // SAFETY: the offsets come from the headers, and the fields are the call's arguments.
+        // Only MPI's own types have gaps.
+        unsafe {
+            self.is_in_pieces().then(|| {
+                let (buffer, count) =
+                    (self.field(layout::convertor_pBaseBuf), self.field(layout::convertor_count));
+                let mut walker =
+                    datatype::walker(buffer, count, self.field(layout::convertor_pDesc));
+                walker.seek(self.field(layout::convertor_bConverted));
+                walker
+            })
+        }
+    }
+
+    #[inline]
+    fn is_in_pieces(self) -> bool {
+        // SAFETY: the offset comes from the headers.
+        is_plain(unsafe { self.field::<u32>(layout::convertor_flags) } as usize)
+            && self.whole().is_none()
+    }
+
+    /// Has a [`walker`](Self::walker) do the work of all later packing and unpacking, whoever asks
+    /// for it, until the convertor is prepared again. Open MPI 5.0's own functions lose their place
+    /// when a fragment ends one block into a vector whose stride is no multiple of its element.
+    #[inline]
+    pub fn take_over(self) {
+        if self.is_in_pieces() {
+            // SAFETY: the offset comes from the headers. Another thread may be unpacking, and then
+            // finds either function.
+            let slot = unsafe { AtomicPtr::from_ptr(field(self.0, layout::convertor_fAdvance)) };
+            slot.store(advance as *mut c_void, Ordering::Relaxed);
+        }
     }
 
     /// Moves past up to `size` bytes of [`contiguous`](Self::contiguous) data, and returns them.
@@ -116,6 +156,37 @@ impl Convertor {
         }
         moved
     }
+}
+
+/// A `convertor_advance_fct_t`. Of the convertor's state it keeps only the position, which is what
+/// `opal_convertor_set_position` goes by.
+///
+/// # Safety
+/// The convertor was [taken over](Convertor::take_over), and `count` vectors have memory.
+unsafe extern "C" fn advance(
+    raw: *mut c_void,
+    vectors: *mut libc::iovec,
+    count: *mut u32,
+    moved: *mut usize,
+) -> i32 {
+    // SAFETY: the caller's promise, who has the convertor to itself meanwhile.
+    entry(|| unsafe {
+        let mut walker = Convertor(raw).walker().expect("it was taken over");
+        let (flags, start) = (field::<u32>(raw, layout::convertor_flags), walker.position());
+        for vector in slice::from_raw_parts_mut(vectors, *count as usize) {
+            let (packed, len) = (vector.iov_base.cast(), vector.iov_len);
+            vector.iov_len = match *flags as usize & layout::CONVERTOR_IS_SEND {
+                0 => walker.unpack(slice::from_raw_parts(packed, len)),
+                _ => walker.pack_raw(packed, len),
+            };
+        }
+        *moved = walker.position() - start;
+        *field(raw, layout::convertor_bConverted) = walker.position();
+        if walker.left() == 0 {
+            *flags |= layout::CONVERTOR_IS_COMPLETE as u32;
+        }
+        i32::from(walker.left() == 0)
+    })
 }
 
 /// Whether a convertor with these flags has host memory that needs no conversion.

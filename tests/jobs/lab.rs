@@ -3,11 +3,12 @@
 use crate::harness::*;
 
 /// The stock BTLs have faults in their atomics, so these runs leave the windows to osc/pt2pt.
+/// The convertor of 5.0 fails the type maps.
 fn stock_suite(ompi: OpenMpi) -> Job {
     let job = suite(Job::new(Stock).ompi(ompi), &["--scale", "0.05"]);
     match ompi {
         V4 => job.mca("osc", "sm,pt2pt"),
-        V5 => job.args(&["--skip", "windows.transport_atomics"]),
+        V5 => job.args(&["--skip", "windows.transport_atomics", "--skip", "typemap"]),
     }
 }
 

@@ -36,6 +36,10 @@ fn suite_matrix(ompi: OpenMpi, trials: &mut Vec<Trial>) {
                 job = job.mcas(TINY).args(&["--scale", "0.25", "--skip", "burst"]);
                 name += "_tiny";
             }
+            if ranks == 1 && ompi == V5 {
+                // These messages go through btl/self and Open MPI's own convertor.
+                job = job.args(&["--skip", "typemap"]);
+            }
             if threads {
                 job = job.args(&["--threads"]);
                 name += "_threads";

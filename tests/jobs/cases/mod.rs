@@ -4,6 +4,7 @@
 //! on_one_host("odd_stride", |job| passing(job, "strides", &["odd"]))
 //! ```
 
+mod datatypes;
 mod matching;
 
 use crate::harness::*;
@@ -41,6 +42,7 @@ pub fn passing(job: Job, program: &str, args: &[&str]) -> Job {
 pub fn trials() -> Vec<Trial> {
     let areas = [
         matching::trials, // one line for each file
+        datatypes::trials,
     ];
     areas.iter().flat_map(|trials| trials()).collect()
 }

@@ -80,7 +80,7 @@ pub const SUITES: &[Suite] = &[
             Program::Timed("patterns", "0.002"),
             5,
             "both_mmsgs_8 both_gbytes_8192,1048576 strided_1024,65536,1048576 cold_8192,1048576 \
-             unexpected_2000",
+             face_2048,131072 unexpected_2000",
         )
     },
     Suite {

@@ -227,6 +227,15 @@ fn blocks_that_touch_or_keep_their_spacing_become_one_loop() {
 }
 
 #[test]
+fn a_fragment_can_end_between_elements() {
+    let layout = Builder::default().blocks(0, 4, 1, 0).blocks(8, 80, 1, 0).finish(96).unwrap();
+    walk(&mut [0; 960], &layout, 10, |walker| {
+        let lengths = [3, 50, 86, 88, 99, 840, 999].map(|most| walker.whole_elements(most));
+        assert_eq!(lengths, [3, 36, 84, 88, 88, 840, 840]);
+    });
+}
+
+#[test]
 fn bad_descriptions_are_refused() {
     let fault = |builder: &mut Builder| builder.finish(8).unwrap_err();
     assert_eq!(fault(Builder::default().end()), BadLayout::Malformed);

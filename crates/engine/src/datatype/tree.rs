@@ -169,11 +169,11 @@ impl<'a> Tree<'a> {
         }
     }
 
-    /// Where a loop's packed byte lies, and how much of its block is left from there.
-    pub fn locate(self, of: &Loop, base: isize, byte: usize) -> (isize, usize) {
+    /// Where a loop's packed byte lies, and the part of its block that begins there.
+    pub fn locate(self, of: &Loop, base: isize, byte: usize) -> (isize, Range<usize>) {
         let (base, byte) = (of.after(byte / of.size, base), byte % of.size);
         if of.is_leaf() {
-            return (base.wrapping_add(of.offset).wrapping_add_unsigned(byte), of.size - byte);
+            return (base.wrapping_add(of.offset).wrapping_add_unsigned(byte), byte..of.size);
         }
         let body = self.body(of);
         let inner = &body[holder(body, byte)];

@@ -90,10 +90,24 @@ impl Walker {
     /// Each call costs a search, which [`runs`](Self::runs) makes once.
     pub fn next_run(&mut self, most: usize) -> Option<(*mut u8, usize)> {
         (self.left() > 0).then(|| {
-            let all = self.layout.items(self.count);
-            let (at, len) = self.layout.tree().locate(&all, self.buffer, self.position);
-            (ptr::with_exposed_provenance_mut(at as usize), self.advance(len.min(most)).len())
+            let (at, rest) = self.locate(self.position);
+            let len = self.advance(rest.len().min(most)).len();
+            (ptr::with_exposed_provenance_mut(at as usize), len)
         })
+    }
+
+    /// How many of the next `most` bytes to take, so as to stop between basic elements. It stops a
+    /// multiple of the largest element into a block, which splits none unless their sizes differ.
+    pub fn whole_elements(&self, most: usize) -> usize {
+        const LARGEST: usize = 32;
+        match most {
+            most if most < LARGEST || most >= self.left() => most.min(self.left()),
+            most => most - self.locate(self.position + most).1.start % LARGEST,
+        }
+    }
+
+    fn locate(&self, position: usize) -> (isize, Range<usize>) {
+        self.layout.tree().locate(&self.layout.items(self.count), self.buffer, position)
     }
 
     #[inline(always)]
