@@ -79,7 +79,7 @@ BUILD_SHIM = $(MPICC) $(SHIM_CFLAGS) -DCOMPONENT=$* $(filter %.c,$^) -o $@.new $
 $(OUT)/mca_btl_%.so: ompi-shim/btl.c $(SHIM_NEEDS)
 	$(BUILD_SHIM)
 
-$(OUT)/mca_mtl_%.so: ompi-shim/mtl.c ompi-shim/pml.c $(SHIM_NEEDS)
+$(OUT)/mca_mtl_%.so: ompi-shim/mtl.c ompi-shim/messages.c $(SHIM_NEEDS)
 	$(BUILD_SHIM)
 
 includes:

@@ -11,7 +11,7 @@ use std::{env, fs};
 const C_INTERFACE: [&str; 5] = [
     "src/exports.rs",
     "src/ompi/mtl.rs",
-    "src/ompi/pml.rs",
+    "src/ompi/messages.rs",
     "src/ompi/shim.rs",
     "crates/base/src/ids.rs",
 ];
@@ -20,38 +20,9 @@ fn main() {
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     write_layout(&out);
     write_header(&out);
-    if env::var_os("CARGO_FEATURE_SYSTEM_PORTALS").is_some() {
-        compile_portals_glue();
+    if let Some(dir) = setting("DEP_PORTALS_DIR") {
+        println!("cargo::rustc-link-arg=-Wl,-rpath,{dir}");
     }
-}
-
-/// Without `$PORTALS4` it uses declarations with no library behind them, which is enough to lint.
-fn compile_portals_glue() {
-    const GLUE: &str = "src/portals/system/glue.c";
-    let given = setting("PORTALS4").map(PathBuf::from);
-    let prefix = given.as_deref().unwrap_or(Path::new("tests/portals4"));
-    let header = prefix.join("include/portals4.h");
-    assert!(header.exists(), "{} is missing; set PORTALS4 to its prefix", header.display());
-    println!("cargo::rerun-if-changed={GLUE}");
-    println!("cargo::rerun-if-changed={}", header.display());
-    let mut glue = cc::Build::new();
-    glue.file(GLUE).flag("-isystem").flag(prefix.join("include")).warnings_into_errors(true);
-    glue.compile("portals_glue");
-    if let Some(prefix) = given {
-        link_portals(&prefix);
-    }
-}
-
-fn link_portals(prefix: &Path) {
-    let arch = env::var("CARGO_CFG_TARGET_ARCH").expect("cargo names the architecture");
-    let dirs = ["lib", "lib64", &format!("lib/{arch}-linux-gnu")].map(|dir| prefix.join(dir));
-    let has_library = |dir: &&PathBuf| dir.join("libportals.so").exists();
-    let Some(dir) = dirs.iter().find(has_library).map(|dir| dir.display()) else {
-        panic!("{}/lib/libportals.so is missing; set PORTALS4 to its prefix", prefix.display());
-    };
-    println!("cargo::rustc-link-search={dir}");
-    println!("cargo::rustc-link-arg=-Wl,-rpath,{dir}");
-    println!("cargo::rustc-link-lib=portals");
 }
 
 fn setting(name: &str) -> Option<String> {

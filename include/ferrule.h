@@ -137,6 +137,10 @@ typedef struct FerruleCommFacts {
    */
   bool shared_index;
   uint64_t extended_id[2];
+  /*
+   A digest of the names of its ranks, in both groups.
+   */
+  uint64_t members;
   uint32_t rank;
   /*
    The size of the group that sources and destinations are ranks of.
@@ -144,29 +148,24 @@ typedef struct FerruleCommFacts {
   uint32_t peers;
 } FerruleCommFacts;
 
-typedef const void *FerruleRawDatatype;
-
-typedef void *FerruleRawComm;
-
 /*
- Four entries of `mca_pml_base_module_t`.
+ Open MPI's services for matched messages. A `request` is an `ompi_request_t`.
  */
-typedef struct FerrulePmlEntries {
-  int (*send)(uint8_t*, size_t, FerruleRawDatatype, int, int, int, FerruleRawComm);
-  int (*isend)(uint8_t*, size_t, FerruleRawDatatype, int, int, int, FerruleRawComm, void**);
-  int (*recv)(uint8_t*, size_t, FerruleRawDatatype, int, int, FerruleRawComm, void*);
-  int (*irecv)(uint8_t*, size_t, FerruleRawDatatype, int, int, FerruleRawComm, void**);
-} FerrulePmlEntries;
-
-/*
- Open MPI's services for taking calls ahead of pml/cm. A `request` is an `ompi_request_t`.
- */
-typedef struct FerrulePmlShim {
+typedef struct FerruleMessageShim {
+  struct FerruleCommFacts (*facts)(void *comm);
+  struct FerruleProcName (*peer)(void *comm, int rank);
   /*
-   The entries in use, if they are cm's own and no buffer can need a convertor; or NULL.
+   `MPI_MESSAGE_NULL`.
    */
-  const struct FerrulePmlEntries *(*cm_entries)(void);
-  void (*set_entries)(const struct FerrulePmlEntries *entries);
+  void *no_message;
+  /*
+   Makes an `ompi_message_t` that holds `content` and its communicator, or returns NULL.
+   */
+  void *(*wrap_message)(void *comm, int source, size_t length, void *content);
+  /*
+   Frees an `ompi_message_t`, lets its communicator go, and returns its content.
+   */
+  void *(*unwrap_message)(void *message);
   /*
    The request that stands for every send that is already over.
    */
@@ -180,42 +179,32 @@ typedef struct FerrulePmlShim {
    */
   const bool *yields;
   void (*construct)(void *request);
+  /*
+   Whether a request has been started and is not complete.
+   */
+  bool (*is_pending)(void *request);
   void (*complete)(void *request);
   void (*wait)(void *request);
   /*
    Drops a request's Fortran handle and its hold on its communicator.
    */
   void (*retire)(void *request);
-} FerrulePmlShim;
+  /*
+   Whether the job is to outlive its ranks, by `mpi_ft_enable`.
+   */
+  bool (*is_fault_tolerant)(void);
+} FerruleMessageShim;
 
 /*
  Open MPI's services for an MTL.
  */
 typedef struct FerruleMtlShim {
-  struct FerruleCommFacts (*facts)(void *comm);
-  struct FerruleProcName (*peer)(void *comm, int rank);
-  /*
-   Whether an `ompi_request_t` has been started and is not complete.
-   */
-  bool (*is_pending)(void *request);
   /*
    Whether a buffered send is persistent and not empty. If so, its convertor is turned from
    the copy in the attached buffer back to the user's data.
    */
   bool (*rewind_buffered)(void *comm, void *convertor, void *request);
-  /*
-   `MPI_MESSAGE_NULL`.
-   */
-  void *no_message;
-  /*
-   Makes an `ompi_message_t` that holds `content`, or returns NULL.
-   */
-  void *(*wrap_message)(void *comm, int source, size_t length, void *content);
-  /*
-   Frees an `ompi_message_t`, and returns its content.
-   */
-  void *(*unwrap_message)(void *message);
-  const struct FerrulePmlShim *pml;
+  const struct FerruleMessageShim *messages;
 } FerruleMtlShim;
 
 /*

@@ -2,14 +2,11 @@
  * headers can reach. The module's functions are Rust's. */
 #include "shim.h"
 
-#include <string.h>
-
 #include "ompi/communicator/communicator.h"
 #include "ompi/datatype/ompi_datatype.h"
 #include "ompi/mca/hook/base/base.h"
 #include "ompi/mca/mtl/base/base.h"
 #include "ompi/mca/pml/base/base.h"
-#include "ompi/message/message.h"
 #include "ompi/request/request.h"
 
 #define NAME STRING(COMPONENT)
@@ -21,35 +18,6 @@ __attribute__((visibility("default"))) extern mca_mtl_base_component_2_0_0_t SYM
 static bool fits, named;
 /* Open MPI takes its address in the query, before the library fills it in. */
 static mca_mtl_base_module_t module;
-
-static FerruleCommFacts facts(void *handle)
-{
-    ompi_communicator_t *comm = handle;
-    return (FerruleCommFacts){
-#if OMPI_MAJOR_VERSION >= 5
-        .index = comm->c_index,
-        .shared_index = OMPI_COMM_IS_GLOBAL_INDEX(comm) != 0,
-        .extended_id = {comm->c_contextid.cid_base, comm->c_contextid.cid_sub.u64},
-#else
-        .index = comm->c_contextid,
-        .shared_index = true,
-#endif
-        .rank = comm->c_my_rank,
-        .peers = comm->c_remote_group->grp_proc_count,
-    };
-}
-
-static FerruleProcName peer(void *comm, int rank)
-{
-    opal_process_name_t name = ompi_comm_peer_lookup(comm, rank)->super.proc_name;
-    return (FerruleProcName){.job = name.jobid, .rank = name.vpid};
-}
-
-static bool is_pending(void *handle)
-{
-    ompi_request_t *request = handle;
-    return request->req_state == OMPI_REQUEST_ACTIVE && !REQUEST_COMPLETE(request);
-}
 
 /* Each start of a buffered send points the request's convertor at a copy in the attached buffer,
  * and pml/cm never points it back, so a persistent one would send its first data again. cm's
@@ -80,35 +48,9 @@ static bool rewind_buffered(void *comm, void *handle, void *mtl_request)
     return true;
 }
 
-static void *wrap_message(void *comm, int source, size_t length, void *content)
-{
-    ompi_message_t *message = ompi_message_alloc();
-    if (message != NULL) {
-        message->comm = comm;
-        message->peer = source;
-        message->count = length;
-        message->req_ptr = content;
-    }
-    return message;
-}
-
-static void *unwrap_message(void *handle)
-{
-    ompi_message_t *message = handle;
-    void *content = message->req_ptr;
-    ompi_message_return(message);
-    return content;
-}
-
 static const FerruleMtlShim services = {
-    .facts = facts,
-    .peer = peer,
-    .is_pending = is_pending,
     .rewind_buffered = rewind_buffered,
-    .no_message = MPI_MESSAGE_NULL,
-    .wrap_message = wrap_message,
-    .unwrap_message = unwrap_message,
-    .pml = &shim_pml,
+    .messages = &shim_messages,
 };
 
 static int register_component(void)

@@ -19,8 +19,8 @@ const FerruleShim *shim_services(void);
  * place as the selected component. */
 const mca_pml_base_component_t *shim_chosen_pml(void);
 
-/* What the MTL needs to take calls ahead of pml/cm. */
-extern const FerrulePmlShim shim_pml;
+/* What the PML and the MTL need for matched messages. */
+extern const FerruleMessageShim shim_messages;
 
 /* Whether the user's selection for the framework names the component. */
 bool shim_is_named(const mca_base_framework_t *framework, const char *component);

@@ -3,12 +3,9 @@
 pub mod btl;
 pub mod component;
 mod exports;
-#[cfg(any(test, fuzzing))]
-pub mod fuzz;
+mod matching;
 pub mod mtl;
-pub mod node;
 pub mod ompi;
-pub mod portals;
 #[cfg(all(test, feature = "verbs"))]
 mod reference;
-pub mod rma;
+pub mod worker;

@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| ferrule::fuzz::one_sided(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| ferrule_engine::fuzz::one_sided(bytes));

@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| ferrule::fuzz::portals(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| ferrule_engine::fuzz::portals(bytes));

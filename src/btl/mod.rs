@@ -15,6 +15,7 @@ mod transfer;
 mod without_verbs;
 
 use std::ffi::c_void;
+use std::sync::Arc;
 
 pub use module::Front;
 use module::Module;
@@ -22,10 +23,10 @@ pub use standard::{Standard, Tuning};
 #[cfg(not(feature = "verbs"))]
 pub use without_verbs::{mvapi, ofud};
 
-use crate::node::{self, Lease, Port};
 use crate::ompi::btl::ModuleTable;
 use crate::ompi::{self, RUNTIME};
-use ferrule_base::Fault;
+use crate::worker::{self, Lease};
+use ferrule_base::Channel;
 use ferrule_base::params::Owner;
 use ferrule_link::{Link, Open};
 
@@ -39,24 +40,24 @@ pub struct Setup {
 }
 
 impl Setup {
-    /// Makes a module that sends over `link` and receives from `port`.
-    pub fn add<L: Link, P: Open>(
+    /// Makes a module that sends over `link` and receives from `source`.
+    pub fn add<L: Link, S: Open>(
         &mut self,
-        link: &'static L,
-        port: &'static Port<P>,
+        link: Arc<L>,
+        source: &Arc<S>,
         tuning: Tuning,
     ) -> Result<(), String> {
-        let module = Module::new(self, link, P::stats().name, tuning)?;
-        let module = self.lease.keep(module);
-        port.deliver_to(&module.front);
+        let module = Arc::new(Module::new(self, link, S::stats().name, tuning)?);
         self.modules.push(module.front.table());
+        self.lease.keep(module.front.pool.clone());
+        self.lease.register_on(source, Channel::Btl, module);
         Ok(())
     }
 
     /// Makes a module for each port of a kind of link.
     pub fn add_ports<L: Open>(&mut self, tuning: impl Fn(&L) -> Tuning) -> Result<(), String> {
-        let ports = self.lease.open::<L>()?;
-        ports.iter().try_for_each(|port| self.add(&port.link, port, tuning(&port.link)))
+        let links = self.lease.open::<L>()?;
+        links.iter().try_for_each(|link| self.add(link.clone(), link, tuning(link)))
     }
 }
 
@@ -84,18 +85,11 @@ pub fn init(
 
 /// `MPI_Init` is ending: the links meet their peers even under a PML that adds none.
 pub fn started(name: &str, pml: &str, mtl: &str) {
-    node::start();
+    worker::start();
     if pml == "ucx" || !matches!(mtl, "" | "portals4" | "ferrule") {
         ompi::warn(&format!(
             "{name}: named, but Open MPI chose pml/{pml}, which sends no message through a BTL; \
              add --mca pml ob1"
         ));
     }
-}
-
-/// Takes a token of [`Channel::Btl`](ferrule_base::Channel::Btl).
-#[inline]
-pub fn done(token: usize, outcome: Result<(), Fault>) {
-    // SAFETY: this channel's tokens are made from fragments in flight, and are reported once.
-    unsafe { frag::Frag::from_token(token) }.complete(outcome);
 }

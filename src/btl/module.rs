@@ -7,19 +7,21 @@ use std::cell::UnsafeCell;
 use std::collections::BTreeMap;
 use std::ffi::{CString, c_int, c_void};
 use std::ptr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
-use ferrule_base::{PeerId, Runtime};
+use ferrule_base::{Channel, Fault, PeerId, Runtime};
+use ferrule_engine::rma::{Handle, Rma};
+use ferrule_engine::worker::Receiver;
 use ferrule_link::Link;
 use parking_lot::Mutex;
 
-use super::frag::Pool;
+use super::frag::{Frag, Pool};
 use super::{Setup, Tuning, send, transfer};
-use crate::node::{self, Lease};
 use crate::ompi::btl::{Endpoint, ModuleTable, OnError, OnReceive, Trigger};
 use crate::ompi::shim::shim;
 use crate::ompi::{self, RUNTIME, SUCCESS, entry, layout};
-use crate::rma::Handle;
+use crate::worker::{self, Lease};
 
 /// The part of a module that is the same for every link.
 #[repr(C)]
@@ -31,7 +33,7 @@ pub struct Front {
     open: AtomicBool,
     /// The high half of this module's endpoints.
     serial: usize,
-    pub(super) pool: Pool,
+    pub(super) pool: Arc<Pool>,
     /// Such as "mx over shm".
     title: String,
     on_error: Mutex<Option<OnError>>,
@@ -100,22 +102,23 @@ pub(super) fn peer_of(endpoint: Endpoint) -> PeerId {
 }
 
 #[repr(C)]
-pub(super) struct Module<L: 'static> {
+pub(super) struct Module<L> {
     pub front: Front,
-    pub link: &'static L,
+    pub link: Arc<L>,
+    pub rma: Arc<Rma>,
 }
 
 impl<L: Link> Module<L> {
     pub fn new(
         setup: &Setup,
-        link: &'static L,
+        link: Arc<L>,
         link_name: &str,
         tuning: Tuning,
     ) -> Result<Self, String> {
         static SERIAL: AtomicUsize = AtomicUsize::new(1);
-        let table = table(setup, link, tuning)?;
+        let table = table(setup, &*link, tuning)?;
         let front = Front {
-            pool: Pool::new(&setup.standard, table.eager_limit, table.max_send_size),
+            pool: Pool::new(&setup.standard, table.eager_limit, table.max_send_size).into(),
             table: UnsafeCell::new(table),
             triggers: shim().triggers.cast(),
             open: AtomicBool::new(true),
@@ -124,15 +127,39 @@ impl<L: Link> Module<L> {
             on_error: Mutex::new(None),
             lease: Mutex::new(Some(setup.lease.clone())),
         };
-        Ok(Self { front, link })
+        Ok(Self { front, link, rma: setup.lease.rma().clone() })
     }
 
     /// # Safety
     /// `table` belongs to a `Module<L>` that has not been finalized.
     #[inline(always)]
-    pub unsafe fn of(table: *mut ModuleTable) -> &'static Self {
-        // SAFETY: the table is the first field of the module, which the node keeps.
+    pub unsafe fn of<'a>(table: *mut ModuleTable) -> &'a Self {
+        // SAFETY: the table is the first field of the module, which the worker keeps.
         unsafe { &*table.cast::<Self>() }
+    }
+}
+
+impl<L: Link> Receiver for Module<L> {
+    fn message(&self, from: PeerId, tag: u8, bytes: &mut [u8]) {
+        self.front.deliver(from, tag, bytes);
+    }
+
+    fn done(&self, token: usize, outcome: Result<(), Fault>) {
+        // Open MPI can outlive a peer. It would answer any other fault by touching the same memory.
+        if let Err(fault) = outcome
+            && fault != Fault::PeerLost
+        {
+            ompi::fatal(&format!(
+                "ferrule: a transfer of rank {} failed: {fault}",
+                RUNTIME.me().rank
+            ));
+        }
+        // SAFETY: this channel's tokens are made from fragments in flight, and are reported once.
+        unsafe { Frag::from_token(token) }.complete(outcome);
+    }
+
+    fn survives(&self, peer: PeerId, message: &str) -> bool {
+        self.front.report_lost(peer, message)
     }
 }
 
@@ -203,9 +230,9 @@ unsafe extern "C" fn add_procs<L: Link>(
     reachable: *mut c_void,
 ) -> c_int {
     entry(|| {
-        node::start();
+        worker::start();
         // SAFETY: see the module's documentation.
-        let Module { front, link } = unsafe { Module::<L>::of(table) };
+        let Module { front, link, .. } = unsafe { Module::<L>::of(table) };
         for index in 0..count {
             // SAFETY: `procs` holds `count` live procs.
             let peer = unsafe { RUNTIME.peer_of(*procs.add(index)) };
@@ -227,7 +254,7 @@ unsafe extern "C" fn add_procs<L: Link>(
     })
 }
 
-/// An endpoint owns nothing. The link lets the peer go, unless the MTL may share the connection.
+/// An endpoint owns nothing. The link lets the peer go, unless the PML or the MTL may share the connection.
 unsafe extern "C" fn del_procs<L: Link>(
     table: *mut ModuleTable,
     count: usize,
@@ -235,9 +262,13 @@ unsafe extern "C" fn del_procs<L: Link>(
     endpoints: *mut Endpoint,
 ) -> c_int {
     entry(|| {
-        for index in (0..count).filter(|_| !crate::mtl::frames::are_taken()) {
-            // SAFETY: see the module's documentation; `endpoints` holds `count` of ours.
-            unsafe { Module::<L>::of(table).link.part(peer_of(*endpoints.add(index))) };
+        // SAFETY: see the module's documentation.
+        let Module { front, link, .. } = unsafe { Module::<L>::of(table) };
+        let is_shared =
+            front.lease.lock().as_ref().is_some_and(|it| it.is_registered(Channel::Tagged));
+        for index in (0..count).filter(|_| !is_shared) {
+            // SAFETY: `endpoints` holds `count` of ours.
+            link.part(peer_of(unsafe { *endpoints.add(index) }));
         }
         SUCCESS
     })
@@ -266,7 +297,7 @@ extern "C" fn ft_event(_state: c_int) -> c_int {
 unsafe extern "C" fn dump<L: Link>(table: *mut ModuleTable, endpoint: Endpoint, _verbose: c_int) {
     entry(|| {
         // SAFETY: see the module's documentation.
-        let Module { front, link } = unsafe { Module::<L>::of(table) };
+        let Module { front, link, .. } = unsafe { Module::<L>::of(table) };
         let peer = (!endpoint.is_null()).then(|| peer_of(endpoint));
         ompi::print(&format!("{}, rank {}:\n{}", front.title, RUNTIME.me().rank, link.dump(peer)));
     });

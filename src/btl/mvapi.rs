@@ -8,7 +8,7 @@ use ferrule_link::rc::{Config, Rc};
 
 use super::{Setup, Standard, Tuning};
 use crate::component::Component;
-use crate::node::Options;
+use crate::worker::Options;
 
 pub const COMPONENT: Component = Component {
     owner: Owner::MVAPI,

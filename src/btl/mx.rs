@@ -11,8 +11,8 @@ use ferrule_proto::tcp::frame::MAX_MESSAGE;
 
 use super::{Setup, Standard, Tuning};
 use crate::component::Component;
-use crate::node::Options;
 use crate::ompi::RUNTIME;
+use crate::worker::Options;
 
 ferrule_base::params! {
     /// What mx has beside the parameters of its links.
@@ -67,8 +67,7 @@ pub(super) fn add_modules(setup: &mut Setup) -> Result<(), String> {
     setup.add_ports::<Shm>(|_| Tuning { exclusivity, ..SHARED_MEMORY })?;
     // This module reaches every rank, as a window that spans hosts needs. So it cannot outrank
     // btl/self, or it would take the adapters' peers too.
-    let near = setup.lease.open::<Shm>()?.first().map(|port| &port.link);
+    let near = setup.lease.open::<Shm>()?.pop();
     let far = &setup.lease.open::<Tcp>()?[0];
-    let route = setup.lease.keep(Route::new(near, &far.link));
-    setup.add(route, far, TCP)
+    setup.add(Route::new(near, far.clone()).into(), far, TCP)
 }

@@ -121,7 +121,7 @@ pub(super) unsafe extern "C" fn sendi<L: Link>(
 ) -> c_int {
     // SAFETY: the arguments are Open MPI's, as `any_sendi` describes them.
     entry(|| unsafe {
-        let (link, label) = (Module::<L>::of(table).link, Label::new(Channel::Btl, tag));
+        let (link, label) = (&*Module::<L>::of(table).link, Label::new(Channel::Btl, tag));
         if header_size == MATCH_HEADER
             && let Some(payload) =
                 payload(convertor, size, |it| it.whole().filter(|it| it.len() == size))

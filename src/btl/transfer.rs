@@ -4,13 +4,14 @@ use std::ffi::{c_int, c_void};
 use std::ptr;
 
 use ferrule_base::{Access, Action, Atomic, AtomicOp, Atomics, Runtime, Span, Transfer};
+use ferrule_engine::rma::{self, Handle, Registration};
+use ferrule_engine::worker::Receiver;
 use ferrule_link::Link;
 
 use super::frag::TransferCallback;
 use super::module::{Module, peer_of};
 use crate::ompi::btl::{Endpoint, ModuleTable, RawHandle, TransferDone};
 use crate::ompi::{RUNTIME, SUCCESS, entry, layout};
-use crate::rma::{self, Handle, Registration};
 
 pub(super) fn atomic_flags(atomics: Atomics) -> u32 {
     let always = layout::ATOMIC_SUPPORTS_ADD | layout::ATOMIC_SUPPORTS_CSWAP;
@@ -33,7 +34,10 @@ pub(super) unsafe extern "C" fn register_mem<L: Link>(
         // SAFETY: Open MPI passes the table that this function is in, and keeps the memory until
         // it deregisters it.
         let (module, memory) = unsafe { (Module::<L>::of(table), Span::new(start, size)) };
-        rma::register(module.link, memory, Access::from_bits_truncate(access))
+        module
+            .rma
+            .target
+            .register(&*module.link, memory, Access::from_bits_truncate(access))
             .map_or(ptr::null_mut(), |registration| Box::into_raw(Box::new(registration)).cast())
     })
 }
@@ -45,7 +49,8 @@ pub(super) unsafe extern "C" fn deregister_mem<L: Link>(
     // SAFETY: Open MPI passes the table that this function is in, and gives back, once, a handle
     // from `register_mem`.
     entry(|| unsafe {
-        rma::deregister(Module::<L>::of(table).link, *Box::from_raw(handle.cast()))
+        let module = Module::<L>::of(table);
+        module.rma.target.deregister(&*module.link, *Box::from_raw(handle.cast()))
     });
     SUCCESS
 }
@@ -85,9 +90,11 @@ impl Call {
             // SAFETY: that memory is part of a window, and was checked against its bounds.
             let target = unsafe { Span::new(self.remote_address as *mut u8, size) };
             let word = matches!(action, Action::Atomic(_)).then_some(target);
-            let Some(own) = word.and_then(|word| rma::adapter_handle(module.link, word)) else {
+            let Some(own) =
+                word.and_then(|word| module.rma.target.adapter_handle(&*module.link, word))
+            else {
                 rma::perform(action, local, target);
-                super::done(done.value, Ok(()));
+                module.done(done.value, Ok(()));
                 return SUCCESS;
             };
             (RUNTIME.peer(RUNTIME.me()), own)
@@ -99,7 +106,7 @@ impl Call {
             remote: remote.at(self.remote_address),
             done,
         };
-        rma::start(module.link, peer, transfer);
+        module.rma.origin.start(&*module.link, peer, transfer);
         SUCCESS
     }
 

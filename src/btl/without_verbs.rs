@@ -7,7 +7,7 @@ macro_rules! absent {
         pub mod $name {
             use crate::btl::{Setup, Standard};
             use crate::component::Component;
-            use crate::node::Options;
+            use crate::worker::Options;
             use ferrule_base::params::Owner;
 
             pub const COMPONENT: Component = Component {

@@ -1,6 +1,7 @@
 //! The MTL's parameters.
 
-use crate::portals::{LONGEST_KEPT, builtin};
+use ferrule_engine::tagged;
+use ferrule_engine::worker::Links;
 
 ferrule_base::params! {
     /// The settings of the MTL and its providers.
@@ -11,20 +12,6 @@ ferrule_base::params! {
             "Who performs Portals 4 operations; auto is the system's library if built with one";
         link: &'static str = "tcp", Choice(&["tcp", "rc", "ud"]),
             "What the built-in provider uses between hosts: TCP, or RC or UD verbs";
-        short_limit: usize = "256k", Size(0, LONGEST_KEPT as i64),
-            "Largest message that a receiver keeps whole if it is unexpected";
-        long_protocol: &'static str = "rndv", Choice(&["eager", "rndv"]),
-            "Whether a longer message is sent whole at once, or mostly fetched by its receiver";
-        eager_limit: usize = "32k", Size(0, i64::MAX),
-            "Bytes of a long message that the rndv protocol sends at once";
-        max_msg_size: usize = "1g", Size(64, i64::MAX),
-            "Largest single put or get; the interface's own limit also applies";
-        short_recv_num: usize = "32", Number(1, 1 << 16),
-            "Blocks of memory for the payload of unexpected messages";
-        short_recv_size: usize = "2m", Size(64, 1 << 40),
-            "Size of each of those blocks; the built-in provider allocates only what it needs";
-        get_retransmit_timeout: u64 = "10000", Number(0, i64::MAX),
-            "Microseconds for which a get that its target dropped is tried again";
         send_event_queue_size: usize = "1024", Number(4, 1 << 24),
             "Events that the system provider can hold for puts and gets; more operations wait";
         recv_event_queue_size: usize = "1024", Number(4, 1 << 24),
@@ -41,24 +28,25 @@ ferrule_base::params! {
 }
 
 impl Config {
-    /// `short_limit`, lowered to what fits one block and one put.
-    pub fn longest_short(&self) -> usize {
-        self.short_limit.min(self.short_recv_size).min(self.max_msg_size)
+    /// Shared memory and the one link that `link` names.
+    pub fn links(&self) -> Links {
+        let is = |name| self.link == name;
+        Links { shm: true, rc: is("rc"), ud: is("ud"), tcp: is("tcp") }
     }
 
-    pub fn builtin(&self) -> builtin::Settings {
-        builtin::Settings { logical: self.use_logical, fault_period: self.test_faults }
+    pub fn builtin(&self) -> tagged::builtin::Settings {
+        tagged::builtin::Settings { logical: self.use_logical, fault_period: self.test_faults }
     }
 
     #[cfg(feature = "system-portals")]
-    pub fn system(&self) -> crate::portals::system::Settings {
-        crate::portals::system::Settings {
+    pub fn system(&self, protocols: &tagged::Config) -> tagged::system::Settings {
+        tagged::system::Settings {
             logical: self.use_logical,
             send_events: self.send_event_queue_size,
             receive_events: self.recv_event_queue_size,
-            blocks: self.short_recv_num,
-            block_size: self.short_recv_size,
-            short_limit: self.longest_short(),
+            blocks: protocols.short_recv_num,
+            block_size: protocols.short_recv_size,
+            short_limit: protocols.longest_short(),
         }
     }
 }

@@ -3,37 +3,38 @@
 #![forbid(unsafe_code)]
 
 use std::ffi::c_int;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use ferrule_engine::tagged::{System, Tagged};
 use parking_lot::RwLock;
 
-use super::Mtl;
+use super::request::Request;
 use crate::ompi::entry;
 use crate::ompi::shim::shim;
-use crate::portals::system::System;
 
 /// Peers may vanish at any time after the last fence, so the wait for them is bounded.
 const DRAIN_LIMIT: Duration = Duration::from_secs(2);
 
-static RUNNING: RwLock<Option<&'static Mtl<System>>> = RwLock::new(None);
+static RUNNING: RwLock<Option<Arc<Tagged<System, Request>>>> = RwLock::new(None);
 
 extern "C" fn progress() -> c_int {
     entry(|| {
-        let running = *RUNNING.read();
-        running.map_or(0, |mtl| mtl.provider.poll(mtl) as c_int)
+        let running = RUNNING.read().clone();
+        running.map_or(0, |tagged| tagged.poll() as c_int)
     })
 }
 
-pub fn start(mtl: &'static Mtl<System>) {
-    *RUNNING.write() = Some(mtl);
+pub fn start(tagged: Arc<Tagged<System, Request>>) {
+    *RUNNING.write() = Some(tagged);
     (shim().set_progress)(progress, true);
 }
 
 pub fn stop() {
-    let Some(mtl) = RUNNING.write().take() else { return };
+    let Some(tagged) = RUNNING.write().take() else { return };
     (shim().set_progress)(progress, false);
     let deadline = Instant::now() + DRAIN_LIMIT;
-    while !mtl.provider.is_idle() && Instant::now() < deadline {
-        mtl.provider.poll(mtl);
+    while !tagged.is_idle() && Instant::now() < deadline {
+        tagged.poll();
     }
 }

@@ -6,8 +6,9 @@ use std::{ptr, slice};
 
 use ferrule_base::Span;
 use ferrule_engine::datatype::Walker;
+use ferrule_engine::tagged;
 
-use super::pml::field;
+use super::messages::field;
 use super::shim::shim;
 use super::{Vector, datatype, entry, fatal, layout};
 
@@ -203,23 +204,22 @@ pub enum Walk {
     Convertor(Convertor),
 }
 
-impl Walk {
-    /// The length of all the data, until some has been moved.
-    pub fn size(&self) -> usize {
+impl tagged::Walk for Walk {
+    fn size(&self) -> usize {
         match self {
             Self::Vector(vector) => vector.size(),
             Self::Convertor(convertor) => convertor.size(),
         }
     }
 
-    pub fn pack(&mut self, buffer: Span) -> usize {
+    fn pack(&mut self, buffer: Span) -> usize {
         match self {
             Self::Vector(vector) => vector.pack(buffer),
             Self::Convertor(convertor) => convertor.pack(buffer),
         }
     }
 
-    pub fn unpack(&mut self, bytes: &[u8]) -> usize {
+    fn unpack(&mut self, bytes: &[u8]) -> usize {
         match self {
             Self::Vector(vector) => vector.unpack(bytes),
             Self::Convertor(convertor) => convertor.unpack(bytes),

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 
 use ferrule_engine::datatype::{BadLayout, Builder, Layout, Walker};
 
-use super::pml::{RawDatatype, field};
+use super::messages::{RawDatatype, field};
 use super::shim::shim;
 use super::{entry, fatal, layout};
 

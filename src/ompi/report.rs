@@ -39,10 +39,6 @@ pub fn print(message: &str) {
 
 /// Prints `message`, unless a rank of this host has already.
 pub fn warn(message: &str) {
-    #[cfg(any(test, fuzzing))]
-    if ferrule_base::fuzz::is_running() {
-        return;
-    }
     if claim_to_say(message) != Claim::Later {
         print(message);
     }
@@ -51,8 +47,6 @@ pub fn warn(message: &str) {
 /// Prints `message` once for this host, and ends the job.
 #[cold]
 pub fn fatal(message: &str) -> ! {
-    #[cfg(any(test, fuzzing))]
-    ferrule_base::fuzz::end_scenario();
     let claim = claim_to_say(message);
     // The rank that prints must not be killed before it has. It removes the job's directory as it
     // ends, so without one this rank prints only if nobody has ended the job by then.

@@ -37,10 +37,6 @@ impl OmpiRuntime {
         self.verbose.store(true, Ordering::Relaxed);
     }
 
-    pub fn is_verbose(&self) -> bool {
-        self.verbose.load(Ordering::Relaxed)
-    }
-
     /// The links have closed. If a new session starts MPI again, it does so on every rank of the job.
     pub fn outdate_records(&self) {
         self.restarts.fetch_add(1, Ordering::Relaxed);
@@ -194,6 +190,14 @@ impl Runtime for OmpiRuntime {
         }
         // A peer of another architecture has, in effect, published nothing.
         rest.strip_prefix(&architecture).map(Vec::from)
+    }
+
+    fn fatal(&self, message: &str) -> ! {
+        fatal(message)
+    }
+
+    fn is_verbose(&self) -> bool {
+        self.verbose.load(Ordering::Relaxed)
     }
 
     fn trace(&self, message: &str) {

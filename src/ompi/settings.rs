@@ -11,6 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::shim::shim;
 use crate::component::{self, Component};
+use crate::mtl::component::COUNTERS;
 
 /// Where Open MPI keeps each parameter's text, by full name. The cells never move.
 static STORAGE: Lazy<Mutex<FxHashMap<String, Box<AtomicPtr<c_char>>>>> = Lazy::new(Mutex::default);
@@ -81,9 +82,10 @@ pub unsafe fn register(handle: *const c_void, component: &Component) {
         text(component.owner, param);
     }
     for stats in component.stats.iter().map(|stats| stats()) {
+        let link = if component.owner.framework == "mtl" { COUNTERS } else { stats.name };
         for (name, help, counter) in stats.rows() {
-            let name = c_string(&format!("{}_{name}", stats.name));
-            let help = c_string(&format!("{help} ({})", stats.name));
+            let name = c_string(&format!("{link}_{name}"));
+            let help = c_string(&format!("{help} ({link})"));
             // SAFETY: the caller vouches for `handle`, the strings are copied, and counters are
             // statics in a library that is never unloaded.
             unsafe { (shim().counter)(handle, name.as_ptr(), help.as_ptr(), counter.address()) };

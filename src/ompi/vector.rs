@@ -2,9 +2,10 @@
 //! times as long to walk it.
 
 use ferrule_base::Span;
+use ferrule_engine::tagged::Walk;
 
 use super::layout;
-use super::pml::{RawDatatype, field};
+use super::messages::{RawDatatype, field};
 
 const _: () = assert!(layout::ELEMENTS_USED_SIZE == 8 && layout::ELEMENT_COUNT_SIZE == 4);
 
@@ -53,24 +54,25 @@ impl Vector {
             fits.then_some(Self { at, within: 0, block, stride, left: count * size })
         }
     }
+}
 
-    /// The bytes that are left.
-    pub fn size(&self) -> usize {
+impl Walk for Vector {
+    fn size(&self) -> usize {
         self.left
     }
 
-    /// Packs as much as fits `buffer`, and returns how much that was.
-    pub fn pack(&mut self, buffer: Span) -> usize {
+    fn pack(&mut self, buffer: Span) -> usize {
         // SAFETY: a span is memory that can be written.
         unsafe { self.walk::<true>(buffer.start(), buffer.len()) }
     }
 
-    /// Unpacks as much of `bytes` as there is room for, and returns how much that was.
-    pub fn unpack(&mut self, bytes: &[u8]) -> usize {
+    fn unpack(&mut self, bytes: &[u8]) -> usize {
         // SAFETY: the slice is only read.
         unsafe { self.walk::<false>(bytes.as_ptr().cast_mut(), bytes.len()) }
     }
+}
 
+impl Vector {
     /// # Safety
     /// `packed` has `len` bytes of Ferrule's own, which are written if `PACK` and else read.
     unsafe fn walk<const PACK: bool>(&mut self, mut packed: *mut u8, len: usize) -> usize {

@@ -108,7 +108,6 @@ fn settings() -> Vec<(&'static str, Job)> {
                 .says("in force: short_limit=4096 max_msg_size=4096")
                 .says("interface limits")
                 .says("portals4 reaches rank 1")
-                .says("portals4 takes contiguous messages ahead of pml/cm")
                 .says("ferrule: rank"),
         ),
         ("monitored", monitored()),

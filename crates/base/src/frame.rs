@@ -16,7 +16,12 @@ pub enum Channel {
     Btl = 0,
     /// Emulated put, get and atomics.
     Rma = 1,
-    Mtl = 2,
+    /// Matched messages, for the PML and the MTL.
+    Tagged = 2,
+}
+
+impl Channel {
+    pub const COUNT: usize = 3;
 }
 
 /// A channel and a tag within it. Links carry it unchanged.
@@ -42,7 +47,7 @@ impl Label {
         let channel = match bits >> 8 {
             0 => Channel::Btl,
             1 => Channel::Rma,
-            2 => Channel::Mtl,
+            2 => Channel::Tagged,
             _ => return None,
         };
         Some(Self { channel, tag: bits as u8 })

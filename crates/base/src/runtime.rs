@@ -6,7 +6,7 @@ use crate::params::Source;
 use crate::{PeerId, ProcName};
 
 /// Raised whenever a frame, a record or the shared-memory layout changes.
-pub const WIRE_VERSION: u16 = 3;
+pub const WIRE_VERSION: u16 = 4;
 
 /// The process that a link runs in. Parameters and warnings come through [`Source`].
 ///
@@ -43,6 +43,14 @@ pub trait Runtime: Source + Sync {
     ///
     /// A record of another [`WIRE_VERSION`] ends the job with a message.
     fn lookup(&self, peer: PeerId, key: &str) -> Option<Vec<u8>>;
+
+    /// Prints `message` once for this host, and ends the job.
+    fn fatal(&self, message: &str) -> !;
+
+    /// Whether [`trace`](Self::trace) prints.
+    fn is_verbose(&self) -> bool {
+        false
+    }
 
     /// Prints a line if the user asked for verbose output.
     fn trace(&self, message: &str);

@@ -91,10 +91,10 @@ impl Stats {
         self.bytes_received.add(bytes);
     }
 
-    /// The line that the `summary` parameter prints.
-    pub fn summary(&self, rank: u32) -> String {
+    /// The line that the `summary` parameter prints, where these are called `name`.
+    pub fn summary(&self, name: &str, rank: u32) -> String {
         let counts: String =
             self.rows().map(|(name, _, counter)| format!(" {name}={}", counter.get())).collect();
-        format!("ferrule: summary rank={rank} link={}{counts}", self.name)
+        format!("ferrule: summary rank={rank} link={name}{counts}")
     }
 }

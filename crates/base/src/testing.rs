@@ -74,6 +74,11 @@ impl Runtime for TestRuntime {
         self.records.lock().get(&(peer.0, key.into())).cloned()
     }
 
+    fn fatal(&self, message: &str) -> ! {
+        crate::fuzz::end_scenario();
+        panic!("{message}")
+    }
+
     fn trace(&self, _: &str) {}
 
     fn watch_memory(&self, _: fn(usize, usize)) -> bool {

@@ -17,10 +17,12 @@
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 pub mod net;
+pub mod network;
 #[cfg(feature = "verbs")]
 pub mod rc;
 pub mod route;
 pub mod shm;
+pub mod simulated;
 pub mod tcp;
 pub mod testing;
 pub mod thread;

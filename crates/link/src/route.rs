@@ -4,6 +4,8 @@
 
 #![forbid(unsafe_code)]
 
+use std::sync::Arc;
+
 use ferrule_base::{
     Access, Action, Atomics, Label, Outgoing, PeerId, Pin, Shape, Sink, Span, Transfer,
 };
@@ -11,20 +13,20 @@ use ferrule_base::{
 use crate::Link;
 use crate::shm::Shm;
 
-pub struct Route<R: 'static> {
-    near: Option<&'static Shm>,
-    far: &'static R,
+pub struct Route<R> {
+    near: Option<Arc<Shm>>,
+    far: Arc<R>,
 }
 
 impl<R: Link> Route<R> {
-    pub fn new(near: Option<&'static Shm>, far: &'static R) -> Self {
+    pub fn new(near: Option<Arc<Shm>>, far: Arc<R>) -> Self {
         Self { near, far }
     }
 
     /// Shared memory, if it serves `peer`.
     #[inline(always)]
-    pub fn near(&self, peer: PeerId) -> Option<&'static Shm> {
-        self.near.filter(|shm| shm.serves(peer))
+    pub fn near(&self, peer: PeerId) -> Option<&Shm> {
+        self.near.as_deref().filter(|shm| shm.serves(peer))
     }
 }
 
@@ -41,7 +43,7 @@ macro_rules! routed {
 impl<R: Link> Link for Route<R> {
     #[inline(always)]
     fn max_message(&self) -> usize {
-        self.far.max_message().min(self.near.map_or(usize::MAX, Shm::max_message))
+        self.far.max_message().min(self.near.as_deref().map_or(usize::MAX, Shm::max_message))
     }
 
     fn reach(&self, peer: PeerId) -> Result<String, String> {
@@ -50,7 +52,11 @@ impl<R: Link> Link for Route<R> {
 
     #[inline(always)]
     fn try_send(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool {
-        match self.near.and_then(|near| near.try_frame(peer, Shape::Message, label, head, body)) {
+        match self
+            .near
+            .as_deref()
+            .and_then(|near| near.try_frame(peer, Shape::Message, label, head, body))
+        {
             Some(sent) => sent,
             None => self.far.try_send(peer, label, head, body),
         }
@@ -58,7 +64,7 @@ impl<R: Link> Link for Route<R> {
 
     #[inline(always)]
     fn try_send_in_line(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool {
-        match self.near {
+        match &self.near {
             Some(near) => near.try_send_in_line(peer, label, head, body),
             None => false,
         }
@@ -66,7 +72,11 @@ impl<R: Link> Link for Route<R> {
 
     #[inline]
     fn try_send_bulk(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool {
-        match self.near.and_then(|near| near.try_frame(peer, Shape::Bulk, label, head, body)) {
+        match self
+            .near
+            .as_deref()
+            .and_then(|near| near.try_frame(peer, Shape::Bulk, label, head, body))
+        {
             Some(sent) => sent,
             None => self.far.try_send_bulk(peer, label, head, body),
         }
@@ -102,10 +112,10 @@ impl<R: Link> Link for Route<R> {
     }
 
     fn is_drained(&self) -> bool {
-        self.far.is_drained() && self.near.is_none_or(Shm::is_drained)
+        self.far.is_drained() && self.near.as_deref().is_none_or(Shm::is_drained)
     }
 
     fn dump(&self, peer: Option<PeerId>) -> String {
-        self.near.map(|near| near.dump(peer)).unwrap_or_default() + &self.far.dump(peer)
+        self.near.as_deref().map(|near| near.dump(peer)).unwrap_or_default() + &self.far.dump(peer)
     }
 }

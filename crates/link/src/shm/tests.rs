@@ -18,8 +18,8 @@ const TINY: Settings =
     &[("max_posted_recv", "2"), ("ring_size", "4k"), ("inbox_size", "8k"), ("max_rings", "1")];
 const DIRECT: Settings = &[("long_copy", "direct"), ("ring_size", "256k"), ("stores", "cached")];
 const RING: Settings = &[("long_copy", "ring"), ("stores", "streamed")];
-const LABEL: Label = Label::new(Channel::Mtl, 7);
-const TOKEN: Token = Token { channel: Channel::Mtl, value: 1 };
+const LABEL: Label = Label::new(Channel::Tagged, 7);
+const TOKEN: Token = Token { channel: Channel::Tagged, value: 1 };
 
 struct Rank {
     link: Shm,

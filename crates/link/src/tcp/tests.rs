@@ -8,7 +8,7 @@ use ferrule_base::{Channel, Fault, Head, Landing, Token};
 
 use super::*;
 
-const LABEL: Label = Label::new(Channel::Mtl, 1);
+const LABEL: Label = Label::new(Channel::Tagged, 1);
 
 struct Rank {
     link: Tcp,
@@ -36,7 +36,7 @@ fn poll_until(ranks: &[Rank], is_over: impl Fn() -> bool) {
 }
 
 fn frame(shape: Shape, number: usize, body: Span) -> Outgoing {
-    let done = Some(Token { channel: Channel::Mtl, value: number });
+    let done = Some(Token { channel: Channel::Tagged, value: number });
     let head = Head::new(&number.to_le_bytes());
     Outgoing { label: LABEL, shape, background: false, head, body, done }
 }
@@ -206,7 +206,7 @@ fn a_bad_buffer_on_either_side_fails_its_frame_and_not_the_peer() {
     let redirect = |landing: Landing| {
         let value = placed.replace(placed.get() + 1);
         let buffer = if value == 1 { half_mapped() } else { landing.buffer };
-        Landing { buffer, done: Some(Token { channel: Channel::Mtl, value }) }
+        Landing { buffer, done: Some(Token { channel: Channel::Tagged, value }) }
     };
     let sink = Meddler(&ranks[1].sink, |_: &[u8]| (), redirect);
     let good = leak_span(pattern(2 << 20));

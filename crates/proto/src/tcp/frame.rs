@@ -142,7 +142,7 @@ mod tests {
             (tag, trailer, short) in (any::<u8>(), any::<bool>(), 0..=MAX_MESSAGE),
             [number, offset, len] in any::<[u64; 3]>(),
         ) {
-            let (label, head) = (Label::new(Channel::Mtl, tag), &head[..]);
+            let (label, head) = (Label::new(Channel::Tagged, tag), &head[..]);
             for frame in [
                 Frame::Message { label, len: short, trailer },
                 Frame::Bulk { label, head, len },

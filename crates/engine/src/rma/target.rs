@@ -1,0 +1,195 @@
+//! Registered memory, and the side that serves emulated operations on it.
+//!
+//! Every request is checked against its region's key, bounds and rights.
+
+use std::cell::OnceCell;
+use std::ptr;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use ferrule_base::sync::Lock;
+use ferrule_base::{
+    Access, Action, Atomic, AtomicOp, Atomics, Fault, Landing, PeerId, Pin, Remote, Span,
+};
+use ferrule_link::Link;
+use ferrule_proto::rma::{Answer, DATA, DONE, Range, Update};
+use slab::Slab;
+use zerocopy::little_endian::U64;
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use super::{Step, Table, data_frame, mapping, send_control, store_old};
+
+struct Region {
+    memory: Span,
+    access: Access,
+    /// If an adapter does its atomics: the address of that link, and [`Pin::remote`].
+    adapter: Option<(usize, u64)>,
+    is_shared: OnceCell<bool>,
+}
+
+#[derive(Default)]
+pub struct Target {
+    regions: Lock<Table<Region>>,
+    /// For each frame that uses a region now, what to answer afterwards: nothing after a get.
+    serving: Lock<Slab<Option<(PeerId, Answer)>>>,
+}
+
+/// What a peer needs to reach registered memory.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct Handle {
+    key: U64,
+    pinned: U64,
+}
+
+impl Handle {
+    const UNPINNED: u64 = u64::MAX;
+
+    /// The place `address` within the registered memory.
+    pub fn at(self, address: u64) -> Remote {
+        let pinned = Some(self.pinned.get()).filter(|&pinned| pinned != Self::UNPINNED);
+        Remote { address, key: self.key.get(), pinned }
+    }
+}
+
+/// Registered memory. Open MPI copies the leading [`Handle`] to peers.
+#[derive(Debug)]
+#[repr(C)]
+pub struct Registration {
+    pub handle: Handle,
+    pub pin: Option<Pin>,
+}
+
+impl Target {
+    /// Opens `memory` to peers until [`deregister`]. It fails only for memory that an adapter must
+    /// do atomics on and cannot pin.
+    pub fn register<L: Link>(
+        &self,
+        link: &L,
+        memory: Span,
+        access: Access,
+    ) -> Option<Registration> {
+        let pin = link.pin(memory, access);
+        let needs_pin =
+            link.atomics() == Atomics::Adapter && access.contains(Access::REMOTE_ATOMIC);
+        if needs_pin && pin.is_none() && !memory.is_empty() {
+            return None;
+        }
+        let pinned = pin.map_or(Handle::UNPINNED, |pin| pin.remote);
+        let adapter = needs_pin.then_some((ptr::from_ref(link).addr(), pinned));
+        let key = self.regions.lock().insert(Region {
+            memory,
+            access,
+            adapter,
+            is_shared: OnceCell::new(),
+        });
+        Some(Registration { handle: Handle { key: key.into(), pinned: pinned.into() }, pin })
+    }
+
+    pub fn deregister<L: Link>(&self, link: &L, registration: Registration) {
+        self.regions.lock().remove(registration.handle.key.get());
+        if let Some(pin) = registration.pin {
+            link.unpin(pin);
+        }
+    }
+
+    /// The way to a `word` of this process, if its peers update that through the adapter, so that this
+    /// process has to as well. Those that have mapped a window use their processors instead.
+    pub fn adapter_handle<L: Link>(&self, link: &L, word: Span) -> Option<Handle> {
+        // An adapter refuses an unaligned word, to peers too.
+        if link.atomics() != Atomics::Adapter || !word.address().is_multiple_of(8) {
+            return None;
+        }
+        self.regions.lock().iter().find_map(|(key, region)| {
+            let (_, pinned) = region.adapter.filter(|&(by, _)| by == ptr::from_ref(link).addr())?;
+            region.memory.part(word.address(), word.len() as u64)?;
+            let is_shared =
+                region.is_shared.get_or_init(|| mapping::is_shared_window(word.address()));
+            (!is_shared).then(|| Handle { key: key.into(), pinned: pinned.into() })
+        })
+    }
+
+    fn permitted(&self, range: Range, needed: Access) -> Option<Span> {
+        let Region { memory, access, .. } = *self.regions.lock().get_mut(range.key.get())?;
+        memory.part(range.address.get(), range.len.get()).filter(|_| access.contains(needed))
+    }
+
+    pub(super) fn put(&self, from: PeerId, range: Range, len: usize) -> Landing {
+        let buffer =
+            self.permitted(range, Access::REMOTE_WRITE).filter(|buffer| buffer.len() == len);
+        let answer = Answer::new(range.operation, buffer.map(|_| 0));
+        let step = Step::Target(self.serving.lock().insert(Some((from, answer))));
+        Landing { buffer: buffer.unwrap_or(Span::EMPTY), done: step.token() }
+    }
+
+    pub(super) fn get<L: Link>(&self, link: &L, from: PeerId, range: Range) {
+        let data = self.permitted(range, Access::REMOTE_READ);
+        let answer = Answer::new(range.operation, data.map(|_| 0));
+        let Some(data) = data else { return send_control(link, from, DONE, &answer) };
+        let step = Step::Target(self.serving.lock().insert(None));
+        link.send(from, data_frame(DATA, answer.as_bytes(), data, step));
+    }
+
+    pub(super) fn update<L: Link>(&self, link: &L, from: PeerId, update: Update) {
+        let word = self.permitted(update.word, Access::REMOTE_ATOMIC);
+        let old = word.zip(update.atomic()).and_then(|(word, atomic)| apply(word, atomic));
+        send_control(link, from, DONE, &Answer::new(update.word.operation, old));
+    }
+
+    pub(super) fn released<L: Link>(&self, link: &L, index: usize, outcome: Result<(), Fault>) {
+        let owed = self.serving.lock().remove(index);
+        if let (Some((peer, answer)), Ok(())) = (owed, outcome) {
+            send_control(link, peer, DONE, &answer);
+        }
+    }
+}
+
+/// Does an operation at once, on a `target` within this process.
+pub fn perform(action: Action, local: Span, target: Span) {
+    match action {
+        Action::Put => target.write(local.bytes()),
+        Action::Get => local.write(target.bytes()),
+        Action::Atomic(atomic) => store_old(local, apply(target, atomic).expect("4 or 8 bytes")),
+    }
+}
+
+/// Uses real atomic instructions, because ranks of this host may update the word directly.
+fn apply(word: Span, Atomic { op, operand, compare }: Atomic) -> Option<u64> {
+    macro_rules! apply_as {
+        ($atomic:ty, $int:ty) => {{
+            // SAFETY: the word is registered for atomics, and its width and alignment were checked.
+            let word = unsafe { <$atomic>::from_ptr(word.start().cast()) };
+            let operand = operand as $int;
+            match op {
+                AtomicOp::Add => word.fetch_add(operand, SeqCst),
+                AtomicOp::And => word.fetch_and(operand, SeqCst),
+                AtomicOp::Or => word.fetch_or(operand, SeqCst),
+                AtomicOp::Xor => word.fetch_xor(operand, SeqCst),
+                AtomicOp::Swap => word.swap(operand, SeqCst),
+                AtomicOp::CompareSwap => word
+                    .compare_exchange(compare as $int, operand, SeqCst, SeqCst)
+                    .unwrap_or_else(|old| old),
+            }
+        }};
+    }
+    match (word.len(), word.address().is_multiple_of(word.len() as u64)) {
+        (4, true) => Some(apply_as!(AtomicU32, u32).into()),
+        (8, true) => Some(apply_as!(AtomicU64, u64)),
+        (4 | 8, false) => Some(apply_unaligned(word, Atomic { op, operand, compare })),
+        _ => None,
+    }
+}
+
+/// A processor has no atomics for such a word, so this process's updates to it take turns.
+#[cold]
+fn apply_unaligned(word: Span, atomic: Atomic) -> u64 {
+    static TURN: Lock<()> = Lock::new(());
+    let _turn = TURN.lock();
+    let mut copy = 0u64;
+    // SAFETY: the span covers part of `copy` and is not used after it.
+    let aligned = unsafe { Span::new((&raw mut copy).cast(), word.len()) };
+    aligned.write(word.bytes());
+    let old = apply(aligned, atomic).expect("the copy is aligned");
+    word.write(aligned.bytes());
+    old
+}

@@ -1,0 +1,68 @@
+//! Starts the protocols on each provider, and brings them its events.
+
+#![forbid(unsafe_code)]
+
+use std::sync::Arc;
+
+use ferrule_base::{Channel, Fault, Landing, PeerId};
+use ferrule_link::Link;
+use ferrule_link::route::Route;
+
+use super::{Builtin, Config, Request, Tagged, builtin};
+use crate::worker::{Receiver, Worker};
+
+impl<L: Link, const FAULTY: bool, R: Request> Tagged<Builtin<L, FAULTY>, R> {
+    /// Sends over `link`, and receives from every link of `worker`.
+    pub fn on_links(
+        worker: &Worker,
+        link: Route<L>,
+        config: &Config,
+        settings: builtin::Settings,
+    ) -> Arc<Self> {
+        let provider = Builtin::new(worker, link, settings);
+        let tagged = Arc::new(Self::new(provider, worker.runtime(), config));
+        worker.register(Channel::Tagged, tagged.clone());
+        tagged
+    }
+}
+
+impl<L: Link, const FAULTY: bool, R: Request> Receiver for Tagged<Builtin<L, FAULTY>, R> {
+    fn message(&self, from: PeerId, tag: u8, bytes: &mut [u8]) {
+        self.provider.message(from, tag, bytes, self);
+    }
+
+    fn place(&self, from: PeerId, tag: u8, head: &[u8], len: usize) -> Landing {
+        self.provider.place(from, tag, head, len, self)
+    }
+
+    fn done(&self, token: usize, outcome: Result<(), Fault>) {
+        self.provider.done(token, outcome, self);
+    }
+
+    fn dump(&self) -> String {
+        self.provider.dump()
+    }
+}
+
+#[cfg(feature = "system-portals")]
+impl<R: Request> Tagged<super::System, R> {
+    /// Opens the system's interface, which the caller polls. The error is for the user.
+    pub fn on_system(
+        worker: &Worker,
+        config: &Config,
+        settings: super::system::Settings,
+    ) -> Result<Arc<Self>, String> {
+        let provider = super::System::open(worker.runtime(), settings)?;
+        Ok(Arc::new(Self::new(provider, worker.runtime(), config)))
+    }
+
+    /// Handles the events that are waiting, and returns how many.
+    pub fn poll(&self) -> usize {
+        self.provider.poll(self)
+    }
+
+    /// Whether every put and get is over.
+    pub fn is_idle(&self) -> bool {
+        self.provider.is_idle()
+    }
+}

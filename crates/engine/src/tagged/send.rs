@@ -1,0 +1,331 @@
+//! Sending: the choice of protocol, and the messages that wait for an event.
+
+use std::mem::MaybeUninit;
+
+use ferrule_base::Span;
+use rustc_hash::FxHashMap;
+
+use super::credit::cost;
+use super::request::set_selector;
+use super::wire::{self, ANSWER, FRAGMENTS, FREE, LONG, STREAM};
+use super::{Comm, Data, Peer, Request, STATS, Tagged, Walk};
+use crate::portals::{
+    Envelope, Events, Failure, Process, Provider, Put, Rendezvous, Selector, Signal,
+};
+
+/// Data with gaps goes in about this many fragments, within these bounds. A fragment costs more on a
+/// network than in shared memory.
+const FRAGMENTS_WANTED: usize = 8;
+const NEAR_FRAGMENT: (usize, usize) = (4 << 10, 32 << 10);
+const FAR_FRAGMENT: (usize, usize) = (32 << 10, 128 << 10);
+
+/// A send in progress. It has at most one message on its way.
+struct Send<R: Request> {
+    /// Absent if nobody waits for it.
+    request: Option<R>,
+    /// The message's bytes, if they had to be packed.
+    packed: Vec<u8>,
+    stream: Option<Stream<R::Walk>>,
+}
+
+struct Stream<W> {
+    walk: W,
+    /// The key of the stream's envelope.
+    key: u32,
+    /// Bytes not yet packed.
+    left: usize,
+    fragment: usize,
+}
+
+/// A send whose message waits for events.
+struct Waiting<P: Provider, R: Request> {
+    send: Send<R>,
+    to: Process,
+    registration: Option<P::Registration>,
+    /// The put is not over.
+    sending: bool,
+    /// The receiver has yet to signal.
+    unanswered: bool,
+    outcome: Result<(), Failure>,
+}
+
+pub struct Sends<P: Provider, R: Request> {
+    waiting: FxHashMap<u32, Waiting<P, R>>,
+    last_key: u32,
+}
+
+impl<P: Provider, R: Request> Default for Sends<P, R> {
+    fn default() -> Self {
+        Self { waiting: FxHashMap::default(), last_key: 0 }
+    }
+}
+
+impl<P: Provider, R: Request> Sends<P, R> {
+    /// A key that no waiting message has. Key 0 is for puts that need no rendezvous.
+    fn new_key(&mut self) -> u32 {
+        loop {
+            self.last_key = self.last_key.wrapping_add(1);
+            if self.last_key != 0 && !self.waiting.contains_key(&self.last_key) {
+                return self.last_key;
+            }
+        }
+    }
+}
+
+impl<R: Request> Send<R> {
+    fn new(request: Option<R>) -> Self {
+        Self { request, packed: Vec::new(), stream: None }
+    }
+
+    /// Memory for a message, valid until the next call or the send's end.
+    fn room(packed: &mut Vec<u8>, length: usize) -> Span {
+        packed.reserve_exact(length);
+        // SAFETY: the vector has this capacity. It stays empty, so it never moves what it holds,
+        // and its send keeps it until the message is over.
+        unsafe { Span::new(packed.as_mut_ptr(), length) }
+    }
+
+    /// Packs up to `most` more bytes.
+    fn pack(packed: &mut Vec<u8>, walk: &mut R::Walk, most: usize) -> Span {
+        let room = Self::room(packed, most);
+        room.take(walk.pack(room))
+    }
+
+    fn finish(self, outcome: Result<(), Failure>) {
+        if let Some(request) = self.request {
+            request.finish_send(outcome);
+        }
+    }
+}
+
+impl<P: Provider, R: Request> Tagged<P, R> {
+    /// Sends a short message in standard mode at once, or does nothing and returns false. With
+    /// `IN_LINE` it takes only what needs no function call.
+    #[inline(always)]
+    pub fn try_send<const IN_LINE: bool>(
+        &self,
+        comm: &Comm,
+        to: &Peer,
+        tag: i32,
+        data: Span,
+    ) -> bool {
+        self.put_now::<IN_LINE>(to, comm.envelope(to, tag, data.len()), data)
+    }
+
+    #[inline(always)]
+    fn put_now<const IN_LINE: bool>(&self, to: &Peer, envelope: Envelope, data: Span) -> bool {
+        let cost = cost(data.len());
+        if data.len() >= self.immediate_bound
+            || !IN_LINE && self.leaves_to_get(envelope, data)
+            || !to.account.spend(cost, self.budget.low_water)
+        {
+            return false;
+        }
+        let sent = match IN_LINE {
+            true => self.provider.put_in_line(envelope, data.bytes()),
+            false => self.provider.put_now(envelope, data.bytes()),
+        };
+        if sent {
+            STATS.count_sent(data.len());
+            return true;
+        }
+        to.account.refund(cost);
+        false
+    }
+
+    /// Whether only the envelope is put, because a get is faster. A program may count on its short
+    /// messages being buffered. Collectives, whose tags are negative, never do.
+    #[inline(always)]
+    fn leaves_to_get(&self, envelope: Envelope, data: Span) -> bool {
+        (wire::tag(envelope) < 0 || data.len() > self.short_limit)
+            && self.provider.prefers_get(envelope.process, data.len())
+    }
+
+    /// [`try_send`](Self::try_send), for data with gaps that makes one fragment.
+    #[inline(never)]
+    pub fn try_send_packed(&self, comm: &Comm, to: &Peer, tag: i32, mut walk: impl Walk) -> bool {
+        let mut packed = MaybeUninit::<[u8; NEAR_FRAGMENT.0]>::uninit();
+        // SAFETY: the span covers the array, and is not used after it.
+        let room = unsafe { Span::new(packed.as_mut_ptr().cast(), NEAR_FRAGMENT.0) };
+        walk.size() <= room.len()
+            && self.try_send::<false>(comm, to, tag, room.take(walk.pack(room)))
+    }
+
+    /// Whether a message of `length` bytes is short, yet would have to wait for its receive.
+    pub fn lacks_credit(&self, to: &Peer, length: usize) -> bool {
+        length <= self.short_limit && !to.account.covers(cost(length))
+    }
+
+    /// Starts any send.
+    pub fn send(
+        &self,
+        comm: &Comm,
+        to: &Peer,
+        tag: i32,
+        data: Data<R::Walk>,
+        synchronous: bool,
+        request: R,
+    ) {
+        let length = data.size();
+        if length > wire::MAX_LENGTH {
+            self.broken(&format!("a message has {length} bytes; split it into parts below 1 TiB"));
+        }
+        set_selector(&request, Selector::NOTHING);
+        let (mut envelope, mut send) = (comm.envelope(to, tag, length), Send::new(Some(request)));
+        envelope.bits |= if synchronous { ANSWER } else { 0 };
+        let data = match data {
+            Data::Contiguous(data) => data,
+            Data::Gaps(mut walk) if length <= self.fragment(to, length) => {
+                Send::<R>::pack(&mut send.packed, &mut walk, length)
+            }
+            Data::Gaps(walk) => return self.start_stream(to, envelope, walk, send),
+        };
+        if !synchronous && self.put_now::<false>(to, envelope, data) {
+            return send.finish(Ok(()));
+        }
+        self.start_message(to, envelope, data, send);
+    }
+
+    /// Sends in standard mode, leaving `data` free for reuse.
+    pub fn send_copy(&self, comm: &Comm, to: &Peer, tag: i32, data: Span) {
+        let envelope = comm.envelope(to, tag, data.len());
+        if !self.put_now::<false>(to, envelope, data) {
+            let mut send = Send::new(None);
+            let copy = Send::<R>::room(&mut send.packed, data.len());
+            copy.write(data.bytes());
+            self.start_message(to, envelope, copy, send);
+        }
+    }
+
+    /// Whether a send that was reported complete still keeps data that has not left.
+    pub fn owes_data(&self) -> bool {
+        self.sends.lock().waiting.values().any(|it| it.send.request.is_none())
+    }
+
+    /// Takes the credit for a short message, asking for more if little is left.
+    fn spend(&self, to: &Peer, length: usize) -> bool {
+        if to.account.spend(cost(length), self.budget.low_water) {
+            return true;
+        }
+        if to.account.should_ask() {
+            self.provider.signal(to.process, Signal::CreditRequest);
+        }
+        let paid = to.account.spend(cost(length), 0);
+        STATS.stalls.add(usize::from(!paid));
+        paid
+    }
+
+    fn start_message(&self, to: &Peer, mut envelope: Envelope, data: Span, send: Send<R>) {
+        let key = self.sends.lock().new_key();
+        let short = data.len() <= self.short_limit;
+        let fetched = self.leaves_to_get(envelope, data);
+        STATS.count_sent(data.len());
+        if short && !fetched && self.spend(to, data.len()) {
+            let key_if_answered = if envelope.bits & ANSWER != 0 { key } else { 0 };
+            let rendezvous = Rendezvous { key: key_if_answered, ..Rendezvous::NONE };
+            return self.issue(key, Put { envelope, rendezvous, data }, None, send);
+        }
+        envelope.bits |= LONG | ANSWER | FREE;
+        let start = data.take(if short || fetched { 0 } else { self.long_start });
+        match self.provider.register(to.process, key, data) {
+            Ok((registration, remote_key)) => {
+                let put = Put { envelope, rendezvous: Rendezvous { key, remote_key }, data: start };
+                self.issue(key, put, Some(registration), send);
+            }
+            Err(failure) => send.finish(Err(failure)),
+        }
+    }
+
+    /// How much to pack at a time, of `length` bytes with gaps.
+    fn fragment(&self, to: &Peer, length: usize) -> usize {
+        let (least, most) =
+            if self.provider.is_near(to.process) { NEAR_FRAGMENT } else { FAR_FRAGMENT };
+        (length / FRAGMENTS_WANTED).clamp(least, most).min(self.short_limit.max(NEAR_FRAGMENT.0))
+    }
+
+    fn start_stream(&self, to: &Peer, mut envelope: Envelope, walk: R::Walk, send: Send<R>) {
+        let key = self.sends.lock().new_key();
+        let left = wire::length(envelope);
+        let fragment = self.fragment(to, left);
+        let send = Send { stream: Some(Stream { walk, key, left, fragment }), ..send };
+        // Fragments go ahead of the match only where the whole would, were it contiguous.
+        let ahead = left <= self.short_limit && !self.lacks_credit(to, left) && self.spend(to, 0);
+        envelope.bits |= STREAM | if ahead { 0 } else { ANSWER | FREE };
+        let put =
+            Put { envelope, rendezvous: Rendezvous { key, ..Rendezvous::NONE }, data: Span::EMPTY };
+        if envelope.bits & ANSWER != 0 {
+            return self.issue(key, put, None, send);
+        }
+        self.issue(key, put, None, Send::new(None));
+        self.proceed(to, send);
+    }
+
+    /// Goes on with a send that has no message on its way.
+    fn proceed(&self, to: &Peer, mut send: Send<R>) {
+        while let Some(stream) = send.stream.as_mut().filter(|stream| stream.left > 0) {
+            let most = stream.fragment.min(stream.left);
+            let data = Send::<R>::pack(&mut send.packed, &mut stream.walk, most);
+            assert!(!data.is_empty(), "the walk packed nothing");
+            stream.left -= data.len();
+            let bits = FRAGMENTS | u64::from(stream.key);
+            let envelope = Envelope { process: to.process, bits, header: data.len() as u64 };
+            if !self.put_now::<false>(to, envelope, data) {
+                return self.start_message(to, envelope, data, send);
+            }
+        }
+        send.finish(Ok(()));
+    }
+
+    fn issue(&self, key: u32, put: Put, registration: Option<P::Registration>, send: Send<R>) {
+        let (to, unanswered) = (put.envelope.process, put.envelope.bits & ANSWER != 0);
+        let waiting =
+            Waiting { send, to, registration, sending: true, unanswered, outcome: Ok(()) };
+        self.sends.lock().waiting.insert(key, waiting);
+        match P::MAY_REFUSE {
+            true => self.recovery.lock().put(to, key as usize, put, self.act()),
+            false => self.provider.put(&put, key as usize),
+        }
+    }
+
+    pub(super) fn on_sent(&self, key: u32, outcome: Result<(), Failure>) {
+        if P::MAY_REFUSE {
+            let to = self.sends.lock().waiting[&key].to;
+            let refused = outcome == Err(Failure::Disabled);
+            self.recovery.lock().answered(to, key as usize, refused, self.act());
+            if refused {
+                return STATS.retransmissions.add(1);
+            }
+        }
+        self.update(key, |waiting| {
+            (waiting.sending, waiting.outcome) = (false, outcome);
+            waiting.unanswered &= outcome.is_ok();
+            true
+        });
+    }
+
+    pub(super) fn on_finished(&self, from: Process, key: u32) {
+        self.update(key, |waiting| waiting.to == from && std::mem::take(&mut waiting.unanswered));
+    }
+
+    /// Applies an event, which says whether it was expected, and goes on if it was the last.
+    fn update(&self, key: u32, event: impl FnOnce(&mut Waiting<P, R>) -> bool) {
+        let mut sends = self.sends.lock();
+        let over = sends
+            .waiting
+            .get_mut(&key)
+            .and_then(|waiting| event(waiting).then_some(!waiting.sending && !waiting.unanswered));
+        let waiting = if over == Some(true) { sends.waiting.remove(&key) } else { None };
+        drop(sends);
+        if over.is_none() {
+            self.broken("an unexpected event: the answer to a message that awaits none");
+        }
+        let Some(Waiting { send, to, registration, outcome, .. }) = waiting else { return };
+        if let Some(registration) = registration {
+            self.provider.deregister(registration);
+        }
+        match outcome {
+            Ok(()) if send.stream.is_some() => self.proceed(self.peer(to), send),
+            _ => send.finish(outcome),
+        }
+    }
+}

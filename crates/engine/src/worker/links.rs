@@ -1,0 +1,49 @@
+//! Opens the way to every peer, over the links that a front end allows.
+
+#![forbid(unsafe_code)]
+
+use ferrule_link::Open;
+use ferrule_link::network::{Adapter, Network};
+use ferrule_link::route::Route;
+use std::sync::Arc;
+
+use super::Worker;
+
+/// Which kinds of link may be used. Each peer gets the first that reaches it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Links {
+    pub shm: bool,
+    pub rc: bool,
+    pub ud: bool,
+    pub tcp: bool,
+}
+
+impl Worker {
+    /// Opens what `links` allows. The error is a message for the user.
+    pub fn route(&self, links: &Links) -> Result<Route<Network>, String> {
+        // Open MPI's memory hooks have to be in place before TCP's thread starts.
+        let adapter = self.adapter(links)?;
+        let network = Network::new(adapter, self.first(links.tcp)?);
+        Ok(Route::new(self.first(links.shm)?, network.into()))
+    }
+
+    fn first<L: Open>(&self, wanted: bool) -> Result<Option<Arc<L>>, String> {
+        Ok(if wanted { self.open()?.into_iter().next() } else { None })
+    }
+
+    #[cfg(feature = "verbs")]
+    fn adapter(&self, links: &Links) -> Result<Option<Adapter>, String> {
+        match self.first(links.rc)? {
+            Some(rc) => Ok(Some(Adapter::Rc(rc))),
+            None => Ok(self.first(links.ud)?.map(Adapter::Ud)),
+        }
+    }
+
+    #[cfg(not(feature = "verbs"))]
+    fn adapter(&self, links: &Links) -> Result<Option<Adapter>, String> {
+        if (links.rc || links.ud) && !links.tcp {
+            return Err("rc or ud is asked for, but this Ferrule was built with VERBS=0".into());
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,219 @@
+//! The worker: what the front ends of one process share. It opens one instance of each link, polls
+//! them, and hands each frame to whoever registered its channel. It knows no front end.
+
+#![forbid(unsafe_code)]
+
+mod links;
+mod port;
+
+use std::any::Any;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use ferrule_base::stats::Stats;
+use ferrule_base::sync::{Reentrant, threaded};
+use ferrule_base::{Channel, Fault, Landing, PeerId, Runtime};
+use ferrule_link::{Link, Open};
+use once_cell::sync::OnceCell;
+use parking_lot::Mutex;
+
+pub use self::links::Links;
+use self::port::{AnyPort, Port, Receivers};
+use crate::rma::Rma;
+
+/// Peers may vanish at any time after the last fence, so the wait for them is bounded.
+const DRAIN_LIMIT: Duration = Duration::from_secs(5);
+
+/// Takes the frames and tokens of one channel, as a [`Sink`](ferrule_base::Sink) does.
+pub trait Receiver: Send + Sync + 'static {
+    fn message(&self, from: PeerId, tag: u8, bytes: &mut [u8]);
+
+    fn place(&self, _from: PeerId, _tag: u8, _head: &[u8], _len: usize) -> Landing {
+        Landing::DISCARD
+    }
+
+    fn done(&self, token: usize, outcome: Result<(), Fault>);
+
+    /// Hears that `peer` is lost. Unless some receiver can go on, `message` ends the job.
+    fn survives(&self, _peer: PeerId, _message: &str) -> bool {
+        false
+    }
+
+    /// What it waits for, a line each.
+    fn dump(&self) -> String {
+        String::new()
+    }
+}
+
+/// What the ports have in common.
+struct Shared {
+    runtime: &'static dyn Runtime,
+    rma: Arc<Rma>,
+    /// From now on a peer that vanishes has only finished first.
+    closing: AtomicBool,
+}
+
+/// The ports, as a list that can grow while another thread walks it.
+struct Entry {
+    port: Box<dyn AnyPort>,
+    next: OnceCell<Box<Entry>>,
+}
+
+type Start = Box<dyn FnOnce(&[PeerId]) -> Result<(), String> + Send>;
+
+/// What changes only while front ends start.
+#[derive(Default)]
+struct Setup {
+    /// A `Vec<Arc<L>>` for each kind of link that is open.
+    kinds: Vec<Box<dyn Any + Send>>,
+    unstarted: Vec<Start>,
+    /// Those that take their channel from every port.
+    receivers: Receivers,
+    stats: Vec<(&'static str, &'static Stats)>,
+    /// Last, so that it outlives the links.
+    kept: Vec<Arc<dyn Any + Send + Sync>>,
+}
+
+pub struct Worker {
+    first: OnceCell<Box<Entry>>,
+    /// One thread polls at a time, which keeps deliveries in order. Its callbacks may poll again.
+    poller: Reentrant,
+    shared: Arc<Shared>,
+    setup: Mutex<Setup>,
+}
+
+impl Worker {
+    pub fn new(runtime: &'static dyn Runtime) -> Self {
+        let shared = Arc::new(Shared { runtime, rma: Arc::default(), closing: false.into() });
+        Self { first: OnceCell::new(), poller: Reentrant::free(), shared, setup: Mutex::default() }
+    }
+
+    pub fn runtime(&self) -> &'static dyn Runtime {
+        self.shared.runtime
+    }
+
+    /// Put, get and atomics on any of the links.
+    pub fn rma(&self) -> &Arc<Rma> {
+        &self.shared.rma
+    }
+
+    #[inline(always)]
+    fn entries(&self) -> impl Iterator<Item = &Entry> {
+        std::iter::successors(self.first.get(), |entry| entry.next.get()).map(Box::as_ref)
+    }
+
+    /// The links of one kind, one for each port, opened now unless they are open.
+    pub fn open<L: Open>(&self) -> Result<Vec<Arc<L>>, String> {
+        let mut setup = self.setup.lock();
+        if let Some(open) = setup.kinds.iter().find_map(|kind| kind.downcast_ref::<Vec<Arc<L>>>()) {
+            return Ok(open.clone());
+        }
+        let links: Vec<Arc<L>> = L::open(self.runtime())?.into_iter().map(Arc::new).collect();
+        let stats = L::stats();
+        for link in links.clone() {
+            self.add_port(&setup, stats.name, link.clone());
+            setup.unstarted.push(Box::new(move |local| link.start(local)));
+        }
+        if !links.is_empty() {
+            setup.stats.push((stats.name, stats));
+        }
+        setup.kinds.push(Box::new(links.clone()));
+        Ok(links)
+    }
+
+    /// Polls a link that the caller made.
+    pub fn add<L: Link>(&self, name: &'static str, link: Arc<L>) {
+        self.add_port(&self.setup.lock(), name, link);
+    }
+
+    fn add_port<L: Link>(&self, setup: &Setup, name: &'static str, link: Arc<L>) {
+        let (receivers, shared) = (setup.receivers.clone(), self.shared.clone());
+        let port = Box::new(Port { link, name, receivers, shared });
+        let end = self.entries().last().map_or(&self.first, |last| &last.next);
+        end.get_or_init(|| Box::new(Entry { port, next: OnceCell::new() }));
+    }
+
+    /// Hands the frames of `channel` to `receiver`, from every link that is or will be open.
+    pub fn register(&self, channel: Channel, receiver: Arc<dyn Receiver>) {
+        let setup = self.setup.lock();
+        for receivers in self.entries().map(|it| it.port.receivers()).chain([&setup.receivers]) {
+            receivers[channel as usize].get_or_init(|| receiver.clone());
+        }
+    }
+
+    /// Like [`register`](Self::register), for one link alone.
+    pub fn register_on<L>(&self, link: &Arc<L>, channel: Channel, receiver: Arc<dyn Receiver>) {
+        let entry = self.entries().find(|entry| entry.port.link() == Arc::as_ptr(link).cast());
+        let port = &entry.expect("this worker opened the link").port;
+        port.receivers()[channel as usize].get_or_init(|| receiver);
+    }
+
+    /// Whether a front end takes `channel` from every link.
+    pub fn is_registered(&self, channel: Channel) -> bool {
+        self.setup.lock().receivers[channel as usize].get().is_some()
+    }
+
+    /// Keeps memory that queued frames point into until the links have closed.
+    pub fn keep(&self, memory: Arc<dyn Any + Send + Sync>) {
+        self.setup.lock().kept.push(memory);
+    }
+
+    /// Adds a front end's own counters to the [`summary`](Self::summary).
+    pub fn summarize(&self, name: &'static str, stats: &'static Stats) {
+        self.setup.lock().stats.push((name, stats));
+    }
+
+    /// A line of counters for each kind of link and each front end.
+    pub fn summary(&self) -> Vec<String> {
+        let rank = self.runtime().me().rank;
+        self.setup.lock().stats.iter().map(|(name, stats)| stats.summary(name, rank)).collect()
+    }
+
+    /// Lets the links that have not yet done so meet the `local` ranks, which are those of this
+    /// host and job. Returns whether there were any.
+    pub fn start(&self, local: impl FnOnce() -> Vec<PeerId>) -> Result<bool, String> {
+        let mut setup = self.setup.lock();
+        if setup.unstarted.is_empty() {
+            return Ok(false);
+        }
+        let local = local();
+        setup.unstarted.drain(..).try_for_each(|start| start(&local)).map(|()| true)
+    }
+
+    /// Polls every link once, unless another thread is at it, and returns the number of events.
+    #[inline(always)]
+    pub fn progress(&self) -> usize {
+        if threaded() { self.poll_alone() } else { self.poll() }
+    }
+
+    #[inline(always)]
+    fn poll(&self) -> usize {
+        self.entries().map(|entry| entry.port.poll()).sum()
+    }
+
+    #[inline(never)]
+    fn poll_alone(&self) -> usize {
+        self.poller.take(|| self.poll()).unwrap_or(0)
+    }
+
+    /// The queues of the links and the receivers, unless another thread is polling.
+    pub fn dump(&self) -> Option<String> {
+        self.poller.take(|| {
+            let receivers = self.setup.lock().receivers.clone();
+            let receivers = receivers.iter().filter_map(OnceCell::get).map(|it| it.dump());
+            self.entries().map(|entry| entry.port.dump()).chain(receivers).collect()
+        })
+    }
+
+    /// Sends what is still queued. Dropping the worker and its receivers then closes the links.
+    pub fn drain(&self) {
+        self.shared.closing.store(true, Ordering::Relaxed);
+        let deadline = Instant::now() + DRAIN_LIMIT;
+        while !self.entries().all(|entry| entry.port.is_drained()) && Instant::now() < deadline {
+            if self.progress() == 0 {
+                std::thread::yield_now();
+            }
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! A link in the worker's hands: what it reports goes to the receiver of its channel.
+
+#![forbid(unsafe_code)]
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use ferrule_base::{Channel, Fault, Label, Landing, PeerId, Sink, Token};
+use ferrule_link::Link;
+use once_cell::sync::OnceCell;
+
+use super::{Receiver, Shared};
+
+/// Who takes each channel's frames.
+pub type Receivers = [OnceCell<Arc<dyn Receiver>>; Channel::COUNT];
+
+pub struct Port<L> {
+    pub link: Arc<L>,
+    pub name: &'static str,
+    pub receivers: Receivers,
+    pub shared: Arc<Shared>,
+}
+
+impl<L> Port<L> {
+    #[inline(always)]
+    fn receiver(&self, channel: Channel) -> Option<&dyn Receiver> {
+        self.receivers[channel as usize].get().map(Arc::as_ref)
+    }
+}
+
+impl<L: Link> Sink for Port<L> {
+    #[inline(always)]
+    fn message(&self, from: PeerId, label: Label, bytes: &mut [u8]) {
+        if let Some(receiver) = self.receiver(label.channel) {
+            return receiver.message(from, label.tag, bytes);
+        }
+        std::hint::cold_path();
+        if label.channel == Channel::Rma {
+            self.shared.rma.message(&*self.link, self, from, label.tag, bytes);
+        }
+    }
+
+    #[inline]
+    fn place(&self, from: PeerId, label: Label, head: &[u8], len: usize) -> Landing {
+        match (self.receiver(label.channel), label.channel) {
+            (Some(receiver), _) => receiver.place(from, label.tag, head, len),
+            (None, Channel::Rma) => self.shared.rma.place(from, label.tag, head, len),
+            (None, _) => Landing::DISCARD,
+        }
+    }
+
+    #[inline]
+    fn done(&self, token: Token, outcome: Result<(), Fault>) {
+        if let Err(fault @ Fault::BadBuffer) = outcome {
+            let runtime = self.shared.runtime;
+            let rank = runtime.me().rank;
+            runtime.fatal(&format!("ferrule: a transfer of rank {rank} failed: {fault}"));
+        }
+        match self.receiver(token.channel) {
+            Some(receiver) => receiver.done(token.value, outcome),
+            None if token.channel == Channel::Rma => {
+                self.shared.rma.done(&*self.link, self, token.value, outcome);
+            }
+            None => unreachable!("a channel that sends has a receiver"),
+        }
+    }
+
+    #[cold]
+    fn lost(&self, peer: PeerId, cause: &str) {
+        let Shared { runtime, rma, closing } = &*self.shared;
+        if closing.load(Ordering::Relaxed) {
+            return;
+        }
+        let (me, other) = (runtime.me().rank, runtime.describe(peer));
+        let message = format!("ferrule: rank {me} lost {other} over {}: {cause}", self.name);
+        if !self.receivers.iter().filter_map(OnceCell::get).any(|it| it.survives(peer, &message)) {
+            runtime.fatal(&message);
+        }
+        rma.origin.lost(self, peer);
+    }
+}
+
+/// A port, whatever its link.
+pub trait AnyPort: Send + Sync {
+    fn poll(&self) -> usize;
+    fn is_drained(&self) -> bool;
+    fn dump(&self) -> String;
+    fn receivers(&self) -> &Receivers;
+    fn link(&self) -> *const ();
+}
+
+impl<L: Link> AnyPort for Port<L> {
+    fn poll(&self) -> usize {
+        self.link.poll(self)
+    }
+
+    fn is_drained(&self) -> bool {
+        self.link.is_drained()
+    }
+
+    fn dump(&self) -> String {
+        self.link.dump(None)
+    }
+
+    fn receivers(&self) -> &Receivers {
+        &self.receivers
+    }
+
+    fn link(&self) -> *const () {
+        Arc::as_ptr(&self.link).cast()
+    }
+}
