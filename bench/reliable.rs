@@ -8,12 +8,14 @@ use std::hint::black_box;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Instant;
 
-use ferrule_base::{Channel, Fault, Label, Landing, Outgoing, PeerId, Shape, Sink, Span, Token};
+use ferrule_base::testing::Numbered;
+use ferrule_base::{
+    Channel, Fault, Label, Outgoing, PeerId, ReceiveBuffer, SendBuffer, Shape, Sink, Token,
+};
 use ferrule_proto::reliable::simulation::{Conditions, Fabric, Network, engine, feed};
 use ferrule_proto::reliable::{Engine, HEADER, Micros};
 
 const LABEL: Label = Label::new(Channel::Btl, 1);
-const LANDED: Token = Token { channel: Channel::Btl, value: 0 };
 
 /// The heap in use, counting for each block what glibc does: 8 more, rounded to 16, at least 32.
 static HEAP: AtomicUsize = AtomicUsize::new(0);
@@ -51,8 +53,8 @@ impl Sink for Tally {
         self.0.update(|count| count + 1);
     }
 
-    fn place(&self, _: PeerId, _: Label, _: &[u8], _: usize) -> Landing {
-        Landing { buffer: Span::EMPTY, done: Some(LANDED) }
+    fn place(&self, _: PeerId, _: Label, _: &[u8], _: usize) -> ReceiveBuffer {
+        ReceiveBuffer::discarding(Some(Token::new(Numbered(0))))
     }
 
     fn done(&self, _: Token, outcome: Result<(), Fault>) {
@@ -134,11 +136,10 @@ fn idle(peers: u32) {
 /// `senders` each send node 0 `packets` full packets, all at once. The figure is the share of the
 /// time, from the start to the last byte, that node 0 spent on packets it needed.
 fn goodput(name: &str, senders: usize, packets: usize, conditions: Conditions) {
-    let body = vec![1; packets * (usize::from(conditions.mtu) - HEADER) - 16].leak();
-    // SAFETY: leaked memory stays valid for good.
-    let body = unsafe { Span::new(body.as_mut_ptr(), body.len()) };
+    let bytes = &*vec![1; packets * (usize::from(conditions.mtu) - HEADER) - 16].leak();
     let mut net = Network::<Tally>::new(1 + senders, 1, conditions);
     for from in 1..=senders {
+        let body = SendBuffer::from_static(bytes, None);
         net.send(from, 0, Outgoing { shape: Shape::Bulk, body, ..Outgoing::control(LABEL, &[]) });
     }
     assert!(net.run_until(600_000_000, |net| net.nodes[0].sink.0.get() == senders));

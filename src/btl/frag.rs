@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 
 use ferrule_base::sync::Lock;
-use ferrule_base::{Channel, Fault, Span, Token};
+use ferrule_base::{Channel, Completion, Fault, Span, Token, Word};
 use slab::Slab;
 
 use super::{Front, Standard};
@@ -47,6 +47,21 @@ pub struct Frag(NonNull<Header>);
 // SAFETY: a fragment has one user at a time, whichever thread that is.
 unsafe impl Send for Frag {}
 
+impl Completion for Frag {
+    const CHANNEL: Channel = Channel::Btl;
+
+    #[inline(always)]
+    fn into_word(self) -> usize {
+        self.0.as_ptr().expose_provenance()
+    }
+
+    #[inline(always)]
+    fn from_word(word: Word<Self>) -> Self {
+        // SAFETY: the word is what `into_word` made of a fragment, and comes back once.
+        unsafe { Self::from_descriptor(ptr::with_exposed_provenance_mut(word.get())) }
+    }
+}
+
 impl Frag {
     /// # Safety
     /// `descriptor` came from [`Frag::descriptor`], and nobody else uses the fragment now.
@@ -54,14 +69,6 @@ impl Frag {
     pub unsafe fn from_descriptor(descriptor: *mut Descriptor) -> Self {
         // SAFETY: the caller's promise; the descriptor is the header's first field.
         Self(unsafe { NonNull::new_unchecked(descriptor.cast()) })
-    }
-
-    /// # Safety
-    /// `token` came from [`Frag::into_token`] and is used once.
-    #[inline(always)]
-    pub unsafe fn from_token(token: usize) -> Self {
-        // SAFETY: the caller's promise.
-        unsafe { Self::from_descriptor(ptr::with_exposed_provenance_mut(token)) }
     }
 
     #[inline(always)]
@@ -80,7 +87,7 @@ impl Frag {
     pub fn into_token(mut self, endpoint: Endpoint, transfer: Option<TransferCallback>) -> Token {
         let header = self.header();
         (header.endpoint, header.transfer) = (endpoint, transfer);
-        Token { channel: Channel::Btl, value: self.0.as_ptr().expose_provenance() }
+        Token::new(self)
     }
 
     /// The segments as they are now; the second may be empty.

@@ -10,7 +10,7 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
-use ferrule_base::{Channel, Fault, PeerId, Runtime};
+use ferrule_base::{Channel, Fault, PeerId, Runtime, Token};
 use ferrule_engine::rma::{Handle, Rma};
 use ferrule_engine::worker::Receiver;
 use ferrule_link::Link;
@@ -144,7 +144,7 @@ impl<L: Link> Receiver for Module<L> {
         self.front.deliver(from, tag, bytes);
     }
 
-    fn done(&self, token: usize, outcome: Result<(), Fault>) {
+    fn done(&self, token: Token, outcome: Result<(), Fault>) {
         // Open MPI can outlive a peer. It would answer any other fault by touching the same memory.
         if let Err(fault) = outcome
             && fault != Fault::PeerLost
@@ -154,8 +154,7 @@ impl<L: Link> Receiver for Module<L> {
                 RUNTIME.me().rank
             ));
         }
-        // SAFETY: this channel's tokens are made from fragments in flight, and are reported once.
-        unsafe { Frag::from_token(token) }.complete(outcome);
+        token.redeem::<Frag>().complete(outcome);
     }
 
     fn survives(&self, peer: PeerId, message: &str) -> bool {

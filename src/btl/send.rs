@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
-use ferrule_base::{Channel, Head, Label, MAX_HEAD, Outgoing, Shape, Span};
+use ferrule_base::{Channel, Head, Label, MAX_HEAD, Outgoing, SendBuffer, Shape, Span};
 use ferrule_link::Link;
 
 use super::frag::Frag;
@@ -91,15 +91,16 @@ pub(super) unsafe extern "C" fn send<L: Link>(
             unsafe { (Module::<L>::of(table), Frag::from_descriptor(descriptor)) };
         let (head, body) = match frag.segments() {
             [whole, rest] if rest.is_empty() => (Head::EMPTY, whole),
-            [head, body] => (Head::new(head.bytes()), body),
+            // SAFETY: these are the fragment's own bytes.
+            [head, body] => (Head::new(unsafe { head.bytes() }), body),
         };
         let frame = Outgoing {
             label: Label::new(Channel::Btl, tag),
             shape: Shape::Message,
             background: !frag.is_urgent(),
             head,
-            body,
-            done: Some(frag.into_token(endpoint, None)),
+            // SAFETY: Open MPI leaves the segments alone until the callback, which this token brings.
+            body: unsafe { SendBuffer::new(body, Some(frag.into_token(endpoint, None))) },
         };
         module.link.send(peer_of(endpoint), frame);
         SUCCESS
@@ -188,7 +189,8 @@ unsafe extern "C" fn any_sendi<L: Link>(
         if let Some(payload) = payload
             && header_size <= MAX_HEAD
             && size <= module.link.max_message()
-            && module.link.try_send(peer_of(endpoint), label, header.bytes(), payload.bytes())
+            // SAFETY: both last for the call.
+            && module.link.try_send(peer_of(endpoint), label, unsafe { header.bytes() }, unsafe { payload.bytes() })
         {
             return SUCCESS;
         }

@@ -3,7 +3,9 @@
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
-use ferrule_base::{Access, Action, Atomic, AtomicOp, Atomics, Runtime, Span, Transfer};
+use ferrule_base::{
+    Access, Action, Atomic, AtomicOp, Atomics, LocalBuffer, Runtime, Span, Transfer,
+};
 use ferrule_engine::rma::{self, Handle, Registration};
 use ferrule_engine::worker::Receiver;
 use ferrule_link::Link;
@@ -83,6 +85,8 @@ impl Call {
             return layout::ERR_OUT_OF_RESOURCE;
         };
         let done = frag.into_token(self.endpoint, Some(self.callback));
+        // SAFETY: this token brings the callback.
+        let mut local = unsafe { LocalBuffer::new(action, local, Some(done)) };
         let (peer, remote) = if let Some(&remote) = remote {
             (peer_of(self.endpoint), remote)
         } else {
@@ -93,18 +97,17 @@ impl Call {
             let Some(own) =
                 word.and_then(|word| module.rma.target.adapter_handle(&*module.link, word))
             else {
-                rma::perform(action, local, target);
-                module.done(done.value, Ok(()));
+                // SAFETY: as above.
+                unsafe { rma::perform(&mut local, target) };
+                local.finish().into_iter().for_each(|token| module.done(token, Ok(())));
                 return SUCCESS;
             };
             (RUNTIME.peer(RUNTIME.me()), own)
         };
         let transfer = Transfer {
-            action,
             local,
             local_pin: registration.and_then(|registration| registration.pin),
             remote: remote.at(self.remote_address),
-            done,
         };
         module.rma.origin.start(&*module.link, peer, transfer);
         SUCCESS

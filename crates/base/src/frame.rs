@@ -4,7 +4,7 @@
 
 use std::ops::Deref;
 
-use crate::{PeerId, Span};
+use crate::{PeerId, ReceiveBuffer, SendBuffer, Token};
 
 /// The most bytes in a frame's head. Open MPI's largest header has 80.
 pub const MAX_HEAD: usize = 96;
@@ -52,13 +52,6 @@ impl Label {
         };
         Some(Self { channel, tag: bits as u8 })
     }
-}
-
-/// Names an operation to the channel that started it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Token {
-    pub channel: Channel,
-    pub value: usize,
 }
 
 /// Why an operation failed.
@@ -119,9 +112,7 @@ pub struct Outgoing {
     /// Later frames may overtake this one, and it may take another path.
     pub background: bool,
     pub head: Head,
-    /// Stays valid until `done` is reported.
-    pub body: Span,
-    pub done: Option<Token>,
+    pub body: SendBuffer,
 }
 
 impl Outgoing {
@@ -132,8 +123,7 @@ impl Outgoing {
             shape: Shape::Message,
             background: false,
             head: Head::new(head),
-            body: Span::EMPTY,
-            done: None,
+            body: SendBuffer::EMPTY,
         }
     }
 
@@ -143,35 +133,15 @@ impl Outgoing {
     }
 }
 
-/// Where the body of a bulk frame goes. Bytes past the end of `buffer` are discarded.
-#[derive(Clone, Copy, Debug)]
-pub struct Landing {
-    /// Stays valid until `done` is reported.
-    pub buffer: Span,
-    /// Reported once the whole body has arrived, also when it is empty.
-    pub done: Option<Token>,
-}
-
-impl Landing {
-    pub const DISCARD: Self = Self { buffer: Span::EMPTY, done: None };
-
-    /// Stores the body bytes that start at `offset`, as far as the buffer reaches.
-    #[inline]
-    pub fn store(&self, offset: usize, bytes: &[u8]) {
-        let room = self.buffer.skip(offset).take(bytes.len());
-        room.write(&bytes[..room.len()]);
-    }
-}
-
 /// Takes what a link receives and completes.
 pub trait Sink {
     /// A message arrived. `bytes` is its head and body, aligned to 8 bytes.
     fn message(&self, from: PeerId, label: Label, bytes: &mut [u8]);
 
     /// A bulk frame began to arrive: says where its `len` body bytes go. It never polls.
-    fn place(&self, from: PeerId, label: Label, head: &[u8], len: usize) -> Landing;
+    fn place(&self, from: PeerId, label: Label, head: &[u8], len: usize) -> ReceiveBuffer;
 
-    /// A send, a transfer or a landing is over, and its memory is the owner's again.
+    /// A send, a transfer or the filling of a receive buffer is over, and its memory is the owner's again.
     fn done(&self, token: Token, outcome: Result<(), Fault>);
 
     /// There is evidence that `peer` is gone or cannot be reached; `cause` is for the user.

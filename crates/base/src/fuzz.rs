@@ -10,8 +10,11 @@ use std::sync::Once;
 
 use slab::Slab;
 
-use crate::testing::Random;
-use crate::{Channel, Fault, Label, Landing, MAX_HEAD, PeerId, Sink, Span, Token};
+use crate::testing::{Numbered, Random};
+use crate::{
+    Action, Fault, Label, LocalBuffer, MAX_HEAD, PeerId, ReceiveBuffer, SendBuffer, Sink, Span,
+    Token,
+};
 
 thread_local! {
     static MAY_END: Cell<bool> = const { Cell::new(false) };
@@ -114,7 +117,19 @@ impl Lender {
         let mut bytes = vec![0; len];
         // SAFETY: the table keeps the vector, unchanged, until its token is reported.
         let span = unsafe { Span::new(bytes.as_mut_ptr(), len) };
-        (span, Token { channel: Channel::Btl, value: self.0.borrow_mut().insert(bytes) })
+        (span, Token::new(Numbered(self.0.borrow_mut().insert(bytes))))
+    }
+
+    pub fn body(&self, len: usize) -> SendBuffer {
+        let (memory, token) = self.lend(len);
+        // SAFETY: this token frees the memory.
+        unsafe { SendBuffer::new(memory, Some(token)) }
+    }
+
+    pub fn local(&self, action: Action, len: usize) -> LocalBuffer {
+        let (memory, token) = self.lend(len);
+        // SAFETY: this token frees the memory.
+        unsafe { LocalBuffer::new(action, memory, Some(token)) }
     }
 
     pub fn assert_all_returned(&self) {
@@ -128,14 +143,15 @@ impl Sink for Lender {
         bytes.fill(0);
     }
 
-    fn place(&self, _: PeerId, label: Label, head: &[u8], len: usize) -> Landing {
+    fn place(&self, _: PeerId, label: Label, head: &[u8], len: usize) -> ReceiveBuffer {
         assert!(head.len() <= MAX_HEAD);
-        let (buffer, token) = self.lend(len.min(label.tag.into()));
-        Landing { buffer, done: Some(token) }
+        let (memory, token) = self.lend(len.min(label.tag.into()));
+        // SAFETY: this token frees the memory.
+        unsafe { ReceiveBuffer::new(memory, Some(token)) }
     }
 
     fn done(&self, token: Token, _: Result<(), Fault>) {
-        self.0.borrow_mut().remove(token.value);
+        self.0.borrow_mut().remove(token.redeem::<Numbered>().0);
     }
 
     fn lost(&self, _: PeerId, _: &str) {}

@@ -1,5 +1,6 @@
 //! What every layer of Ferrule uses: ids, buffers, frames, locks, counters and parameter tables.
 
+mod buffer;
 mod frame;
 pub mod fuzz;
 mod ids;
@@ -10,11 +11,14 @@ mod runtime;
 pub mod stats;
 pub mod sync;
 pub mod testing;
+mod token;
 
-pub use frame::{Channel, Fault, Head, Label, Landing, MAX_HEAD, Outgoing, Shape, Sink, Token};
+pub use buffer::{LocalBuffer, ReceiveBuffer, SendBuffer};
+pub use frame::{Channel, Fault, Head, Label, MAX_HEAD, Outgoing, Shape, Sink};
 pub use ids::{PeerId, PeerMap, ProcName};
-pub use memory::{Access, Action, Atomic, AtomicOp, Atomics, Pin, Remote, Span, Transfer};
+pub use memory::{Access, Action, Atomic, AtomicOp, Atomics, Pin, RemoteAddress, Span, Transfer};
 pub use runtime::{Runtime, WIRE_VERSION};
+pub use token::{Completion, Token, Word};
 
 /// Bytes that a stranger cannot guess, for secrets, keys and names.
 pub fn random<const N: usize>() -> [u8; N] {

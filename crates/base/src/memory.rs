@@ -4,9 +4,11 @@ use std::mem::MaybeUninit;
 use std::ptr::{self, NonNull};
 use std::slice;
 
-use crate::Token;
+use crate::LocalBuffer;
 
-/// Memory lent to Ferrule until an operation completes.
+/// Where an operation's memory lies. A copy can outlive the operation, so a span gives safe code no
+/// access: a link gets a [`SendBuffer`](crate::SendBuffer) or a
+/// [`ReceiveBuffer`](crate::ReceiveBuffer) instead.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
     start: *mut u8,
@@ -23,7 +25,7 @@ impl Span {
 
     /// # Safety
     /// The bytes stay mapped, and writable if they are a destination, until the operation that
-    /// takes the span is reported done. Nothing uses the span after that.
+    /// takes the span is reported done. No operation is given the span after that.
     #[inline(always)]
     pub unsafe fn new(start: *mut u8, len: usize) -> Self {
         Self { start, len }
@@ -69,30 +71,45 @@ impl Span {
             .then(|| self.skip(offset as usize).take(len as usize))
     }
 
+    /// # Safety
+    /// The operation that the span was made for lasts, and nothing writes here, while the slice
+    /// lives.
     #[inline(always)]
-    pub fn bytes(&self) -> &[u8] {
-        // SAFETY: the caller of `new` keeps these bytes mapped while the span is in use.
-        // An empty span may start at NULL, which a slice may not.
-        unsafe {
-            slice::from_raw_parts(
-                if self.len == 0 { Self::EMPTY.start } else { self.start },
-                self.len,
-            )
-        }
+    pub unsafe fn bytes<'a>(self) -> &'a [u8] {
+        // SAFETY: the caller's promise.
+        unsafe { slice::from_raw_parts(self.slice_start(), self.len) }
+    }
+
+    /// # Safety
+    /// As for [`write`](Self::write), while the slice lives.
+    #[inline(always)]
+    pub unsafe fn bytes_mut<'a>(self) -> &'a mut [u8] {
+        // SAFETY: the caller's promise.
+        unsafe { slice::from_raw_parts_mut(self.slice_start(), self.len) }
+    }
+
+    /// An empty span may start at NULL, which a slice may not.
+    #[inline(always)]
+    fn slice_start(self) -> *mut u8 {
+        if self.len == 0 { Self::EMPTY.start } else { self.start }
     }
 
     /// Copies `bytes` to the start of the span.
+    ///
+    /// # Safety
+    /// The span is the destination of an operation that is not over, and nothing else uses it.
     #[inline(always)]
-    pub fn write(self, bytes: &[u8]) {
+    pub unsafe fn write(self, bytes: &[u8]) {
         assert!(bytes.len() <= self.len);
-        // SAFETY: the length was just checked, and the caller of `new` lent the bytes for writing.
+        // SAFETY: the caller's promise, and the length was just checked.
         unsafe { copy(bytes.as_ptr(), self.start, bytes.len()) };
     }
 
     /// [`write`](Self::write), to the start of a slice.
     #[inline(always)]
     pub fn copy(bytes: &[u8], to: &mut [u8]) {
-        Self { start: to.as_mut_ptr(), len: to.len() }.write(bytes);
+        // SAFETY: the slice is borrowed for the call.
+        unsafe { Self::new(to.as_mut_ptr(), to.len()).write(bytes) };
     }
 }
 
@@ -162,9 +179,9 @@ pub struct Pin {
     pub remote: u64,
 }
 
-/// A place in a peer's registered memory.
+/// An address in a peer's registered memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Remote {
+pub struct RemoteAddress {
     pub address: u64,
     /// The key that the peer checks for emulated operations.
     pub key: u64,
@@ -207,17 +224,14 @@ pub struct Atomic {
 pub enum Action {
     Put,
     Get,
-    /// Leaves the old value in the local span, whose length, 4 or 8, is the width.
     Atomic(Atomic),
 }
 
 /// A one-sided operation of any size and alignment.
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub struct Transfer {
-    pub action: Action,
-    pub local: Span,
+    pub local: LocalBuffer,
     /// What covers `local`, if the caller registered it and the link pinned it.
     pub local_pin: Option<Pin>,
-    pub remote: Remote,
-    pub done: Token,
+    pub remote: RemoteAddress,
 }

@@ -6,7 +6,10 @@ use std::collections::HashMap;
 use parking_lot::Mutex;
 
 use crate::params::{Owner, Param, Source};
-use crate::{Channel, Fault, Label, Landing, PeerId, ProcName, Runtime, Sink, Span, Token};
+use crate::{
+    Action, Channel, Completion, Fault, Label, LocalBuffer, PeerId, ProcName, ReceiveBuffer,
+    Runtime, SendBuffer, Sink, Span, Token, Word,
+};
 
 type Records = Mutex<HashMap<(u32, String), Vec<u8>>>;
 
@@ -86,23 +89,40 @@ impl Runtime for TestRuntime {
     }
 }
 
+/// The token of a test's operation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Numbered(pub usize);
+
+impl Completion for Numbered {
+    const CHANNEL: Channel = Channel::Btl;
+
+    fn into_word(self) -> usize {
+        self.0
+    }
+
+    fn from_word(word: Word<Self>) -> Self {
+        Self(word.get())
+    }
+}
+
 /// Keeps what a link reports.
 #[derive(Default)]
 pub struct Recorder {
     /// Each frame's head and body, in the order in which they began to arrive.
     pub frames: RefCell<Vec<(PeerId, Label, Vec<u8>)>>,
-    /// Bulk frames that have not landed yet.
-    pub landing: RefCell<usize>,
-    pub done: RefCell<Vec<(Token, Result<(), Fault>)>>,
+    /// Bulk frames that have not arrived whole yet.
+    pub unfilled: RefCell<usize>,
+    /// The [`Numbered`] tokens that were reported.
+    pub done: RefCell<Vec<(usize, Result<(), Fault>)>>,
     pub lost: RefCell<Vec<(PeerId, String)>>,
 }
 
-const LANDED: Token = Token { channel: Channel::Rma, value: usize::MAX };
+const FILLED: Numbered = Numbered(usize::MAX);
 
 impl Recorder {
     /// Whether exactly `count` frames have arrived whole.
     pub fn has(&self, count: usize) -> bool {
-        self.frames.borrow().len() == count && *self.landing.borrow() == 0
+        self.frames.borrow().len() == count && *self.unfilled.borrow() == 0
     }
 }
 
@@ -112,21 +132,24 @@ impl Sink for Recorder {
         self.frames.borrow_mut().push((from, label, bytes.to_vec()));
     }
 
-    fn place(&self, from: PeerId, label: Label, head: &[u8], len: usize) -> Landing {
+    fn place(&self, from: PeerId, label: Label, head: &[u8], len: usize) -> ReceiveBuffer {
         let mut bytes = head.to_vec();
         bytes.resize(head.len() + len, 0);
-        // SAFETY: `frames` keeps the vector, whose heap buffer does not move.
-        let buffer = unsafe { Span::new(bytes.as_mut_ptr(), bytes.len()) }.skip(head.len());
+        // SAFETY: `frames` keeps the vector, whose heap buffer does not move, and a test takes it
+        // only when the recorder `has` it.
+        let buffer = unsafe {
+            let body = Span::new(bytes.as_mut_ptr(), bytes.len()).skip(head.len());
+            ReceiveBuffer::new(body, Some(Token::new(FILLED)))
+        };
         self.frames.borrow_mut().push((from, label, bytes));
-        *self.landing.borrow_mut() += 1;
-        Landing { buffer, done: Some(LANDED) }
+        *self.unfilled.borrow_mut() += 1;
+        buffer
     }
 
     fn done(&self, token: Token, outcome: Result<(), Fault>) {
-        if token == LANDED {
-            *self.landing.borrow_mut() -= 1;
-        } else {
-            self.done.borrow_mut().push((token, outcome));
+        match token.redeem() {
+            FILLED => *self.unfilled.borrow_mut() -= 1,
+            Numbered(number) => self.done.borrow_mut().push((number, outcome)),
         }
     }
 
@@ -140,6 +163,41 @@ pub fn leak_span(bytes: Vec<u8>) -> Span {
     let bytes = bytes.leak();
     // SAFETY: leaked memory stays valid for good.
     unsafe { Span::new(bytes.as_mut_ptr(), bytes.len()) }
+}
+
+/// A body whose token has this `number`.
+pub fn numbered(bytes: &'static [u8], number: usize) -> SendBuffer {
+    SendBuffer::from_static(bytes, Some(Token::new(Numbered(number))))
+}
+
+/// Memory that lives as long as the test process, and that a test looks at between polls.
+#[derive(Clone, Copy)]
+pub struct Leaked(Span);
+
+impl Leaked {
+    pub fn new(bytes: Vec<u8>) -> Self {
+        Self(leak_span(bytes))
+    }
+
+    pub fn span(self) -> Span {
+        self.0
+    }
+
+    pub fn read(self) -> Vec<u8> {
+        // SAFETY: the memory is never freed, and the slice does not outlive the call.
+        unsafe { self.0.bytes() }.to_vec()
+    }
+
+    pub fn write(self, bytes: &[u8]) {
+        // SAFETY: as in `read`.
+        unsafe { self.0.write(bytes) };
+    }
+
+    /// Lends it to a transfer, whose token has the number 0.
+    pub fn lend(self, action: Action) -> LocalBuffer {
+        // SAFETY: the memory is never freed, and is writable.
+        unsafe { LocalBuffer::new(action, self.0, Some(Token::new(Numbered(0)))) }
+    }
 }
 
 /// SplitMix64.

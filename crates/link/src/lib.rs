@@ -66,7 +66,7 @@ pub trait Link: Send + Sync + 'static {
         false
     }
 
-    /// Sends or queues a frame. Its token reaches [`Sink::done`] in a later poll.
+    /// Sends or queues a frame. The token of its body reaches [`Sink::done`] in a later poll.
     fn send(&self, peer: PeerId, frame: Outgoing);
 
     /// Does a bounded amount of work without blocking, and returns the number of events.

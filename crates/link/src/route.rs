@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use ferrule_base::{
-    Access, Action, Atomics, Label, Outgoing, PeerId, Pin, Shape, Sink, Span, Transfer,
+    Access, Atomics, Label, LocalBuffer, Outgoing, PeerId, Pin, Shape, Sink, Span, Transfer,
 };
 
 use crate::Link;
@@ -101,7 +101,7 @@ impl<R: Link> Link for Route<R> {
 
     fn transfer(&self, peer: PeerId, transfer: Transfer) -> Result<(), Transfer> {
         // An adapter's atomics are atomic only against each other, so it does those of this host too.
-        if matches!(transfer.action, Action::Atomic(_)) && self.atomics() == Atomics::Adapter {
+        if matches!(transfer.local, LocalBuffer::Atomic(..)) && self.atomics() == Atomics::Adapter {
             return self.far.transfer(peer, transfer);
         }
         routed!(self.transfer(peer, transfer))

@@ -2,7 +2,7 @@
 //!
 //! It takes every liberty that a link has. Frames are late by seeded random times, so that those of
 //! different peers mix. Others overtake background ones. Sends are declined now and then, bodies
-//! are read only as they arrive, and a bulk frame lands some time after its head.
+//! are read only as they arrive, and the body of a bulk frame arrives some time after its head.
 
 #![forbid(unsafe_code)]
 
@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use ferrule_base::testing::Random;
-use ferrule_base::{Label, Landing, Outgoing, PeerId, Shape, Sink, Token};
+use ferrule_base::{Label, Outgoing, PeerId, ReceiveBuffer, Shape, Sink, Token};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use zerocopy::IntoBytes;
@@ -24,7 +24,7 @@ enum Event {
     /// A frame that `try_send` took.
     Copied(PeerId, Label, Vec<u8>),
     Queued(PeerId, Outgoing),
-    Landed(Landing, Vec<u8>),
+    Filled(ReceiveBuffer, Vec<u8>),
     Done(Token),
 }
 
@@ -103,15 +103,15 @@ impl Simulated {
     }
 
     fn arrive(&self, sink: &impl Sink, from: PeerId, frame: Outgoing) {
-        let body = frame.body.bytes().to_vec();
-        if let Some(token) = frame.done {
+        let body = frame.body.to_vec();
+        if let Some(token) = frame.body.finish() {
             self.cables.schedule(from, Event::Done(token));
         }
         match frame.shape {
             Shape::Message => deliver(sink, from, frame.label, &[&frame.head[..], &body].concat()),
             Shape::Bulk => {
-                let landing = sink.place(from, frame.label, &frame.head, body.len());
-                self.cables.schedule(self.me, Event::Landed(landing, body));
+                let buffer = sink.place(from, frame.label, &frame.head, body.len());
+                self.cables.schedule(self.me, Event::Filled(buffer, body));
             }
         }
     }
@@ -153,9 +153,9 @@ impl Link for Simulated {
             match event {
                 Event::Copied(from, label, bytes) => deliver(sink, from, label, &bytes),
                 Event::Queued(from, frame) => self.arrive(sink, from, frame),
-                Event::Landed(landing, body) => {
-                    landing.store(0, &body);
-                    landing.done.into_iter().for_each(|token| sink.done(token, Ok(())));
+                Event::Filled(mut buffer, body) => {
+                    buffer.store(0, &body);
+                    buffer.report(sink, Ok(()));
                 }
                 Event::Done(token) => sink.done(token, Ok(())),
             }

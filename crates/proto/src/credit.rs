@@ -241,7 +241,7 @@ mod tests {
             }
         }
 
-        fn land(&mut self, stamp: Stamp, data: Option<u32>) {
+        fn receive_into(&mut self, stamp: Stamp, data: Option<u32>) {
             self.posted = self.posted.checked_sub(1).expect("a receive is posted");
             self.completions.push_back((stamp, data));
         }
@@ -275,13 +275,14 @@ mod tests {
                         peer.free_slots = peer.free_slots.checked_sub(1).expect("a slot is free");
                         peer.ring.push_back((stamp, self.sent));
                     } else {
-                        peer.land(stamp, Some(self.sent));
+                        peer.receive_into(stamp, Some(self.sent));
                     }
                     self.sent += 1;
                 }
-                2 => {
-                    peer.land(self.flow.owes_update().then(|| self.flow.stamp(Road::Spare))?, None)
-                }
+                2 => peer.receive_into(
+                    self.flow.owes_update().then(|| self.flow.stamp(Road::Spare))?,
+                    None,
+                ),
                 3 => self.take_from_ring()?,
                 4 => match self.completions.pop_front()? {
                     (stamp, Some(number)) => {

@@ -21,11 +21,11 @@ pub fn datagrams(bytes: &[u8]) {
         let (choice, at) = (input.below(8), input.below(2));
         let mut packet = match choice {
             0 => {
-                let (body, token) = sink.lend(input.below(256) << input.below(6));
+                let body = sink.body(input.below(256) << input.below(6));
                 let label = Label::new(Channel::Btl, input.byte());
                 let shape = [Shape::Message, Shape::Bulk][input.below(2)];
                 let head = Outgoing::control(label, input.chunk(16));
-                let frame = Outgoing { shape, body, done: Some(token), ..head };
+                let frame = Outgoing { shape, body, ..head };
                 engines[at].send(&mut wire, PeerId(1 - at as u32), frame);
                 continue;
             }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ferrule_base::fuzz::{Input, Lender, until_the_job_ends};
-use ferrule_base::testing::TestRuntime;
+use ferrule_base::testing::{Numbered, TestRuntime};
 use ferrule_base::{MAX_HEAD, PeerId, Runtime};
 use ferrule_link::route::Route;
 use ferrule_link::testing::Tap;
@@ -57,9 +57,9 @@ fn run(mut input: Input) {
                 arriving.push((provider.place(from, tag as u8, head, len, &events), len));
             }
             2 => {
-                let Some((landing, len)) = arriving.pop() else { continue };
-                landing.store(0, &vec![1; len.min(landing.buffer.len() + 1)]);
-                landing.done.inspect(|token| provider.done(token.value, Ok(()), &events));
+                let Some((mut buffer, len)) = arriving.pop() else { continue };
+                buffer.store(0, &vec![1; len.min(buffer.len() + 1)]);
+                buffer.finish().into_iter().for_each(|token| provider.done(token, Ok(()), &events));
             }
             _ => {
                 let exact = Selector::new(Process(from.0.into()), input.number() as u64);
@@ -68,7 +68,7 @@ fn run(mut input: Input) {
                 let found = provider.search(selector);
                 assert!(found.is_none_or(|it| selector.accepts(it.process, it.bits)));
                 let (buffer, token) = events.lend(input.below(64));
-                let entry = Entry { buffer, user: token.value };
+                let entry = Entry { buffer, user: token.redeem::<Numbered>().0 };
                 match (choice == 3).then(|| provider.claim(selector)).flatten() {
                     Some((_, claimed)) => provider.deliver(claimed, entry, &events),
                     None => provider.append(selector, entry, &events),

@@ -133,7 +133,8 @@ impl Entry {
     #[inline(always)]
     fn store(self, payload: &[u8]) -> usize {
         let room = self.buffer.take(payload.len());
-        room.write(&payload[..room.len()]);
+        // SAFETY: an entry's buffer is lent until its event, which follows.
+        unsafe { room.write(&payload[..room.len()]) };
         room.len()
     }
 }

@@ -14,7 +14,7 @@ pub fn one_sided(bytes: &[u8]) {
     let (mut input, link, sink) = (Input::new(bytes), Tap::default(), Lender::default());
     let (rma, peer) = (Rma::default(), PeerId(1));
     let done = |token: Option<Token>, outcome| {
-        token.into_iter().for_each(|token| rma.done(&link, &sink, token.value, outcome));
+        token.into_iter().for_each(|token| rma.done(&link, &sink, token, outcome));
     };
     let windows = [Access::all(), Access::REMOTE_READ].map(|access| {
         let (memory, token) = sink.lend(WINDOW);
@@ -31,17 +31,13 @@ pub fn one_sided(bytes: &[u8]) {
             };
             let (memory, _, registration) = &windows[input.below(2)];
             let remote = registration.handle.at(memory.address().wrapping_add(input.number() as _));
-            let (local, done) = sink.lend(len);
-            rma.origin.start(
-                &link,
-                peer,
-                Transfer { action, local, local_pin: None, remote, done },
-            );
+            let local = sink.local(action, len);
+            rma.origin.start(&link, peer, Transfer { local, local_pin: None, remote });
             continue;
         }
         let Some(frame) = link.frames.lock().pop_front() else { continue };
-        let body = frame.body.bytes().to_vec();
-        done(frame.done, Ok(()));
+        let body = frame.body.to_vec();
+        done(frame.body.finish(), Ok(()));
         for _ in 0..choice.min(2) {
             let (mut head, mut tag, mut shape) =
                 (frame.head.to_vec(), frame.label.tag, frame.shape);
@@ -55,16 +51,17 @@ pub fn one_sided(bytes: &[u8]) {
             if shape == Shape::Message {
                 rma.message(&link, &sink, peer, tag, &head);
             } else {
-                let landing = rma.place(peer, tag, &head, len);
-                landing.store(0, &vec![1; len.min(4 * WINDOW)]);
-                done(landing.done, Ok(()));
+                let mut buffer = rma.place(peer, tag, &head, len);
+                buffer.store(0, &vec![1; len.min(4 * WINDOW)]);
+                done(buffer.finish(), Ok(()));
             }
         }
     }
     rma.origin.lost(&sink, peer);
     let unsent = std::mem::take(&mut *link.frames.lock());
-    unsent.iter().for_each(|frame| done(frame.done, Err(Fault::PeerLost)));
-    assert_eq!(windows[1].0.bytes(), [0; WINDOW], "a read-only window was written");
+    unsent.into_iter().for_each(|frame| done(frame.body.finish(), Err(Fault::PeerLost)));
+    // SAFETY: its token is reported only below.
+    assert_eq!(unsafe { windows[1].0.bytes() }, [0; WINDOW], "a read-only window was written");
     for (_, token, registration) in windows {
         rma.target.deregister(&link, registration);
         sink.done(token, Ok(()));

@@ -16,7 +16,8 @@ pub use target::{Handle, Registration, Target, perform};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use ferrule_base::{
-    Channel, Fault, Head, Label, Landing, Outgoing, PeerId, Shape, Sink, Span, Token,
+    Channel, Completion, Fault, Head, Label, Outgoing, PeerId, ReceiveBuffer, SendBuffer, Shape,
+    Sink, Token, Word,
 };
 use ferrule_link::Link;
 use ferrule_proto::rma::{ATOMIC, Answer, DATA, DONE, GET, PUT, Range, Update};
@@ -25,10 +26,10 @@ use ferrule_proto::rma::{ATOMIC, Answer, DATA, DONE, GET, PUT, Range, Update};
 const LONGEST_FOREGROUND: usize = 16 << 10;
 
 /// Leaves an atomic's old value in a buffer of its width.
-fn store_old(local: Span, old: u64) {
+fn store_old(local: &mut ReceiveBuffer, old: u64) {
     match local.len() {
-        4 => local.write((old as u32).as_bytes()),
-        _ => local.write(old.as_bytes()),
+        4 => local.store(0, (old as u32).as_bytes()),
+        _ => local.store(0, old.as_bytes()),
     }
 }
 
@@ -43,11 +44,23 @@ enum Step {
 
 impl Step {
     fn token(self) -> Option<Token> {
-        let value = match self {
+        Some(Token::new(self))
+    }
+}
+
+impl Completion for Step {
+    const CHANNEL: Channel = Channel::Rma;
+
+    fn into_word(self) -> usize {
+        match self {
             Self::Origin(index) => index << 1,
             Self::Target(index) => index << 1 | 1,
-        };
-        Some(Token { channel: Channel::Rma, value })
+        }
+    }
+
+    fn from_word(word: Word<Self>) -> Self {
+        let word = word.get();
+        if word & 1 == 0 { Self::Origin(word >> 1) } else { Self::Target(word >> 1) }
     }
 }
 
@@ -58,14 +71,13 @@ fn send_control<L: Link>(link: &L, peer: PeerId, tag: u8, head: &(impl IntoBytes
     }
 }
 
-fn data_frame(tag: u8, head: &[u8], body: Span, step: Step) -> Outgoing {
+fn data_frame(tag: u8, head: &[u8], body: SendBuffer) -> Outgoing {
     Outgoing {
         label: Label::new(Channel::Rma, tag),
         shape: Shape::Bulk,
         background: body.len() > LONGEST_FOREGROUND,
         head: Head::new(head),
         body,
-        done: step.token(),
     }
 }
 
@@ -103,7 +115,7 @@ impl Rma {
     }
 
     /// Says where a bulk frame of [`Channel::Rma`] goes.
-    pub(crate) fn place(&self, from: PeerId, tag: u8, head: &[u8], len: usize) -> Landing {
+    pub(crate) fn place(&self, from: PeerId, tag: u8, head: &[u8], len: usize) -> ReceiveBuffer {
         match tag {
             PUT if let Ok(range) = Range::read_from_bytes(head) => {
                 self.target.put(from, range, len)
@@ -111,7 +123,7 @@ impl Rma {
             DATA if let Ok(answer) = Answer::read_from_bytes(head) => {
                 self.origin.data(from, answer, len)
             }
-            _ => Landing::DISCARD,
+            _ => ReceiveBuffer::DISCARD,
         }
     }
 
@@ -120,12 +132,12 @@ impl Rma {
         &self,
         link: &L,
         sink: &impl Sink,
-        value: usize,
+        token: Token,
         outcome: Result<(), Fault>,
     ) {
-        match value & 1 {
-            0 => self.origin.released(sink, value >> 1, outcome),
-            _ => self.target.released(link, value >> 1, outcome),
+        match token.redeem() {
+            Step::Origin(index) => self.origin.released(sink, index, outcome),
+            Step::Target(index) => self.target.released(link, index, outcome),
         }
     }
 }

@@ -3,12 +3,10 @@
 //! An operation ends when the target has answered and the link has let go of the local buffer,
 //! in either order.
 
-#![forbid(unsafe_code)]
-
 use std::collections::BTreeSet;
 
 use ferrule_base::sync::Lock;
-use ferrule_base::{Action, Fault, Landing, PeerId, Sink, Span, Token, Transfer};
+use ferrule_base::{Action, Fault, LocalBuffer, PeerId, ReceiveBuffer, SendBuffer, Sink, Transfer};
 use ferrule_link::Link;
 use ferrule_proto::rma::{ATOMIC, Answer, GET, PUT, Range, Update};
 use zerocopy::IntoBytes;
@@ -17,9 +15,7 @@ use super::{Step, Table, data_frame, send_control, store_old};
 
 struct Operation {
     peer: PeerId,
-    action: Action,
-    local: Span,
-    done: Token,
+    local: LocalBuffer,
     answered: bool,
     /// The link is reading or writing `local`.
     lent: bool,
@@ -35,13 +31,12 @@ pub struct Origin {
 impl Origin {
     /// Starts a put, get or atomic. Its token reaches the sink of the link that carries it.
     pub fn start<L: Link>(&self, link: &L, peer: PeerId, transfer: Transfer) {
-        let Err(Transfer { action, local, remote, done, .. }) = link.transfer(peer, transfer)
-        else {
+        let Err(Transfer { local, remote, .. }) = link.transfer(peer, transfer) else {
             return;
         };
+        let (action, memory) = (local.action(), local.span());
         let lent = action == Action::Put;
-        let operation =
-            Operation { peer, action, local, done, answered: false, lent, outcome: Ok(()) };
+        let operation = Operation { peer, local, answered: false, lent, outcome: Ok(()) };
         let key = self.operations.lock().insert(operation);
         // `lost` either finds this operation, or has already listed its peer.
         if self.lost.lock().contains(&peer.0) {
@@ -51,10 +46,14 @@ impl Origin {
             operation: key.into(),
             key: remote.key.into(),
             address: remote.address.into(),
-            len: (local.len() as u64).into(),
+            len: (memory.len() as u64).into(),
         };
         match action {
-            Action::Put => link.send(peer, data_frame(PUT, range.as_bytes(), local, step(key))),
+            Action::Put => {
+                // SAFETY: while it is `lent`, the operation keeps its buffer and does not use it.
+                let body = unsafe { SendBuffer::new(memory, step(key).token()) };
+                link.send(peer, data_frame(PUT, range.as_bytes(), body));
+            }
             Action::Get => send_control(link, peer, GET, &range),
             Action::Atomic(atomic) => send_control(link, peer, ATOMIC, &Update::new(range, atomic)),
         }
@@ -68,7 +67,7 @@ impl Origin {
         (operation.answered, operation.lent, operation.outcome) =
             (true, true, Err(Fault::PeerLost));
         drop(operations);
-        link.send(peer, data_frame(PUT, &[], Span::EMPTY, step(key)));
+        link.send(peer, data_frame(PUT, &[], SendBuffer::from_static(&[], step(key).token())));
     }
 
     /// Applies `change` to the operation, if there is one, and reports it if that was its end.
@@ -77,10 +76,10 @@ impl Origin {
         let Some(operation) = operations.get_mut(key) else { return };
         change(operation);
         if operation.answered && !operation.lent {
-            let (done, outcome) = (operation.done, operation.outcome);
-            operations.remove(key);
+            let Operation { local, outcome, .. } =
+                operations.remove(key).expect("it was just found");
             drop(operations);
-            sink.done(done, outcome);
+            local.finish().into_iter().for_each(|token| sink.done(token, outcome));
         }
     }
 
@@ -90,23 +89,29 @@ impl Origin {
                 return;
             }
             operation.answered = true;
-            match (operation.action, answer.value()) {
-                (_, None) | (Action::Get, _) => operation.outcome = Err(Fault::Refused),
-                (Action::Put, _) => {}
-                (_, Some(old)) => store_old(operation.local, old),
+            match (&mut operation.local, answer.value()) {
+                (_, None) | (LocalBuffer::Get(_), _) => operation.outcome = Err(Fault::Refused),
+                (LocalBuffer::Put(_), _) => {}
+                (LocalBuffer::Atomic(_, result), Some(old)) => store_old(result, old),
             }
         });
     }
 
-    pub(super) fn data(&self, from: PeerId, answer: Answer, len: usize) -> Landing {
+    pub(super) fn data(&self, from: PeerId, answer: Answer, len: usize) -> ReceiveBuffer {
         let key = answer.operation.get();
         let mut operations = self.operations.lock();
         let awaited = |get: &&mut Operation| {
-            get.peer == from && get.action == Action::Get && !get.answered && get.local.len() == len
+            get.peer == from
+                && get.local.action() == Action::Get
+                && !get.answered
+                && get.local.len() == len
         };
-        let Some(get) = operations.get_mut(key).filter(awaited) else { return Landing::DISCARD };
+        let Some(get) = operations.get_mut(key).filter(awaited) else {
+            return ReceiveBuffer::DISCARD;
+        };
         (get.answered, get.lent) = (true, true);
-        Landing { buffer: get.local, done: step(key).token() }
+        // SAFETY: while it is `lent`, the operation keeps its buffer and does not use it.
+        unsafe { ReceiveBuffer::new(get.local.span(), step(key).token()) }
     }
 
     pub(super) fn released(&self, sink: &impl Sink, index: usize, outcome: Result<(), Fault>) {

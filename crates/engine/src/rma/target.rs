@@ -9,7 +9,8 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use ferrule_base::sync::Lock;
 use ferrule_base::{
-    Access, Action, Atomic, AtomicOp, Atomics, Fault, Landing, PeerId, Pin, Remote, Span,
+    Access, Atomic, AtomicOp, Atomics, Fault, LocalBuffer, PeerId, Pin, ReceiveBuffer,
+    RemoteAddress, SendBuffer, Span,
 };
 use ferrule_link::Link;
 use ferrule_proto::rma::{Answer, DATA, DONE, Range, Update};
@@ -46,9 +47,9 @@ impl Handle {
     const UNPINNED: u64 = u64::MAX;
 
     /// The place `address` within the registered memory.
-    pub fn at(self, address: u64) -> Remote {
+    pub fn at(self, address: u64) -> RemoteAddress {
         let pinned = Some(self.pinned.get()).filter(|&pinned| pinned != Self::UNPINNED);
-        Remote { address, key: self.key.get(), pinned }
+        RemoteAddress { address, key: self.key.get(), pinned }
     }
 }
 
@@ -114,12 +115,13 @@ impl Target {
         memory.part(range.address.get(), range.len.get()).filter(|_| access.contains(needed))
     }
 
-    pub(super) fn put(&self, from: PeerId, range: Range, len: usize) -> Landing {
+    pub(super) fn put(&self, from: PeerId, range: Range, len: usize) -> ReceiveBuffer {
         let buffer =
             self.permitted(range, Access::REMOTE_WRITE).filter(|buffer| buffer.len() == len);
         let answer = Answer::new(range.operation, buffer.map(|_| 0));
         let step = Step::Target(self.serving.lock().insert(Some((from, answer))));
-        Landing { buffer: buffer.unwrap_or(Span::EMPTY), done: step.token() }
+        // SAFETY: the region has this right, and its owner keeps it while peers use it.
+        unsafe { ReceiveBuffer::new(buffer.unwrap_or(Span::EMPTY), step.token()) }
     }
 
     pub(super) fn get<L: Link>(&self, link: &L, from: PeerId, range: Range) {
@@ -127,12 +129,18 @@ impl Target {
         let answer = Answer::new(range.operation, data.map(|_| 0));
         let Some(data) = data else { return send_control(link, from, DONE, &answer) };
         let step = Step::Target(self.serving.lock().insert(None));
-        link.send(from, data_frame(DATA, answer.as_bytes(), data, step));
+        // SAFETY: the region has this right, and its owner keeps it while peers use it.
+        link.send(
+            from,
+            data_frame(DATA, answer.as_bytes(), unsafe { SendBuffer::new(data, step.token()) }),
+        );
     }
 
     pub(super) fn update<L: Link>(&self, link: &L, from: PeerId, update: Update) {
         let word = self.permitted(update.word, Access::REMOTE_ATOMIC);
-        let old = word.zip(update.atomic()).and_then(|(word, atomic)| apply(word, atomic));
+        // SAFETY: the region has this right, and its owner keeps it while peers use it.
+        let old =
+            word.zip(update.atomic()).and_then(|(word, atomic)| unsafe { apply(word, atomic) });
         send_control(link, from, DONE, &Answer::new(update.word.operation, old));
     }
 
@@ -145,16 +153,27 @@ impl Target {
 }
 
 /// Does an operation at once, on a `target` within this process.
-pub fn perform(action: Action, local: Span, target: Span) {
-    match action {
-        Action::Put => target.write(local.bytes()),
-        Action::Get => local.write(target.bytes()),
-        Action::Atomic(atomic) => store_old(local, apply(target, atomic).expect("4 or 8 bytes")),
+///
+/// # Safety
+/// `target` is as long as `local`, and stays mapped, with the rights needed, for the call.
+pub unsafe fn perform(local: &mut LocalBuffer, target: Span) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match local {
+            LocalBuffer::Put(data) => target.write(data),
+            LocalBuffer::Get(buffer) => buffer.store(0, target.bytes()),
+            LocalBuffer::Atomic(atomic, old) => {
+                store_old(old, apply(target, *atomic).expect("4 or 8 bytes"))
+            }
+        }
     }
 }
 
 /// Uses real atomic instructions, because ranks of this host may update the word directly.
-fn apply(word: Span, Atomic { op, operand, compare }: Atomic) -> Option<u64> {
+///
+/// # Safety
+/// `word` stays writable for the call.
+unsafe fn apply(word: Span, Atomic { op, operand, compare }: Atomic) -> Option<u64> {
     macro_rules! apply_as {
         ($atomic:ty, $int:ty) => {{
             // SAFETY: the word is registered for atomics, and its width and alignment were checked.
@@ -175,21 +194,27 @@ fn apply(word: Span, Atomic { op, operand, compare }: Atomic) -> Option<u64> {
     match (word.len(), word.address().is_multiple_of(word.len() as u64)) {
         (4, true) => Some(apply_as!(AtomicU32, u32).into()),
         (8, true) => Some(apply_as!(AtomicU64, u64)),
-        (4 | 8, false) => Some(apply_unaligned(word, Atomic { op, operand, compare })),
+        // SAFETY: the caller's promise.
+        (4 | 8, false) => Some(unsafe { apply_unaligned(word, Atomic { op, operand, compare }) }),
         _ => None,
     }
 }
 
 /// A processor has no atomics for such a word, so this process's updates to it take turns.
+///
+/// # Safety
+/// As for [`apply`].
 #[cold]
-fn apply_unaligned(word: Span, atomic: Atomic) -> u64 {
+unsafe fn apply_unaligned(word: Span, atomic: Atomic) -> u64 {
     static TURN: Lock<()> = Lock::new(());
     let _turn = TURN.lock();
     let mut copy = 0u64;
-    // SAFETY: the span covers part of `copy` and is not used after it.
-    let aligned = unsafe { Span::new((&raw mut copy).cast(), word.len()) };
-    aligned.write(word.bytes());
-    let old = apply(aligned, atomic).expect("the copy is aligned");
-    word.write(aligned.bytes());
-    old
+    // SAFETY: the caller's promise. The new span covers part of `copy` and is not used after it.
+    unsafe {
+        let aligned = Span::new((&raw mut copy).cast(), word.len());
+        aligned.write(word.bytes());
+        let old = apply(aligned, atomic).expect("the copy is aligned");
+        word.write(aligned.bytes());
+        old
+    }
 }

@@ -3,8 +3,8 @@
 use std::cell::RefCell;
 use std::os::fd::AsRawFd;
 
-use ferrule_base::testing::{TestRuntime, leak_span};
-use ferrule_base::{Access, Action, Atomic, AtomicOp, Remote, Transfer};
+use ferrule_base::testing::{Leaked, TestRuntime};
+use ferrule_base::{Access, Action, Atomic, AtomicOp, RemoteAddress, Span, Transfer};
 use ferrule_link::Open;
 use ferrule_link::shm::Shm;
 use ferrule_link::testing::Tap;
@@ -22,13 +22,13 @@ impl Sink for Rank {
         self.rma.message(&self.link, self, from, label.tag, bytes);
     }
 
-    fn place(&self, from: PeerId, label: Label, head: &[u8], len: usize) -> Landing {
+    fn place(&self, from: PeerId, label: Label, head: &[u8], len: usize) -> ReceiveBuffer {
         self.rma.place(from, label.tag, head, len)
     }
 
     fn done(&self, token: Token, outcome: Result<(), Fault>) {
-        match token.channel {
-            Channel::Rma => self.rma.done(&self.link, self, token.value, outcome),
+        match token.channel() {
+            Channel::Rma => self.rma.done(&self.link, self, token, outcome),
             _ => self.outcomes.borrow_mut().push(outcome),
         }
     }
@@ -48,16 +48,15 @@ impl Pair {
         Self(links.map(|link| Rank { link, rma: Rma::default(), outcomes: RefCell::default() }))
     }
 
-    fn register(&self, memory: Span, access: Access) -> Registration {
-        self.0[1].rma.target.register(&self.0[1].link, memory, access).unwrap()
+    fn register(&self, memory: Leaked, access: Access) -> Registration {
+        self.0[1].rma.target.register(&self.0[1].link, memory.span(), access).unwrap()
     }
 
-    fn run(&self, action: Action, local: Span, remote: Remote) -> Result<(), Fault> {
-        let done = Token { channel: Channel::Btl, value: 0 };
+    fn run(&self, action: Action, local: Leaked, remote: RemoteAddress) -> Result<(), Fault> {
         self.0[0].rma.origin.start(
             &self.0[0].link,
             PeerId(1),
-            Transfer { action, local, local_pin: None, remote, done },
+            Transfer { local: local.lend(action), local_pin: None, remote },
         );
         while self.0.iter().map(|rank| rank.link.poll(rank)).sum::<usize>() > 0 {}
         let [outcome] = self.0[0].outcomes.take()[..] else { panic!("not exactly one outcome") };
@@ -69,22 +68,22 @@ impl Pair {
 fn what_is_put_can_be_got() {
     let pair = Pair::new();
     for len in [0, 1, 4097, 1 << 20] {
-        let window = leak_span(vec![0; len + 2]);
-        let remote = pair.register(window, Access::all()).handle.at(window.address() + 1);
-        let (data, copy) = (leak_span(vec![7; len]), leak_span(vec![0; len]));
+        let window = Leaked::new(vec![0; len + 2]);
+        let remote = pair.register(window, Access::all()).handle.at(window.span().address() + 1);
+        let (data, copy) = (Leaked::new(vec![7; len]), Leaked::new(vec![0; len]));
         assert_eq!(pair.run(Action::Put, data, remote), Ok(()));
         assert_eq!(pair.run(Action::Get, copy, remote), Ok(()));
-        assert!(copy.bytes() == data.bytes());
-        assert_eq!((window.bytes()[0], window.bytes()[len + 1]), (0, 0));
+        assert!(copy.read() == data.read());
+        assert_eq!((window.read()[0], window.read()[len + 1]), (0, 0));
     }
 }
 
 #[test]
 fn a_wrong_key_range_or_right_is_refused_and_touches_nothing() {
     let pair = Pair::new();
-    let window = leak_span(vec![0; 64]);
+    let window = Leaked::new(vec![0; 64]);
     let at = |registration: &Registration, offset: u64| {
-        registration.handle.at(window.address().wrapping_add(offset))
+        registration.handle.at(window.span().address().wrapping_add(offset))
     };
     let (open, gone) = (pair.register(window, Access::all()), pair.register(window, Access::all()));
     let wrong = [
@@ -92,16 +91,16 @@ fn a_wrong_key_range_or_right_is_refused_and_touches_nothing() {
         at(&open, u64::MAX),
         at(&gone, 0),
         at(&pair.register(window, Access::LOCAL_WRITE), 0),
-        Remote { key: at(&open, 0).key ^ 1 << 40, ..at(&open, 0) },
+        RemoteAddress { key: at(&open, 0).key ^ 1 << 40, ..at(&open, 0) },
     ];
     pair.0[1].rma.target.deregister(&pair.0[1].link, gone);
     let add = Action::Atomic(Atomic { op: AtomicOp::Add, operand: 1, compare: 0 });
     for (remote, action) in
         wrong.iter().flat_map(|&it| [(it, Action::Put), (it, Action::Get), (it, add)])
     {
-        let local = leak_span(vec![9; 8]);
+        let local = Leaked::new(vec![9; 8]);
         assert_eq!(pair.run(action, local, remote), Err(Fault::Refused));
-        assert_eq!((local.bytes(), window.bytes()), (&[9; 8][..], &[0; 64][..]));
+        assert_eq!((local.read(), window.read()), (vec![9; 8], vec![0; 64]));
     }
 }
 
@@ -110,8 +109,9 @@ fn atomics_return_the_old_value_at_both_widths_and_any_alignment() {
     use AtomicOp::{Add, And, CompareSwap, Or, Swap, Xor};
     let pair = Pair::new();
     for (width, offset) in [(4, 4), (8, 8), (4, 1), (8, 3)] {
-        let window = leak_span(vec![0; 24]);
-        let remote = pair.register(window, Access::all()).handle.at(window.address() + offset);
+        let window = Leaked::new(vec![0; 24]);
+        let remote =
+            pair.register(window, Access::all()).handle.at(window.span().address() + offset);
         let steps = [
             (Add, 12, 0, 0),
             (And, 6, 0, 12),
@@ -123,26 +123,29 @@ fn atomics_return_the_old_value_at_both_widths_and_any_alignment() {
             (Swap, 0, 0, 2),
         ];
         for (op, operand, compare, old) in steps {
-            let local = leak_span(vec![0; width]);
+            let local = Leaked::new(vec![0; width]);
             let atomic = Action::Atomic(Atomic { op, operand, compare });
             assert_eq!(pair.run(atomic, local, remote), Ok(()));
-            assert_eq!(local.bytes(), &old.to_le_bytes()[..width]);
+            assert_eq!(local.read(), &old.to_le_bytes()[..width]);
         }
-        assert_eq!(window.bytes(), [0; 24]);
+        assert_eq!(window.read(), [0; 24]);
     }
 }
 
 #[test]
 fn threads_lose_no_update_of_an_unaligned_word() {
     const EACH: u64 = 200_000;
-    let word = leak_span(vec![0; 9]).skip(1);
+    let word = Leaked::new(vec![0; 9]);
     let add = Action::Atomic(Atomic { op: AtomicOp::Add, operand: 1, compare: 0 });
     std::thread::scope(|scope| {
-        for old in [0, 1].map(|_| leak_span(vec![0; 8])) {
-            scope.spawn(move || (0..EACH).for_each(|_| perform(add, old, word)));
+        for mut old in [0, 1].map(|_| Leaked::new(vec![0; 8]).lend(add)) {
+            scope.spawn(move || {
+                // SAFETY: the word is never freed.
+                (0..EACH).for_each(|_| unsafe { perform(&mut old, word.span().skip(1)) })
+            });
         }
     });
-    assert_eq!(word.bytes(), (2 * EACH).to_ne_bytes());
+    assert_eq!(word.read()[1..], (2 * EACH).to_ne_bytes());
 }
 
 #[test]
@@ -184,15 +187,15 @@ fn an_operation_on_a_peer_that_was_lost_earlier_fails() {
     sink.rma.origin.lost(sink, GONE);
     let add = Action::Atomic(Atomic { op: AtomicOp::Add, operand: 1, compare: 0 });
     for action in [Action::Put, Action::Get, add] {
-        let (local, done) = (leak_span(vec![0; 8]), Token { channel: Channel::Btl, value: 0 });
-        let remote = Remote { address: 8, key: 0, pinned: None };
+        let local = Leaked::new(vec![0; 8]);
+        let remote = RemoteAddress { address: 8, key: 0, pinned: None };
         sink.rma.origin.start(
             &link,
             GONE,
-            Transfer { action, local, local_pin: None, remote, done },
+            Transfer { local: local.lend(action), local_pin: None, remote },
         );
         // A link may still take a frame for a peer that is gone.
-        for token in link.frames.lock().drain(..).filter_map(|frame| frame.done) {
+        for token in link.frames.lock().drain(..).filter_map(|frame| frame.body.finish()) {
             sink.done(token, Ok(()));
         }
         assert_eq!(sink.outcomes.take(), [Err(Fault::PeerLost)]);

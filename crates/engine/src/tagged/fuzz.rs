@@ -67,7 +67,8 @@ impl Provider for Puppet {
     }
 
     fn deregister(&self, memory: Span) {
-        std::hint::black_box(memory.bytes().to_vec());
+        // SAFETY: the memory is lent until this returns.
+        std::hint::black_box(unsafe { memory.bytes() }.to_vec());
     }
 
     fn get(&self, _: Process, _: &Rendezvous, _: usize, buffer: Span, user: usize) {
@@ -139,19 +140,22 @@ fn step(
             let claimed = if input.below(4) == 0 { input.number() } else { length(input) };
             let payload = if input.below(2) == 0 { claimed } else { input.number() };
             let stored = entry.buffer.take(payload);
-            stored.write(&vec![1; stored.len()]);
+            // SAFETY: the memory is lent until the event that follows.
+            unsafe { stored.write(&vec![1; stored.len()]) };
             let envelope = Envelope { process: PEER, bits, header: claimed as u64 };
             let rendezvous = Rendezvous { key: input.number() as u32, ..Rendezvous::NONE };
             tagged.matched(entry.user, envelope, &rendezvous, stored.len());
         }
         3 => {
             let Entry { buffer, user } = pick(&puppet.gets, input)?;
-            buffer.write(&vec![2; buffer.len()]);
+            // SAFETY: the memory is lent until the event that follows.
+            unsafe { buffer.write(&vec![2; buffer.len()]) };
             tagged.replied(user, outcome(input));
         }
         4 => {
             let (put, user) = pick(&puppet.puts, input)?;
-            std::hint::black_box(put.data.bytes().to_vec());
+            // SAFETY: the memory is lent until the event that follows.
+            std::hint::black_box(unsafe { put.data.bytes() }.to_vec());
             tagged.sent(user, outcome(input));
         }
         _ => tagged

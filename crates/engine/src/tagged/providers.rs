@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use ferrule_base::{Channel, Fault, Landing, PeerId};
+use ferrule_base::{Channel, Fault, PeerId, ReceiveBuffer, Token};
 use ferrule_link::Link;
 use ferrule_link::route::Route;
 
@@ -31,11 +31,11 @@ impl<L: Link, const FAULTY: bool, R: Request> Receiver for Tagged<Builtin<L, FAU
         self.provider.message(from, tag, bytes, self);
     }
 
-    fn place(&self, from: PeerId, tag: u8, head: &[u8], len: usize) -> Landing {
+    fn place(&self, from: PeerId, tag: u8, head: &[u8], len: usize) -> ReceiveBuffer {
         self.provider.place(from, tag, head, len, self)
     }
 
-    fn done(&self, token: usize, outcome: Result<(), Fault>) {
+    fn done(&self, token: Token, outcome: Result<(), Fault>) {
         self.provider.done(token, outcome, self);
     }
 

@@ -74,7 +74,8 @@ impl<W: Walk> Progress<W> {
     /// Takes in bytes that were just written to the window.
     fn absorb(&mut self, buffer: Span, count: usize) {
         if let Some((walk, _)) = self.unpack.as_mut().filter(|_| count > 0) {
-            walk.unpack(buffer.take(count).bytes());
+            // SAFETY: this is the staging buffer, which the provider has just given back.
+            walk.unpack(unsafe { buffer.take(count).bytes() });
         }
         self.message.as_mut().expect("bytes belong to a message").received += count;
     }

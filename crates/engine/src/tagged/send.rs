@@ -121,9 +121,11 @@ impl<P: Provider, R: Request> Tagged<P, R> {
         {
             return false;
         }
+        // SAFETY: the send has only just begun.
+        let bytes = unsafe { data.bytes() };
         let sent = match IN_LINE {
-            true => self.provider.put_in_line(envelope, data.bytes()),
-            false => self.provider.put_now(envelope, data.bytes()),
+            true => self.provider.put_in_line(envelope, bytes),
+            false => self.provider.put_now(envelope, bytes),
         };
         if sent {
             STATS.count_sent(data.len());
@@ -192,7 +194,8 @@ impl<P: Provider, R: Request> Tagged<P, R> {
         if !self.put_now::<false>(to, envelope, data) {
             let mut send = Send::new(None);
             let copy = Send::<R>::room(&mut send.packed, data.len());
-            copy.write(data.bytes());
+            // SAFETY: the send has only just begun, and the copy is its own.
+            unsafe { copy.write(data.bytes()) };
             self.start_message(to, envelope, copy, send);
         }
     }

@@ -110,13 +110,15 @@ impl Walk for Cursor {
 
     fn pack(&mut self, buffer: Span) -> usize {
         let part = self.advance(buffer.len());
-        buffer.write(part.bytes());
+        // SAFETY: the operation that walks the data is not over.
+        unsafe { buffer.write(part.bytes()) };
         part.len()
     }
 
     fn unpack(&mut self, bytes: &[u8]) -> usize {
         let part = self.advance(bytes.len());
-        part.write(&bytes[..part.len()]);
+        // SAFETY: the operation that walks the data is not over.
+        unsafe { part.write(&bytes[..part.len()]) };
         part.len()
     }
 }

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use ferrule_base::stats::Stats;
 use ferrule_base::sync::{Reentrant, threaded};
-use ferrule_base::{Channel, Fault, Landing, PeerId, Runtime};
+use ferrule_base::{Channel, Fault, PeerId, ReceiveBuffer, Runtime, Token};
 use ferrule_link::{Link, Open};
 use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
@@ -29,11 +29,11 @@ const DRAIN_LIMIT: Duration = Duration::from_secs(5);
 pub trait Receiver: Send + Sync + 'static {
     fn message(&self, from: PeerId, tag: u8, bytes: &mut [u8]);
 
-    fn place(&self, _from: PeerId, _tag: u8, _head: &[u8], _len: usize) -> Landing {
-        Landing::DISCARD
+    fn place(&self, _from: PeerId, _tag: u8, _head: &[u8], _len: usize) -> ReceiveBuffer {
+        ReceiveBuffer::DISCARD
     }
 
-    fn done(&self, token: usize, outcome: Result<(), Fault>);
+    fn done(&self, token: Token, outcome: Result<(), Fault>);
 
     /// Hears that `peer` is lost. Unless some receiver can go on, `message` ends the job.
     fn survives(&self, _peer: PeerId, _message: &str) -> bool {

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use ferrule_base::{Channel, Fault, Label, Landing, PeerId, Sink, Token};
+use ferrule_base::{Channel, Fault, Label, PeerId, ReceiveBuffer, Sink, Token};
 use ferrule_link::Link;
 use once_cell::sync::OnceCell;
 
@@ -41,11 +41,11 @@ impl<L: Link> Sink for Port<L> {
     }
 
     #[inline]
-    fn place(&self, from: PeerId, label: Label, head: &[u8], len: usize) -> Landing {
+    fn place(&self, from: PeerId, label: Label, head: &[u8], len: usize) -> ReceiveBuffer {
         match (self.receiver(label.channel), label.channel) {
             (Some(receiver), _) => receiver.place(from, label.tag, head, len),
             (None, Channel::Rma) => self.shared.rma.place(from, label.tag, head, len),
-            (None, _) => Landing::DISCARD,
+            (None, _) => ReceiveBuffer::DISCARD,
         }
     }
 
@@ -56,10 +56,10 @@ impl<L: Link> Sink for Port<L> {
             let rank = runtime.me().rank;
             runtime.fatal(&format!("ferrule: a transfer of rank {rank} failed: {fault}"));
         }
-        match self.receiver(token.channel) {
-            Some(receiver) => receiver.done(token.value, outcome),
-            None if token.channel == Channel::Rma => {
-                self.shared.rma.done(&*self.link, self, token.value, outcome);
+        match self.receiver(token.channel()) {
+            Some(receiver) => receiver.done(token, outcome),
+            None if token.channel() == Channel::Rma => {
+                self.shared.rma.done(&*self.link, self, token, outcome);
             }
             None => unreachable!("a channel that sends has a receiver"),
         }

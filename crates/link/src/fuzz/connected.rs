@@ -1,7 +1,7 @@
 //! The packets of a reliable connection: their credits, and the frames that they make up.
 
 use ferrule_base::fuzz::{Input, Lender};
-use ferrule_base::{Fault, Landing, PeerId, Sink};
+use ferrule_base::{Fault, PeerId, Sink};
 use ferrule_proto::credit::{Flow, Road, Window};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -13,7 +13,6 @@ pub fn connected(bytes: &[u8]) {
     let (mut input, sink) = (Input::new(bytes), Lender::default());
     let mut flow = Flow::new(Window { receives: 8, low: 2, threshold: 3 }, input.byte().into());
     let (mut incoming, mut spare) = (Incoming::Nothing, Vec::new());
-    let finish = |landing: Landing, outcome| landing.done.map(|token| sink.done(token, outcome));
     let mut packet = |sequence: u16, input: &mut Input| {
         let ([low, high], starts) = (sequence.to_le_bytes(), matches!(incoming, Incoming::Nothing));
         let kind = if starts { [kind::LONG, kind::BULK][input.below(2)] } else { kind::MORE };
@@ -30,14 +29,14 @@ pub fn connected(bytes: &[u8]) {
         }
         let mut piece = incoming.take(what, payload, &mut spare)?;
         if let Piece::Bulk { label, head, len, start } = piece {
-            piece = incoming.land(sink.place(PeerId(0), label, head, len), len, start)?;
+            piece = incoming.receive_into(sink.place(PeerId(0), label, head, len), len, start)?;
         }
         match piece {
             Piece::Message { label, mut words, len } => {
                 sink.message(PeerId(0), label, &mut words.as_mut_bytes()[..len]);
                 spare.push(words);
             }
-            Piece::Landed(landing) => _ = finish(landing, Ok(())),
+            Piece::Filled(buffer) => buffer.report(&sink, Ok(())),
             Piece::Nothing | Piece::Bulk { .. } => {}
         }
         Some(())
@@ -47,8 +46,8 @@ pub fn connected(bytes: &[u8]) {
             break;
         }
     }
-    if let Incoming::Bulk { landing, .. } = incoming {
-        finish(landing, Err(Fault::PeerLost));
+    if let Incoming::Bulk { buffer, .. } = incoming {
+        buffer.report(&sink, Err(Fault::PeerLost));
     }
     sink.assert_all_returned();
 }

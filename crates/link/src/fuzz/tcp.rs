@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::io::IoSlice;
 
 use ferrule_base::fuzz::{Input, Lender};
-use ferrule_base::{Fault, PeerId, ProcName, Sink, Span};
+use ferrule_base::{Fault, PeerId, ProcName, Sink};
 use ferrule_proto::tcp::handshake::{Handshake, Identity, Step};
 use ferrule_proto::tcp::lanes::Grade;
 use rustix::io::Errno;
@@ -45,12 +45,12 @@ struct Lane<'a> {
 }
 
 impl Wire for Lane<'_> {
-    fn pull(&self, direct: Span, rest: &mut [u8]) -> Result<usize, Errno> {
+    fn pull(&self, direct: &mut [u8], rest: &mut [u8]) -> Result<usize, Errno> {
         let mut bytes = self.bytes.borrow_mut();
         let count = self.stride.min(bytes.len()).min(direct.len() + rest.len());
         let taken = bytes.split_off(..count).expect("that many are left");
         let (first, second) = taken.split_at(count.min(direct.len()));
-        direct.write(first);
+        direct[..first.len()].copy_from_slice(first);
         rest[..second.len()].copy_from_slice(second);
         Ok(count)
     }
@@ -75,10 +75,12 @@ pub fn tcp_stream(bytes: &[u8]) {
         match if ended[at] { Ok(Event::Waiting) } else { reader.next(&mut order) } {
             Ok(Event::Message(label, mut loan)) => sink.message(PeerId(0), label, loan.bytes()),
             Ok(Event::Place(label, head, len)) => {
-                reader.land(&mut order, sink.place(PeerId(0), label, &head, len));
+                reader.receive_into(&mut order, sink.place(PeerId(0), label, &head, len));
             }
             Ok(Event::Done(token, outcome)) => sink.done(token, outcome),
-            Ok(Event::Starved) => ended[at] = reader.fill(&lanes[at], &mut pool, false).is_err(),
+            Ok(Event::Starved) => {
+                ended[at] = reader.fill(&lanes[at], &mut order, &mut pool, false).is_err()
+            }
             Ok(Event::Waiting) => moved = false,
             Ok(Event::Retired | Event::Closed) => ended[at] = true,
             Err(_) => break,

@@ -2,7 +2,7 @@
 
 #![forbid(unsafe_code)]
 
-use ferrule_base::{Label, Landing, MAX_HEAD};
+use ferrule_base::{Label, MAX_HEAD, ReceiveBuffer};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::receive::Arrival;
@@ -15,7 +15,7 @@ use super::{MAX_MESSAGE, STATS};
 pub enum Incoming {
     Nothing,
     Message { label: Label, words: Vec<u64>, at: usize, len: usize },
-    Bulk { landing: Landing, at: usize, len: usize },
+    Bulk { buffer: ReceiveBuffer, at: usize, len: usize },
 }
 
 /// What a piece of a frame asks of the sink.
@@ -27,21 +27,20 @@ pub enum Piece<'a> {
         words: Vec<u64>,
         len: usize,
     },
-    /// A bulk frame of `len` bytes needs a landing, for [`Incoming::land`].
+    /// A bulk frame of `len` bytes needs a receive buffer, for [`Incoming::receive_into`].
     Bulk {
         label: Label,
         head: &'a [u8],
         len: usize,
         start: &'a [u8],
     },
-    Landed(Landing),
+    Filled(ReceiveBuffer),
 }
 
 impl State {
     /// Takes any packet but a whole message. `None` means that it is malformed.
-    pub fn piece<'a>(&mut self, arrival: &'a Arrival) -> Option<Piece<'a>> {
-        let (connection, bytes) =
-            (&mut self.connections[arrival.connection], arrival.payload.bytes());
+    pub fn piece<'a>(&mut self, arrival: &Arrival, bytes: &'a [u8]) -> Option<Piece<'a>> {
+        let connection = &mut self.connections[arrival.connection];
         if arrival.what.kind != kind::RING {
             return connection.incoming.take(arrival.what, bytes, &mut self.assembly);
         }
@@ -86,8 +85,13 @@ impl Incoming {
     }
 
     /// Starts a bulk frame of `len` bytes with its first ones.
-    pub fn land(&mut self, landing: Landing, len: usize, start: &[u8]) -> Option<Piece<'static>> {
-        *self = Self::Bulk { landing, at: 0, len };
+    pub fn receive_into(
+        &mut self,
+        buffer: ReceiveBuffer,
+        len: usize,
+        start: &[u8],
+    ) -> Option<Piece<'static>> {
+        *self = Self::Bulk { buffer, at: 0, len };
         self.more(start)
     }
 
@@ -97,8 +101,8 @@ impl Incoming {
                 words.as_mut_bytes()[*at..][..bytes.len()].copy_from_slice(bytes);
                 (at, *len)
             }
-            Self::Bulk { landing, at, len } if bytes.len() <= *len - *at => {
-                landing.store(*at, bytes);
+            Self::Bulk { buffer, at, len } if bytes.len() <= *len - *at => {
+                buffer.store(*at, bytes);
                 (at, *len)
             }
             _ => return None,
@@ -112,7 +116,7 @@ impl Incoming {
                 STATS.count_received(len);
                 Some(Piece::Message { label, words, len })
             }
-            Self::Bulk { landing, .. } => Some(Piece::Landed(landing)),
+            Self::Bulk { buffer, .. } => Some(Piece::Filled(buffer)),
             Self::Nothing => None,
         }
     }

@@ -8,14 +8,15 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ferrule_base::{Fault, PeerId};
+use ferrule_base::{Fault, PeerId, Token};
 
 use super::STATS;
 use super::assembly::Incoming;
 use super::connection::{Connection, Ending, Endpoint, Over, Phase};
 use super::dialer::{News, Order};
 use super::send::Pending;
-use super::state::{State, Step};
+use super::state::{Route, State, Step};
+use super::transfer::Operation;
 use super::wire::{Hello, What, kind};
 use crate::verbs::{Event, Fabric};
 
@@ -224,11 +225,8 @@ impl State {
                 .pending
                 .into_iter()
                 .for_each(|pending| self.conclude(pending, Err(Fault::PeerLost)));
-            if let Incoming::Bulk { landing, .. } = incoming {
-                self.conclude(
-                    Pending { done: landing.done, ..Pending::NOTHING },
-                    Err(Fault::PeerLost),
-                );
+            if let Incoming::Bulk { buffer, .. } = incoming {
+                self.fail(buffer.finish());
             }
         }
     }
@@ -249,14 +247,17 @@ impl State {
     /// Fails what waits for a peer that is gone.
     pub fn fail_queued(&mut self, id: PeerId) {
         for lane in 0..2 {
-            let route = self.route(id, lane);
-            let frames =
-                std::mem::take(&mut route.frames).into_iter().map(|it| (it.frame.done, None));
-            let operations = std::mem::take(&mut route.operations).into_iter();
-            for (done, pin) in frames.chain(operations.map(|it| (Some(it.done), it.pin))) {
-                self.conclude(Pending { done, pin, ..Pending::NOTHING }, Err(Fault::PeerLost));
+            let Route { frames, operations, .. } = self.route(id, lane);
+            let (frames, operations) = (std::mem::take(frames), std::mem::take(operations));
+            frames.into_iter().for_each(|it| self.fail(it.frame.body.finish()));
+            for Operation { local, pin, .. } in operations {
+                self.conclude(Pending { local, pin, ..Pending::NOTHING }, Err(Fault::PeerLost));
             }
         }
+    }
+
+    fn fail(&mut self, token: Option<Token>) {
+        self.ready.extend(token.map(|token| Step::Done(token, Err(Fault::PeerLost))));
     }
 
     /// Has the connections to a peer closed in good order, once all that waits for it has left.

@@ -106,19 +106,21 @@ impl Rc {
     /// Hands over a packet that is not a whole message. `None` means that it is malformed.
     #[inline(never)]
     fn deliver_piece(&self, arrival: Arrival, sink: &impl Sink) -> Option<()> {
-        let mut piece = self.state.lock().piece(&arrival)?;
+        // SAFETY: the packet's buffer is in no queue, and is kept, until `State::release`.
+        let bytes = unsafe { arrival.payload.bytes() };
+        let mut piece = self.state.lock().piece(&arrival, bytes)?;
         if let Piece::Bulk { label, head, len, start } = piece {
-            let landing = sink.place(arrival.peer, label, head, len);
+            let buffer = sink.place(arrival.peer, label, head, len);
             piece = self.state.lock().connections[arrival.connection]
                 .incoming
-                .land(landing, len, start)?;
+                .receive_into(buffer, len, start)?;
         }
         match piece {
             Piece::Message { label, mut words, len } => {
                 sink.message(arrival.peer, label, &mut words.as_mut_bytes()[..len]);
                 self.state.lock().assembly.push(words);
             }
-            Piece::Landed(landing) => landing.done.into_iter().for_each(|it| sink.done(it, Ok(()))),
+            Piece::Filled(buffer) => buffer.report(sink, Ok(())),
             Piece::Nothing | Piece::Bulk { .. } => {}
         }
         Some(())

@@ -3,8 +3,6 @@
 //! Completions are taken one by one from the last batch, so that a nested poll goes on where the
 //! outer one is. A packet's buffer is freed when the sink returns.
 
-#![forbid(unsafe_code)]
-
 use ferrule_base::{PeerId, Span};
 use ferrule_proto::credit::{Repost, Road};
 use zerocopy::FromBytes;
@@ -34,6 +32,14 @@ pub struct Arrival {
     pub what: What,
     pub payload: Span,
     source: Source,
+}
+
+/// # Safety
+/// `packet` has arrived, and its buffer has not been freed.
+#[inline(always)]
+unsafe fn header_of(packet: Span) -> Option<Header> {
+    // SAFETY: the caller's promise.
+    Header::read_from_prefix(unsafe { packet.bytes() }).ok().map(|(header, _)| header)
 }
 
 impl State {
@@ -118,8 +124,8 @@ impl State {
                 _ => (self.shared[connection.end.lane].span(number), Source::Shared(number)),
             };
             let packet = buffer.take(len);
-            let header = Header::read_from_prefix(packet.bytes()).ok().map(|(header, _)| header);
-            match header {
+            // SAFETY: the receive has completed, and its connection keeps the buffer.
+            match unsafe { header_of(packet) } {
                 Some(header) if header.what.kind <= kind::FAREWELL => {
                     self.spare(index, header, source);
                 }
@@ -195,7 +201,8 @@ impl State {
     pub fn peek_written(&self, index: usize) -> Option<(Option<Header>, Span)> {
         let connection = &self.connections[index];
         let packet = connection.ring.as_ref()?.peek()?;
-        let header = Header::read_from_prefix(packet.bytes()).ok().map(|(header, _)| header);
+        // SAFETY: the peer stays out of the slot until it is released.
+        let header = unsafe { header_of(packet) };
         header
             .is_none_or(|header| connection.flow.is_next(header.stamp))
             .then_some((header, packet))

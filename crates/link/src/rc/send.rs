@@ -8,7 +8,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use ferrule_base::{Access, Label, MAX_HEAD, Outgoing, Shape, Span, Token};
+use ferrule_base::{Access, Label, LocalBuffer, MAX_HEAD, Outgoing, Shape, Span};
 use ferrule_proto::credit::Road;
 use ferrule_proto::switchboard::Serial;
 use zerocopy::IntoBytes;
@@ -25,24 +25,21 @@ const CHAIN: usize = 16;
 const SIGNAL_EVERY: u32 = 32;
 
 /// What is left to do when a request completes.
-#[derive(Clone, Copy)]
 pub struct Pending {
     /// The count of requests up to and including it.
     pub after: u32,
     /// A send buffer's pool and number.
     pub buffer: Option<(u8, u32)>,
-    /// Where that buffer's contents go.
-    pub copy_to: Span,
     /// Whether it holds a read token.
     pub read: bool,
     /// A registration that the link made for it.
     pub pin: Option<usize>,
-    pub done: Option<Token>,
+    /// The transfer that ends with it. A get or an atomic takes the contents of `buffer`.
+    pub local: Option<LocalBuffer>,
 }
 
 impl Pending {
-    pub const NOTHING: Self =
-        Self { after: 0, buffer: None, copy_to: Span::EMPTY, read: false, pin: None, done: None };
+    pub const NOTHING: Self = Self { after: 0, buffer: None, read: false, pin: None, local: None };
 }
 
 /// The tokens of one queue pair's send queue. Counts wrap.
@@ -195,7 +192,7 @@ impl Outbox {
         pending: Option<Pending>,
         make: impl FnOnce(u64) -> Work,
     ) {
-        let buffer = pending.and_then(|pending| pending.buffer);
+        let buffer = pending.as_ref().and_then(|pending| pending.buffer);
         let short = buffer.is_some_and(|(pool, _)| self.pools[usize::from(pool)].is_low());
         let (id, signal) = to.sends.take(to.end.serial, signal || short);
         if let Some(pending) = pending {
@@ -328,9 +325,9 @@ impl Outbox {
 
     /// Adds as much of a frame as can leave now, and returns whether that was the rest of it.
     pub fn frame(&mut self, to: &mut Connection, queued: &mut Queued) -> bool {
-        let Outgoing { label, shape, ref head, body, .. } = queued.frame;
+        let Outgoing { label, shape, ref head, ref body, .. } = queued.frame;
         if shape == Shape::Message && HEADER + queued.frame.size() <= to.packet_size {
-            return self.whole(to, shape, label, head, body.bytes());
+            return self.whole(to, shape, label, head, body);
         }
         let total = (body.len() as u64).to_le_bytes();
         while queued.sent != Some(body.len()) {
@@ -340,9 +337,10 @@ impl Outbox {
                 (None, Shape::Bulk) => (kind::BULK, &total, head),
             };
             let sent = queued.sent.unwrap_or(0);
-            let piece = body.skip(sent).take(to.packet_size - HEADER - total.len() - head.len());
+            let room = to.packet_size - HEADER - total.len() - head.len();
+            let piece = &body[sent..body.len().min(sent + room)];
             let what = What { label: label.to_wire().into(), kind, head_len: head.len() as u8 };
-            if !self.packet(to, what, [total, head, piece.bytes()]) {
+            if !self.packet(to, what, [total, head, piece]) {
                 return false;
             }
             queued.sent = Some(sent + piece.len());

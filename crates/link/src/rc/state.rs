@@ -7,7 +7,7 @@ use std::fmt::Write;
 use std::ops::Range;
 use std::sync::Arc;
 
-use ferrule_base::{Fault, Label, Outgoing, PeerId, PeerMap, Runtime, Shape, Token};
+use ferrule_base::{Fault, Label, LocalBuffer, Outgoing, PeerId, PeerMap, Runtime, Shape, Token};
 use ferrule_proto::switchboard::Serial;
 use rustc_hash::FxHashMap;
 use slab::Slab;
@@ -265,7 +265,7 @@ impl State {
         while let Some(route) = &mut route
             && let Some(sent) = route.frames.pop_front_if(|queued| outbox.frame(to, queued))
         {
-            self.ready.extend(sent.frame.done.map(|token| Step::Done(token, Ok(()))));
+            self.ready.extend(sent.frame.body.finish().map(|token| Step::Done(token, Ok(()))));
         }
         if to.flow.owes_update() {
             outbox.packet(to, What::bare(kind::UPDATE), []);
@@ -297,26 +297,29 @@ impl State {
     }
 
     #[inline(always)]
-    pub fn conclude(&mut self, pending: Pending, outcome: Result<(), Fault>) {
+    pub fn conclude(&mut self, mut pending: Pending, outcome: Result<(), Fault>) {
         if let Some((pool, number)) = pending.buffer {
             let pool = &mut self.outbox.pools[usize::from(pool)];
-            if outcome.is_ok() && !pending.copy_to.is_empty() {
-                pending.copy_to.write(pool.open(number, pending.copy_to.len()).1);
+            if let (Ok(()), Some(result)) =
+                (outcome, pending.local.as_mut().and_then(LocalBuffer::result))
+            {
+                result.store(0, pool.open(number, result.len()).1);
             }
             pool.give_back(number);
         }
         if let Some(key) = pending.pin {
             self.cache.release(key);
         }
-        if let Some(token) = pending.done {
+        if let Some(token) = pending.local.and_then(LocalBuffer::finish) {
             self.ready.push_back(Step::Done(token, outcome));
         }
     }
 
     /// Whether nothing waits to be sent to `peer`, and nobody for what was.
     pub fn is_done_with(&self, peer: &Peer) -> bool {
-        let awaited =
-            |index: usize| self.connections[index].sends.pending.iter().any(|it| it.done.is_some());
+        let awaited = |index: usize| {
+            self.connections[index].sends.pending.iter().any(|it| it.local.is_some())
+        };
         peer.routes.iter().all(|route| route.is_idle() && !route.connection.is_some_and(awaited))
     }
 

@@ -2,7 +2,7 @@
 
 #![forbid(unsafe_code)]
 
-use ferrule_base::{Access, Action, Atomic, AtomicOp, Fault, PeerId, Span, Token, Transfer};
+use ferrule_base::{Access, Action, Atomic, AtomicOp, Fault, LocalBuffer, PeerId, Span, Transfer};
 
 use super::STATS;
 use super::cache::Refusal;
@@ -14,14 +14,15 @@ use crate::verbs::{PinError, Region, Sge, Work};
 
 /// What is left of a transfer.
 pub struct Operation {
-    action: Action,
-    local: Span,
-    /// Without it, the bytes pass through a send buffer.
+    /// It moves on to the last request.
+    pub local: Option<LocalBuffer>,
+    /// The bytes that have been posted.
+    posted: usize,
+    /// Without it, the bytes pass through one send buffer.
     lkey: Option<u32>,
     address: u64,
     rkey: u32,
     pub pin: Option<usize>,
-    pub done: Token,
 }
 
 impl Outbox {
@@ -40,26 +41,31 @@ impl Outbox {
 
     /// Adds as much of an operation as can leave now, and returns whether that was the rest of it.
     pub fn operation(&mut self, to: &mut Connection, it: &mut Operation, most: usize) -> bool {
-        while to.sends.room() >= 2 && to.sends.reads_left > 0 {
-            let (piece, address, rkey) = (it.local.take(most), it.address, it.rkey);
-            let last = piece.len() == it.local.len();
-            let inline = it.action == Action::Put && piece.len() <= to.sends.inline;
-            let (sge, buffer) = match it.lkey {
-                _ if inline => (Sge::unregistered(piece.bytes()), None),
-                Some(lkey) => (Sge::new(piece, lkey), None),
-                None => {
+        while to.sends.room() >= 2
+            && to.sends.reads_left > 0
+            && let Some(local) = &it.local
+        {
+            let (action, rest) = (local.action(), local.span().skip(it.posted));
+            let piece = if it.lkey.is_some() { rest.take(most) } else { rest };
+            let data = local.source().map(|data| &data[it.posted..][..piece.len()]);
+            let inline = data.filter(|data| data.len() <= to.sends.inline);
+            let (sge, buffer) = match (inline, it.lkey) {
+                (Some(data), _) => (Sge::unregistered(data), None),
+                (None, Some(lkey)) => (Sge::new(piece, lkey), None),
+                (None, None) => {
                     let Some(buffer @ (pool, number)) = self.buffer(piece.len()) else { break };
                     let (sge, bytes) = self.pools[usize::from(pool)].open(number, piece.len());
-                    if it.action == Action::Put {
-                        bytes.copy_from_slice(piece.bytes());
+                    if let Some(data) = data {
+                        bytes.copy_from_slice(data);
                     }
                     (sge, Some(buffer))
                 }
             };
-            let (pin, done) = if last { (it.pin, Some(it.done)) } else { (None, None) };
-            let end = Pending { pin, done, ..Pending::NOTHING };
-            let fetched = Pending { buffer, copy_to: piece, ..end };
-            match it.action {
+            let (inline, last) = (inline.is_some(), piece.len() == rest.len());
+            let (address, rkey) = (it.address + it.posted as u64, it.rkey);
+            let (pin, local) = if last { (it.pin, it.local.take()) } else { (None, None) };
+            let end = Pending { pin, local, ..Pending::NOTHING };
+            match action {
                 Action::Put => {
                     let held = buffer.map(|_| Pending { buffer, ..Pending::NOTHING });
                     self.push(to, false, held, |id| {
@@ -69,20 +75,19 @@ impl Outbox {
                         self.fence(to, end);
                     }
                 }
-                Action::Get => self.reading(to, fetched, |id| Work::read(id, sge, address, rkey)),
+                Action::Get => self.reading(to, Pending { buffer, ..end }, |id| {
+                    Work::read(id, sge, address, rkey)
+                }),
                 Action::Atomic(Atomic { op, operand, compare }) => {
-                    self.reading(to, fetched, |id| match op {
+                    self.reading(to, Pending { buffer, ..end }, |id| match op {
                         AtomicOp::Add => Work::fetch_add(id, sge, address, rkey, operand),
                         _ => Work::compare_swap(id, sge, address, rkey, compare, operand),
                     })
                 }
             }
-            if last {
-                return true;
-            }
-            (it.local, it.address) = (it.local.skip(most), address + most as u64);
+            it.posted += piece.len();
         }
-        false
+        it.local.is_none()
     }
 }
 
@@ -110,10 +115,11 @@ impl State {
         peer: PeerId,
         transfer: Transfer,
     ) -> Result<Option<usize>, Transfer> {
-        let Transfer { action, local, local_pin, remote, done } = transfer;
+        let Transfer { local_pin, remote, .. } = transfer;
+        let (action, local) = (transfer.local.action(), transfer.local.span());
         let short = local.len() <= self.common.plan.lanes[HIGH].buffer_size;
-        let mut finish = |outcome| {
-            self.ready.push_back(Step::Done(done, outcome));
+        let mut finish = |transfer: Transfer, outcome| {
+            self.ready.extend(transfer.local.finish().map(|done| Step::Done(done, outcome)));
             Ok(None)
         };
         let (rkey, lkey, pin) = match (action, remote.pinned) {
@@ -122,14 +128,14 @@ impl State {
                 Action::Atomic(Atomic { op: AtomicOp::Add | AtomicOp::CompareSwap, .. }),
                 Some(rkey),
             ) if local.len() == 8 && remote.address.is_multiple_of(8) => (rkey, None, None),
-            (Action::Atomic(_), _) => return finish(Err(Fault::Refused)),
+            (Action::Atomic(_), _) => return finish(transfer, Err(Fault::Refused)),
             (_, None) => return Err(transfer),
-            _ if local.is_empty() => return finish(Ok(())),
+            _ if local.is_empty() => return finish(transfer, Ok(())),
             (_, Some(rkey)) => {
                 let access =
                     if action == Action::Get { Access::LOCAL_WRITE } else { Access::empty() };
                 let own = (local_pin.is_none() && !short).then(|| self.pin(local, access));
-                let own = own.transpose().map_err(|_| transfer)?;
+                let Ok(own) = own.transpose() else { return Err(transfer) };
                 let key = own.or(local_pin.map(|pin| pin.local as usize));
                 STATS.bytes_transferred.add(local.len());
                 (rkey, key.map(|key| self.cache.region(key).lkey), own)
@@ -138,7 +144,8 @@ impl State {
         STATS.transfers.add(1);
         let (address, rkey) = (remote.address, rkey as u32);
         let lane = if short { HIGH } else { LOW };
-        let operation = Operation { action, local, lkey, address, rkey, pin, done };
+        let operation =
+            Operation { local: Some(transfer.local), posted: 0, lkey, address, rkey, pin };
         self.route(peer, lane).operations.push_back(operation);
         Ok(self.dispatch(peer, lane))
     }

@@ -1,8 +1,9 @@
 //! The target's part of a put or get in which both ranks make single copies.
 
+use ferrule_base::{Action, LocalBuffer};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::direct::{self, Direct, Way};
+use super::direct::{self, Direct};
 use super::errand::{Request, bytes_of};
 use super::layout::View;
 
@@ -31,9 +32,8 @@ pub struct Assist {
 }
 
 impl Assist {
-    /// `way` is the origin's.
-    pub fn new(request: Request, there: u64, stride: usize, way: Way) -> Self {
-        Self { request, there, stride: stride as u32, is_put: (way == Way::Write).into() }
+    pub fn new(request: Request, there: u64, stride: usize, is_put: bool) -> Self {
+        Self { request, there, stride: stride as u32, is_put: is_put.into() }
     }
 
     pub fn is_needed(self, origin: View) -> bool {
@@ -46,12 +46,18 @@ impl Assist {
         let claim = name.claim(origin);
         let Some(units) = claim.take_first(self.stride as usize) else { return false };
         let bytes = bytes_of(units.clone(), UNIT, len as usize);
-        let offset = bytes.start as u64;
+        let (offset, action) =
+            (bytes.start as u64, if self.is_put == 1 { Action::Get } else { Action::Put });
         // SAFETY: only the kernel touches it. The origin could do the same by itself, and its
         // transfer cannot end before the units just taken are confirmed.
-        let here = unsafe { direct::own_memory(address.wrapping_add(offset), bytes.len()) };
-        let way = if self.is_put == 1 { Way::Read } else { Way::Write };
-        if direct.copy(way, here, self.there.wrapping_add(offset)).is_err() {
+        let mut here = unsafe {
+            LocalBuffer::new(
+                action,
+                direct::own_memory(address.wrapping_add(offset), bytes.len()),
+                None,
+            )
+        };
+        if direct.copy(&mut here, 0..bytes.len(), self.there.wrapping_add(offset)).is_err() {
             // The origin will meet the same fault, and report it.
             claim.give_back(units.len());
             return false;

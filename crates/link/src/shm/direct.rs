@@ -1,8 +1,10 @@
 //! Single copies: reading and writing a peer's memory through the kernel (cross memory attach).
 
 use std::io;
+use std::ops::Range;
 
-use ferrule_base::Span;
+use ferrule_base::{LocalBuffer, Span};
+use libc::{c_ulong, iovec, pid_t};
 use once_cell::sync::{Lazy, OnceCell};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -39,12 +41,6 @@ impl Identity {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Way {
-    Read,
-    Write,
-}
-
 /// A peer's memory.
 pub struct Direct {
     identity: Identity,
@@ -61,26 +57,49 @@ impl Direct {
     pub fn is_allowed(&self) -> bool {
         *self.allowed.get_or_init(|| {
             let Identity { mark_address, mark, .. } = self.identity;
-            let mut seen = 0u64;
-            // SAFETY: the span covers `seen`, and is not used after it.
-            let local = unsafe { Span::new((&raw mut seen).cast(), 8) };
+            let mut seen = [0; 8];
             self.identity.is_offered()
-                && self.copy(Way::Read, local, mark_address).is_ok()
-                && local.bytes() == mark.as_bytes()
-                && self.copy(Way::Write, local, mark_address).is_ok()
+                && self.read(&mut seen, mark_address).is_ok()
+                && seen == mark.to_ne_bytes()
+                && self.write(&seen, mark_address).is_ok()
         })
     }
 
-    pub fn copy(&self, way: Way, mut local: Span, mut address: u64) -> io::Result<()> {
-        let call = if way == Way::Read { libc::process_vm_readv } else { libc::process_vm_writev };
-        while !local.is_empty() {
-            let here = libc::iovec { iov_base: local.start().cast(), iov_len: local.len() };
-            let there = libc::iovec { iov_base: address as *mut _, iov_len: local.len() };
-            // SAFETY: the local memory is lent to this operation; the kernel checks both ranges.
-            let moved = unsafe { call(self.identity.pid as libc::pid_t, &here, 1, &there, 1, 0) };
+    /// Does these `bytes` of a put or get whose first byte is at `start` in the peer.
+    pub fn copy(&self, local: &mut LocalBuffer, bytes: Range<usize>, start: u64) -> io::Result<()> {
+        let address = start.wrapping_add(bytes.start as u64);
+        match local {
+            LocalBuffer::Put(data) => self.write(&data[bytes], address),
+            LocalBuffer::Get(buffer) => self.read(buffer.room(bytes.start, bytes.len()), address),
+            LocalBuffer::Atomic(..) => unreachable!("atomics are emulated"),
+        }
+    }
+
+    fn read(&self, into: &mut [u8], address: u64) -> io::Result<()> {
+        // SAFETY: the call writes the slice.
+        unsafe { self.call(libc::process_vm_readv, into.as_mut_ptr(), into.len(), address) }
+    }
+
+    fn write(&self, data: &[u8], address: u64) -> io::Result<()> {
+        // SAFETY: the call only reads the slice.
+        unsafe { self.call(libc::process_vm_writev, data.as_ptr().cast_mut(), data.len(), address) }
+    }
+
+    /// # Safety
+    /// `call` may use the `len` bytes at `local`.
+    unsafe fn call(&self, call: Call, local: *mut u8, len: usize, address: u64) -> io::Result<()> {
+        let mut done = 0;
+        while done < len {
+            let rest = |start: *mut u8| iovec {
+                iov_base: start.wrapping_add(done).cast(),
+                iov_len: len - done,
+            };
+            let (here, there) = (rest(local), rest(address as *mut u8));
+            // SAFETY: the caller's promise; the kernel checks both ranges.
+            let moved = unsafe { call(self.identity.pid as pid_t, &here, 1, &there, 1, 0) };
             match usize::try_from(moved).map_err(|_| io::Error::last_os_error()) {
                 Ok(0) => return Err(io::Error::from_raw_os_error(libc::EFAULT)),
-                Ok(moved) => (local, address) = (local.skip(moved), address + moved as u64),
+                Ok(moved) => done += moved,
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 Err(error) => return Err(error),
             }
@@ -88,6 +107,9 @@ impl Direct {
         Ok(())
     }
 }
+
+type Call =
+    unsafe extern "C" fn(pid_t, *const iovec, c_ulong, *const iovec, c_ulong, c_ulong) -> isize;
 
 /// Memory of this process that a peer asked for.
 ///

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use ferrule_base::Span;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::claim::Claim;
@@ -57,7 +56,7 @@ impl Part {
         if let Some(unit) = claim.take_first(1) {
             // SAFETY: a peer puts only once it has written to this process directly, and its put
             // cannot end before the unit just taken is confirmed.
-            unsafe { direct::own_memory(self.address, data.len()) }.write(data);
+            unsafe { direct::own_memory(self.address, data.len()).write(data) };
             claim.confirm(unit.end);
         }
     }
@@ -76,22 +75,18 @@ pub fn bytes_of(units: Range<usize>, unit: usize, len: usize) -> Range<usize> {
 pub struct Errand {
     request: Request,
     claim: Claim,
-    /// A put's data, and how many of its units have left.
-    put: Option<(Span, usize)>,
+    /// How many units of a put have left.
+    sent: usize,
 }
 
 impl Errand {
-    pub fn for_get(request: Request, origin: View) -> Self {
-        Self { request, claim: request.name.claim(origin), put: None }
+    pub fn new(request: Request, origin: View) -> Self {
+        Self { request, claim: request.name.claim(origin), sent: 0 }
     }
 
-    /// The put must not be reported done while [`run`](Self::run) runs.
-    pub fn for_put(request: Request, origin: View, data: Span) -> Self {
-        Self { put: Some((data, 0)), ..Self::for_get(request, origin) }
-    }
-
-    /// Streams units while there is room. Returns how many, and whether the errand is over.
-    pub fn run(&mut self, outlet: &mut Outlet) -> (usize, bool) {
+    /// Streams units of a get, or of the data of a `put`, while there is room. Returns how many, and
+    /// whether the errand is over.
+    pub fn run(&mut self, outlet: &mut Outlet, put: Option<&[u8]>) -> (usize, bool) {
         const MOST_PIECES: usize = 32;
         let Request { address, len, name } = self.request;
         let (unit, len) = (unit_size(outlet.view()), len as usize);
@@ -102,16 +97,18 @@ impl Errand {
             if !ring.has_room(1, longest, longest) {
                 return (sent, self.claim.left().is_none());
             }
-            let Some(next) = self.next_unit() else { return (sent, true) };
+            let Some(next) = self.next_unit(put.is_some()) else { return (sent, true) };
             let bytes = bytes_of(next..next + 1, unit, len);
             let part = Part { address: address + bytes.start as u64, name };
-            let (kind, data) = match self.put {
-                Some((data, _)) => (Kind::Pushed, data.skip(bytes.start).take(bytes.len())),
-                // SAFETY: a peer asks only once it has read this process directly, and its get
-                // cannot end before the unit just taken has arrived.
-                None => (Kind::Pulled, unsafe { direct::own_memory(part.address, bytes.len()) }),
+            let (kind, data) = match put {
+                Some(data) => (Kind::Pushed, &data[bytes.clone()]),
+                None => {
+                    // SAFETY: a peer asks only once it has read this process directly, and its get
+                    // cannot end before the unit just taken has arrived.
+                    (Kind::Pulled, unsafe { direct::own_memory(part.address, bytes.len()).bytes() })
+                }
             };
-            assert!(ring.push(Piece::new(kind, 0, part.as_bytes(), data.bytes())));
+            assert!(ring.push(Piece::new(kind, 0, part.as_bytes(), data)));
             if bytes.end == len {
                 return (sent + 1, true);
             }
@@ -120,10 +117,12 @@ impl Errand {
     }
 
     /// A get's unit is taken before it is read. A put's is taken by the target, when it arrives.
-    fn next_unit(&mut self) -> Option<usize> {
-        let Some((_, sent)) = &mut self.put else { return Some(self.claim.take_first(1)?.start) };
-        self.claim.left().filter(|left| left.contains(sent))?;
-        *sent += 1;
-        Some(*sent - 1)
+    fn next_unit(&mut self, is_put: bool) -> Option<usize> {
+        if !is_put {
+            return Some(self.claim.take_first(1)?.start);
+        }
+        self.claim.left().filter(|left| left.contains(&self.sent))?;
+        self.sent += 1;
+        Some(self.sent - 1)
     }
 }

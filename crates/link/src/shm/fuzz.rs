@@ -8,7 +8,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use ferrule_base::fuzz::{Input, Lender, until_a_panic};
 use ferrule_base::testing::TestRuntime;
-use ferrule_base::{Action, Channel, Label, Outgoing, PeerId, Remote, Runtime, Shape, Transfer};
+use ferrule_base::{
+    Action, Channel, Label, Outgoing, PeerId, RemoteAddress, Runtime, Shape, Transfer,
+};
 use once_cell::sync::Lazy;
 use zerocopy::IntoBytes;
 
@@ -55,19 +57,18 @@ pub fn shared_memory(bytes: &[u8]) {
             match input.below(6) {
                 0 => scribble(links[0].own.view, &mut input),
                 1 => {
-                    let (local, done) = sink.lend(len(&mut input));
-                    let remote = Remote { address: source.address(), key: 0, pinned: None };
-                    let get =
-                        Transfer { action: Action::Get, local, local_pin: None, remote, done };
+                    let local = sink.local(Action::Get, len(&mut input));
+                    let remote = RemoteAddress { address: source.address(), key: 0, pinned: None };
+                    let get = Transfer { local, local_pin: None, remote };
                     _ = links[0].transfer(PEERS[1], get);
                 }
                 2 | 3 => _ = links[input.below(2)].poll(&sink),
                 _ => {
-                    let (body, token) = sink.lend(len(&mut input));
+                    let body = sink.body(len(&mut input));
                     let shape = [Shape::Message, Shape::Bulk][input.below(2)];
                     let label = Label::new(Channel::Btl, input.byte());
                     let head = Outgoing::control(label, &[0; 16][..input.below(17)]);
-                    links[1].send(PEERS[0], Outgoing { shape, body, done: Some(token), ..head });
+                    links[1].send(PEERS[0], Outgoing { shape, body, ..head });
                 }
             }
         }

@@ -61,10 +61,12 @@ impl Shared {
         self.0
     }
 
-    /// The bytes of a piece that was received and not yet released.
+    /// # Safety
+    /// This is a piece that was received. It is not released, and its bytes are not asked for again,
+    /// while the slice lives.
     #[inline(always)]
-    pub fn bytes(&mut self) -> &mut [u8] {
-        // SAFETY: a piece is handed out once, and its sender stays out of it until it is released.
+    pub unsafe fn bytes<'a>(self) -> &'a mut [u8] {
+        // SAFETY: the caller's promise. A sender stays out of a piece until it is released.
         unsafe { std::slice::from_raw_parts_mut(self.0.start(), self.0.len()) }
     }
 
@@ -129,7 +131,8 @@ impl Shared {
 
     #[inline(always)]
     pub fn write(self, at: usize, bytes: &[u8]) {
-        self.range(at, bytes.len()).write(bytes);
+        // SAFETY: the memory is mapped for writing, and only a received piece is ever borrowed.
+        unsafe { self.range(at, bytes.len()).write(bytes) };
     }
 
     /// Writes runs of lines one after the other, past the caches where the processor can. `at` is

@@ -176,7 +176,7 @@ impl Outlet {
     /// Gives up on the queued frames, and returns their tokens.
     pub fn abandon(&mut self) -> impl Iterator<Item = Token> {
         self.started = None;
-        self.queue.drain(..).filter_map(|frame| frame.done)
+        self.queue.drain(..).filter_map(|frame| frame.body.finish())
     }
 
     /// Whether the peer has read all that was sent, which shows that it has been inside MPI.
@@ -280,15 +280,14 @@ impl Outlet {
             ring.stop_spacing();
         }
         while budget > 0
-            && let Some(front) = self.queue.front()
+            && let Some(front) = self.queue.pop_front()
         {
-            let &Outgoing { shape, label, head, body, done, .. } = front;
-            let frame = Frame { shape, label: label.to_wire(), head: &head, body: body.bytes() };
-            if !self.advance(frame, &mut budget) {
+            let Outgoing { shape, label, ref head, ref body, .. } = front;
+            if !self.advance(Frame { shape, label: label.to_wire(), head, body }, &mut budget) {
+                self.queue.push_front(front);
                 break;
             }
-            self.queue.pop_front();
-            done.map(&mut finished);
+            front.body.finish().map(&mut finished);
         }
         MOST_PIECES - budget
     }

@@ -6,15 +6,16 @@
 #![forbid(unsafe_code)]
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use ferrule_base::{Fault, Span, Token};
+use ferrule_base::{Fault, LocalBuffer, Token};
 
 use super::assist::UNIT;
 use super::claim::{Claim, MOST_UNITS, SERIALS};
-use super::direct::Way;
-use super::errand::{Name, Part, Request, bytes_of};
+use super::errand::{Errand, Name, Part, Request, bytes_of};
 use super::layout::{CLAIMS, View};
+use super::outlet::Outlet;
 
 /// An origin that was away for this long may not be back soon, and finishes all at once.
 const ABSENCE: Duration = Duration::from_micros(500);
@@ -30,20 +31,27 @@ fn patience(len: usize) -> Duration {
 type Outcome = Result<(), Fault>;
 pub type Finished = (Token, Outcome);
 
-/// A transfer, or the part of one that its origin has taken upon itself.
-#[derive(Clone, Copy)]
-pub struct Stretch {
+/// A put, a get, or the body of an offer.
+pub struct Whole {
     /// The target's place among the ranks of the host.
     pub place: usize,
-    pub way: Way,
-    pub local: Span,
+    pub local: LocalBuffer,
     pub address: u64,
+    /// The claim of the offer that this get fetches.
+    pub offer: Option<Claim>,
+}
+
+impl Whole {
+    pub fn end(self, outcome: Outcome) -> Option<Finished> {
+        self.offer.inspect(|offer| offer.confirm(1));
+        Some((self.local.finish()?, outcome))
+    }
 }
 
 /// Bytes that the origin has taken.
 pub struct Due {
     pub name: Name,
-    pub stretch: Stretch,
+    pub bytes: Range<usize>,
     /// The target should have streamed them.
     pub is_overdue: bool,
 }
@@ -59,23 +67,18 @@ pub enum Method {
     Offer,
 }
 
-/// Who hears of a transfer's end.
-#[derive(Clone, Copy)]
-pub struct Ending {
-    pub token: Option<Token>,
-    /// The claim of the offer that this get fetches.
-    pub offer: Option<Claim>,
-}
-
-impl Ending {
-    pub fn reach(self, outcome: Outcome) -> Option<Finished> {
-        self.offer.inspect(|offer| offer.confirm(1));
-        Some((self.token?, outcome))
+impl Method {
+    fn unit(self, len: usize) -> usize {
+        match self {
+            Self::Stream { unit } => unit,
+            Self::Direct { .. } => UNIT,
+            Self::Offer => len,
+        }
     }
 }
 
 struct Open {
-    whole: Stretch,
+    whole: Whole,
     method: Method,
     name: Name,
     claim: Claim,
@@ -84,7 +87,8 @@ struct Open {
     confirmed: usize,
     missing: usize,
     outcome: Outcome,
-    ending: Ending,
+    /// What is left to stream of a put.
+    errand: Option<Errand>,
 }
 
 #[derive(Clone, Copy)]
@@ -101,6 +105,8 @@ pub struct Pending {
     /// Oldest first.
     open: VecDeque<Open>,
     free: Vec<u8>,
+    /// How many of them have an errand.
+    errands: usize,
     serial: u64,
     targets: Box<[Target]>,
     looked_at: Instant,
@@ -116,6 +122,7 @@ impl Pending {
             open: VecDeque::new(),
             free: (0..CLAIMS as u8).collect(),
             serial: 0,
+            errands: 0,
             targets: vec![Target { open: 0, heard: false, heard_at: now }; ranks].into(),
             looked_at: now,
             has_new_fetch: false,
@@ -127,59 +134,74 @@ impl Pending {
     }
 
     pub fn is_fetching(&self) -> bool {
-        self.open.iter().any(|each| each.ending.offer.is_some())
+        self.open.iter().any(|each| each.whole.offer.is_some())
     }
 
     pub fn is_full(&self) -> bool {
         self.free.is_empty()
     }
 
-    /// Starts a transfer if `ask` can tell its target. Otherwise the caller copies it all.
-    pub fn start(
+    /// A name for a transfer of `len` bytes, if `ask` can tell its target. [`start`](Self::start)
+    /// comes next.
+    pub fn propose(
         &mut self,
-        whole: Stretch,
+        address: u64,
+        len: usize,
         method: Method,
-        ending: Ending,
         ask: impl FnOnce(Request) -> bool,
-    ) -> bool {
-        let missing = whole.local.len();
-        let unit = match method {
-            Method::Stream { unit } => unit,
-            Method::Direct { .. } => UNIT,
-            Method::Offer => missing,
-        };
-        let units = if missing <= unit { missing.min(1) } else { missing.div_ceil(unit) };
-        let Some(&index) = self.free.last().filter(|_| (1..=MOST_UNITS).contains(&units)) else {
-            return false;
-        };
+    ) -> Option<Request> {
+        let unit = method.unit(len);
+        let units = if len <= unit { len.min(1) } else { len.div_ceil(unit) };
+        let &index = self.free.last().filter(|_| (1..=MOST_UNITS).contains(&units))?;
         self.serial = (self.serial + 1) % SERIALS;
         let name = Name::new(index.into(), self.serial);
-        let claim = name.claim(self.view);
-        claim.offer(units);
-        if !ask(Request { address: whole.address, len: missing as u64, name }) {
-            return false;
-        }
+        name.claim(self.view).offer(units);
+        Some(Request { address, len: len as u64, name }).filter(|&request| ask(request))
+    }
+
+    pub fn start(&mut self, request: Request, whole: Whole, method: Method, outlet: &mut Outlet) {
         self.free.pop();
-        self.has_new_fetch |= ending.offer.is_some();
+        self.has_new_fetch |= whole.offer.is_some();
+        let mut errand = None;
+        if let (Method::Stream { .. }, Some(data)) = (method, whole.local.source()) {
+            let mut new = Errand::new(request, self.view);
+            errand = (self.errands > 0 || !new.run(outlet, Some(data)).1).then_some(new);
+            self.errands += usize::from(errand.is_some());
+        }
         self.looked_at = Instant::now();
         let target = &mut self.targets[whole.place];
         if target.open == 0 {
             target.heard_at = self.looked_at;
         }
         target.open += 1;
+        let (name, missing) = (request.name, whole.local.len());
+        let (claim, unit) = (name.claim(self.view), method.unit(missing));
         let (confirmed, outcome) = (0, Ok(()));
-        let open = Open { whole, method, name, claim, unit, confirmed, missing, outcome, ending };
+        let open = Open { whole, method, name, claim, unit, confirmed, missing, outcome, errand };
         self.open.push_back(open);
-        true
+    }
+
+    /// Has `run` stream each put that has data left, and say whether that was all.
+    pub fn stream(&mut self, mut run: impl FnMut(usize, &mut Errand, &[u8]) -> bool) {
+        let streaming = self.open.iter_mut().filter(|each| each.errand.is_some());
+        for Open { whole, errand, .. } in streaming.take(self.errands) {
+            let data = whole.local.source().expect("only a put has an errand");
+            self.errands -= usize::from(errand.take_if(|it| run(whole.place, it, data)).is_some());
+        }
+    }
+
+    pub fn find(&mut self, name: Name) -> Option<&mut Whole> {
+        Some(&mut self.open.iter_mut().find(|each| each.name == name)?.whole)
     }
 
     /// Stores a part of a get that the rank at `place` streamed.
     pub fn receive(&mut self, place: usize, part: Part, data: &[u8]) -> Option<Finished> {
-        let at = self.open.iter().position(|each| {
-            each.name == part.name && each.whole.place == place && each.whole.way == Way::Read
-        })?;
-        let Stretch { local, address, .. } = self.open[at].whole;
-        local.skip(part.address.wrapping_sub(address) as usize).write(data);
+        let at = self
+            .open
+            .iter()
+            .position(|each| each.name == part.name && each.whole.place == place)?;
+        let Whole { local, address, .. } = &mut self.open[at].whole;
+        local.result()?.store(part.address.wrapping_sub(*address) as usize, data);
         self.targets[place].heard = true;
         self.settle(at, data.len(), Ok(()))
     }
@@ -189,7 +211,7 @@ impl Pending {
         let mut at = 0;
         while let Some(each) = self.open.get_mut(at) {
             let streams_here =
-                matches!(each.method, Method::Stream { .. }) && each.whole.way == Way::Read;
+                matches!(each.method, Method::Stream { .. }) && each.whole.local.source().is_none();
             let now = if streams_here { 0 } else { each.claim.confirmed() };
             if now <= each.confirmed {
                 at += 1;
@@ -208,7 +230,7 @@ impl Pending {
     pub fn take_due(&mut self, now: Instant) -> Vec<Due> {
         let was_away = now - std::mem::replace(&mut self.looked_at, now) > ABSENCE;
         let mut taken = Vec::new();
-        for &Open { whole, method, name, claim, unit, .. } in &self.open {
+        for &Open { ref whole, method, name, claim, unit, .. } in &self.open {
             let target = &mut self.targets[whole.place];
             if std::mem::take(&mut target.heard) {
                 target.heard_at = now;
@@ -223,10 +245,9 @@ impl Pending {
             };
             let Some(units) = claim.take_last(most) else { continue };
             let bytes = bytes_of(units, unit, whole.local.len());
-            let local = whole.local.skip(bytes.start).take(bytes.len());
-            let stretch = Stretch { local, address: whole.address + bytes.start as u64, ..whole };
-            taken.push(Due { name, stretch, is_overdue: matches!(method, Method::Stream { .. }) });
-            if !was_away && local.len() >= UNIT {
+            let is_long = bytes.len() >= UNIT;
+            taken.push(Due { name, bytes, is_overdue: matches!(method, Method::Stream { .. }) });
+            if !was_away && is_long {
                 break;
             }
         }
@@ -253,9 +274,10 @@ impl Pending {
         if each.missing > 0 {
             return None;
         }
-        let Open { whole, name, outcome, ending, .. } = self.open.remove(at)?;
+        let Open { whole, name, outcome, errand, .. } = self.open.remove(at)?;
+        self.errands -= usize::from(errand.is_some());
         self.free.push(name.index() as u8);
         self.targets[whole.place].open -= 1;
-        ending.reach(outcome)
+        whole.end(outcome)
     }
 }

@@ -5,13 +5,12 @@ use std::collections::VecDeque;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use ferrule_base::{Label, Landing, PeerId, Sink};
+use ferrule_base::{Label, PeerId, ReceiveBuffer, Sink};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::errand::{Part, Request};
 use super::inbox::{Inbox, Letter};
 use super::layout::View;
-use super::memory::Shared;
 use super::piece::{Header, Kind};
 use super::ring::Consumer;
 use super::{Fabric, MAX_MESSAGE, STATS, segment};
@@ -62,7 +61,7 @@ struct Partial {
 enum Target {
     /// A message's label, and its bytes in words, for their alignment.
     Message(Label, Vec<u64>),
-    Bulk(Landing),
+    Bulk(ReceiveBuffer),
 }
 
 #[cold]
@@ -144,9 +143,10 @@ impl Receiver {
         // A nested poll may have closed the ring, and its next sender is not known yet.
         while left > 0 && self.open.get() >> index & 1 != 0 {
             left -= 1;
-            if let Some((header, mut bytes)) = consumer.next_short_message() {
+            if let Some((header, bytes)) = consumer.next_short_message() {
                 last_len = 0;
-                deliver(sender.get(), header, bytes.bytes(), sink);
+                // SAFETY: a piece is taken once, and `depth` keeps it from being released.
+                deliver(sender.get(), header, unsafe { bytes.bytes() }, sink);
                 continue;
             }
             std::hint::cold_path();
@@ -176,7 +176,8 @@ impl Receiver {
             self.close(index);
             return None;
         }
-        self.handle(sender.get(), header, bytes, fabric, sink);
+        // SAFETY: a piece is taken once, and `depth` keeps it from being released.
+        self.handle(sender.get(), header, unsafe { bytes.bytes() }, fabric, sink);
         if depth.get() == 1 && consumer.release_is_due() {
             consumer.release();
         }
@@ -210,7 +211,8 @@ impl Receiver {
                 self.rings[index as usize].sender.set(sender);
                 self.open.set(self.open.get() | 1 << index);
             } else {
-                self.handle(sender, letter.header, letter.bytes, fabric, sink);
+                // SAFETY: the letter has left the queue, and is discarded after this.
+                self.handle(sender, letter.header, unsafe { letter.bytes.bytes() }, fabric, sink);
             }
             let opened = letter.header.is(Kind::RingTaken).then(|| letter.header.label());
             self.inbox.discard(letter);
@@ -226,14 +228,14 @@ impl Receiver {
         &self,
         from: Sender,
         header: Header,
-        mut bytes: Shared,
+        bytes: &mut [u8],
         fabric: &Fabric,
         sink: &impl Sink,
     ) {
         if header.is(Kind::Message) {
-            deliver(from, header, bytes.bytes(), sink);
+            deliver(from, header, bytes, sink);
         } else {
-            self.handle_other(from, header, bytes.bytes(), fabric, sink);
+            self.handle_other(from, header, bytes, fabric, sink);
         }
     }
 
@@ -250,8 +252,8 @@ impl Receiver {
         let place = from.place as usize;
         let mut partial = if header.is(Kind::Bulk) {
             STATS.count_received(prefix.len() + body.len());
-            let landing = sink.place(from.peer, label(header), prefix, body.len());
-            Partial { target: Target::Bulk(landing), arrived: 0, len: body.len() }
+            let buffer = sink.place(from.peer, label(header), prefix, body.len());
+            Partial { target: Target::Bulk(buffer), arrived: 0, len: body.len() }
         } else if header.is(Kind::More) {
             self.partial[place].take().unwrap_or_else(|| damaged())
         } else if header.is(Kind::BulkStart) {
@@ -264,7 +266,7 @@ impl Receiver {
             return handle_transfer(from, header, (prefix, body), fabric, sink);
         };
         match &mut partial.target {
-            Target::Bulk(landing) => landing.store(partial.arrived, body),
+            Target::Bulk(buffer) => buffer.store(partial.arrived, body),
             Target::Message(_, words) => {
                 words.as_mut_bytes()[partial.arrived..][..body.len()].copy_from_slice(body);
             }
@@ -274,7 +276,7 @@ impl Receiver {
             return self.partial[place].set(Some(partial));
         }
         match partial.target {
-            Target::Bulk(landing) => landing.done.into_iter().for_each(|it| sink.done(it, Ok(()))),
+            Target::Bulk(buffer) => buffer.report(sink, Ok(())),
             Target::Message(label, mut words) => {
                 sink.message(from.peer, label, &mut words.as_mut_bytes()[..partial.len]);
             }
@@ -308,8 +310,8 @@ fn handle_transfer(
     } else if header.is(Kind::Offer) {
         let offer: Request = read(prefix);
         STATS.count_received(body.len() + offer.len as usize);
-        let landing = sink.place(from.peer, label(header), body, offer.len as usize);
-        fabric.fetch(place, offer, landing, sink);
+        let buffer = sink.place(from.peer, label(header), body, offer.len as usize);
+        fabric.fetch(place, offer, buffer, sink);
     } else {
         damaged()
     }
@@ -321,8 +323,8 @@ impl Partial {
         let len = len as usize;
         STATS.count_received(head.len() + len);
         if header.is(Kind::BulkStart) {
-            let landing = sink.place(from, label(header), head, len);
-            return Self { target: Target::Bulk(landing), arrived: 0, len };
+            let buffer = sink.place(from, label(header), head, len);
+            return Self { target: Target::Bulk(buffer), arrived: 0, len };
         }
         if len > MAX_MESSAGE {
             damaged();

@@ -1,8 +1,8 @@
 //! Whole links in one process, polled by turns, so that every schedule replays from its seed.
 
-use ferrule_base::testing::{Recorder, TestRuntime, leak_span};
+use ferrule_base::testing::{Leaked, Recorder, TestRuntime, leak_span, numbered};
 use ferrule_base::{
-    Action, Channel, Fault, Head, Label, Outgoing, PeerId, Remote, Shape, Span, Token, Transfer,
+    Action, Channel, Fault, Head, Label, Outgoing, PeerId, RemoteAddress, Shape, Transfer,
 };
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -19,7 +19,6 @@ const TINY: Settings =
 const DIRECT: Settings = &[("long_copy", "direct"), ("ring_size", "256k"), ("stores", "cached")];
 const RING: Settings = &[("long_copy", "ring"), ("stores", "streamed")];
 const LABEL: Label = Label::new(Channel::Tagged, 7);
-const TOKEN: Token = Token { channel: Channel::Tagged, value: 1 };
 
 struct Rank {
     link: Shm,
@@ -39,21 +38,21 @@ impl Rank {
         self.link.dump(Some(PeerId(to))).contains("a ring")
     }
 
-    fn get(&self, from: u32, source: Span) -> Span {
-        let local = leak_span(vec![0; source.len()]);
-        self.transfer(Action::Get, from, local, source);
+    fn get(&self, from: u32, source: Leaked) -> Leaked {
+        let local = Leaked::new(vec![0; source.span().len()]);
+        self.transfer(Action::Get, from, local, source.span().address());
         local
     }
 
-    fn put(&self, to: u32, source: Span) -> Span {
-        let target = leak_span(vec![0; source.len()]);
-        self.transfer(Action::Put, to, source, target);
+    fn put(&self, to: u32, source: Leaked) -> Leaked {
+        let target = Leaked::new(vec![0; source.span().len()]);
+        self.transfer(Action::Put, to, source, target.span().address());
         target
     }
 
-    fn transfer(&self, action: Action, peer: u32, local: Span, target: Span) {
-        let remote = Remote { address: target.address(), key: 0, pinned: None };
-        let transfer = Transfer { action, local, local_pin: None, remote, done: TOKEN };
+    fn transfer(&self, action: Action, peer: u32, local: Leaked, address: u64) {
+        let remote = RemoteAddress { address, key: 0, pinned: None };
+        let transfer = Transfer { local: local.lend(action), local_pin: None, remote };
         self.link.transfer(PeerId(peer), transfer).expect("a process may reach itself");
     }
 }
@@ -111,9 +110,8 @@ proptest! {
                         false => (Shape::Message, link.try_send(peer, LABEL, head, body)),
                     };
                     if !left {
-                        let (head, body) = (Head::new(head), leak_span(body.into()));
-                        let done = Some(TOKEN);
-                        link.send(peer, Outgoing { label: LABEL, shape, background: false, head, body, done });
+                        let (head, body) = (Head::new(head), numbered(Vec::leak(body.into()), 0));
+                        link.send(peer, Outgoing { label: LABEL, shape, background: false, head, body });
                         queued += 1;
                     }
                     sent[to][from].push(bytes);
@@ -159,8 +157,9 @@ proptest! {
             }
             if reads {
                 for expected in unread.drain(..) {
-                    let (_, mut got) = consumer.next().unwrap();
-                    prop_assert_eq!(&*got.bytes(), &expected[..]);
+                    let (_, got) = consumer.next().unwrap();
+                    // SAFETY: the piece is released after this.
+                    prop_assert_eq!(&*unsafe { got.bytes() }, &expected[..]);
                 }
                 consumer.release();
             }
@@ -232,7 +231,7 @@ fn a_ring_grows_with_its_traffic_up_to_its_size() {
 fn a_new_ring_takes_a_burst_for_a_receiver_that_computes() {
     let ranks = job(2, RING);
     for serial in 0..24 {
-        let body = leak_span(pattern(serial, 8000));
+        let body = numbered(pattern(serial, 8000).leak(), 0);
         ranks[0].link.send(PeerId(1), Outgoing { body, ..Outgoing::control(LABEL, &[]) });
         assert!(ranks[0].link.is_drained(), "frame {serial} waits");
     }
@@ -245,12 +244,12 @@ fn a_first_transfer_of_any_length_streams_through_a_new_ring() {
     for len in (10..=17).flat_map(|power| [(1 << power) - 100, 1 << power, 3 << (power - 1)]) {
         for start in [Rank::get, Rank::put] {
             let ranks = job(2, RING);
-            let source = leak_span(pattern(1, len));
+            let source = Leaked::new(pattern(1, len));
             let copy = start(&ranks[0], 1, source);
             while ranks[0].sink.done.borrow().is_empty() {
                 ranks.iter().rev().for_each(|rank| _ = rank.poll());
             }
-            assert!(copy.bytes() == source.bytes(), "{len} bytes");
+            assert!(copy.read() == source.read(), "{len} bytes");
         }
     }
 }
@@ -271,20 +270,20 @@ fn a_transfer_finishes_whether_or_not_its_target_helps() {
     for (start, settings) in ways.concat() {
         for &(target_polls, len) in &cases {
             let ranks = job(2, settings);
-            let source = leak_span(pattern(1, len));
+            let source = Leaked::new(pattern(1, len));
             let copy = start(&ranks[0], 1, source);
             let mut turns = 0..target_polls;
             while ranks[0].sink.done.borrow().is_empty() {
                 turns.next().map(|_| ranks[1].poll());
                 ranks[0].poll();
             }
-            assert!(copy.bytes() == source.bytes());
+            assert!(copy.read() == source.read());
             // Pieces that outlive their transfer find nothing left to do.
             source.write(&vec![0; len]);
             copy.write(&pattern(2, len));
             while ranks.iter().map(Rank::poll).sum::<usize>() > 0 {}
-            assert!(copy.bytes() == pattern(2, len));
-            assert_eq!(*ranks[0].sink.done.borrow(), [(TOKEN, Ok(()))]);
+            assert!(copy.read() == pattern(2, len));
+            assert_eq!(*ranks[0].sink.done.borrow(), [(0, Ok(()))]);
         }
     }
 }
@@ -293,10 +292,10 @@ fn a_transfer_finishes_whether_or_not_its_target_helps() {
 fn a_target_that_polls_writes_a_put_itself() {
     for settings in [DIRECT, RING] {
         let ranks = job(2, settings);
-        let target = ranks[0].put(1, leak_span(pattern(3, 100_000)));
-        assert!(target.bytes() == vec![0; 100_000]);
+        let target = ranks[0].put(1, Leaked::new(pattern(3, 100_000)));
+        assert!(target.read() == vec![0; 100_000]);
         while ranks[1].poll() > 0 {}
-        assert!(target.bytes() == pattern(3, 100_000));
+        assert!(target.read() == pattern(3, 100_000));
     }
 }
 
@@ -304,8 +303,8 @@ fn a_target_that_polls_writes_a_put_itself() {
 fn an_offered_body_arrives_while_its_sender_computes() {
     let ranks = job(2, DIRECT);
     let send = |seed| {
-        let (body, done) = (leak_span(pattern(seed, 1 << 20)), Some(TOKEN));
-        let frame = Outgoing { shape: Shape::Bulk, body, done, ..Outgoing::control(LABEL, &[]) };
+        let body = numbered(pattern(seed, 1 << 20).leak(), 0);
+        let frame = Outgoing { shape: Shape::Bulk, body, ..Outgoing::control(LABEL, &[]) };
         ranks[0].link.send(PeerId(1), frame);
     };
     send(1);
@@ -325,26 +324,25 @@ fn more_puts_than_claims_all_arrive() {
     let ranks = job(2, TINY);
     let put = |serial| {
         (serial % 150 == 149).then(|| ranks[1].poll());
-        ranks[0].put(1, leak_span(pattern(serial, serial * 7)))
+        ranks[0].put(1, Leaked::new(pattern(serial, serial * 7)))
     };
-    let targets: Vec<Span> = (0..500).map(put).collect();
+    let targets: Vec<Leaked> = (0..500).map(put).collect();
     while ranks[0].sink.done.borrow().len() < targets.len() {
         ranks.iter().for_each(|rank| _ = rank.poll());
     }
-    assert!((0..).zip(targets).all(|(serial, it)| it.bytes() == pattern(serial, serial * 7)));
+    assert!((0..).zip(targets).all(|(serial, it)| it.read() == pattern(serial, serial * 7)));
 }
 
 #[test]
 fn an_unmapped_buffer_is_a_bad_buffer_and_not_a_lost_peer() {
     for (len, target_polls) in [(64, false), (1 << 20, true)] {
         let ranks = job(2, DIRECT);
-        // SAFETY: only the kernel looks at this address, because its owner streams nothing.
-        ranks[0].get(1, unsafe { Span::new(std::ptr::without_provenance_mut(8), len) });
+        ranks[0].transfer(Action::Get, 1, Leaked::new(vec![0; len]), 8);
         while ranks[0].sink.done.borrow().is_empty() {
             target_polls.then(|| ranks[1].poll());
             ranks[0].poll();
         }
-        assert_eq!(*ranks[0].sink.done.borrow(), [(TOKEN, Err(Fault::BadBuffer))]);
+        assert_eq!(*ranks[0].sink.done.borrow(), [(0, Err(Fault::BadBuffer))]);
         assert!(ranks[0].sink.lost.borrow().is_empty());
     }
 }

@@ -7,7 +7,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ferrule_base::{ProcName, Span, random};
+use ferrule_base::{ProcName, random};
 use ferrule_proto::tcp::frame::Frame;
 use ferrule_proto::tcp::handshake::{Handshake, Identity, LONGEST, Refusal, Step};
 use ferrule_proto::tcp::lanes::Grade;
@@ -244,7 +244,7 @@ impl Connector {
             return self.say_hello(key).map(|()| None);
         };
         let mut bytes = [0; LONGEST];
-        let step = match attempt.socket.pull(Span::EMPTY, &mut bytes[..handshake.wants()]) {
+        let step = match attempt.socket.pull(&mut [], &mut bytes[..handshake.wants()]) {
             Ok(0) => return Err(Failure::HungUp),
             Ok(count) => handshake.feed(&bytes[..count]),
             Err(Errno::AGAIN) => return Ok(None),

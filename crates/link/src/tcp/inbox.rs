@@ -9,7 +9,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use ferrule_base::{Landing, PeerId, PeerMap, Token};
+use ferrule_base::{PeerId, PeerMap, ReceiveBuffer, Token};
 use rustc_hash::FxHashMap;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
@@ -71,7 +71,7 @@ impl Inbox {
         Ok(())
     }
 
-    /// Stops reading a lane, and returns the landing that this leaves unfilled.
+    /// Stops reading a lane, and returns the receive buffer that this leaves unfilled.
     pub fn remove(&mut self, set: &OwnedFd, id: LaneId) -> Option<Token> {
         let inlet = self.inlets.remove(&id)?;
         self.unfinished.retain(|other| *other != id);
@@ -81,7 +81,7 @@ impl Inbox {
         inlet.reader.abandon()
     }
 
-    /// Stops reading from a peer, and returns the landings that this leaves unfilled.
+    /// Stops reading from a peer, and returns the receive buffers that this leaves unfilled.
     pub fn forget(&mut self, set: &OwnedFd, peer: PeerId) -> Vec<Token> {
         let of_peer = self.inlets.iter().filter(|(_, inlet)| inlet.peer == peer);
         let ids: Vec<_> = of_peer.map(|(id, _)| *id).collect();
@@ -129,7 +129,7 @@ impl Inbox {
             if turn.is_dry || turn.reads == READS {
                 break;
             }
-            match inlet.reader.fill(&*inlet.socket, &mut self.pool, turn.reads > 0) {
+            match inlet.reader.fill(&*inlet.socket, order, &mut self.pool, turn.reads > 0) {
                 Err(Errno::AGAIN) => break,
                 result => turn.is_dry = !result?,
             }
@@ -141,9 +141,11 @@ impl Inbox {
         Ok(None)
     }
 
-    pub fn land(&mut self, id: LaneId, landing: Landing) {
+    pub fn receive_into(&mut self, id: LaneId, buffer: ReceiveBuffer) {
         let inlet = self.inlets.get_mut(&id).expect("`place` does not poll");
-        inlet.reader.land(self.orders.get_mut(inlet.peer).expect("it came with the lane"), landing);
+        inlet
+            .reader
+            .receive_into(self.orders.get_mut(inlet.peer).expect("it came with the lane"), buffer);
     }
 
     /// Notes that a turn brought bytes.

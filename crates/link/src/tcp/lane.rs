@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use socket2::Socket;
 
 use super::STATS;
-use super::outbox::{Outbox, Receipt};
+use super::outbox::{Body, Outbox};
 
 /// Frames that follow a write this closely, with no poll between, are a burst.
 const BURST_GAP: Duration = Duration::from_micros(20);
@@ -73,7 +73,7 @@ impl Lane {
         frame: Frame,
         parts: [&[u8]; 3],
         polls: u64,
-        finish: impl FnMut(Receipt, Result<(), Fault>),
+        finish: impl FnMut(Body, Result<(), Fault>),
     ) {
         if parts[1].len() >= WRITE_THROUGH
             && self.outbox.is_empty()
@@ -98,7 +98,7 @@ impl Lane {
     /// Writes what was just queued, unless it is better left to share a later system call.
     /// `polls` counts the polls so far.
     #[inline(always)]
-    pub fn offer(&mut self, polls: u64, finish: impl FnMut(Receipt, Result<(), Fault>)) {
+    pub fn offer(&mut self, polls: u64, finish: impl FnMut(Body, Result<(), Fault>)) {
         if self.is_full {
             STATS.stalls.add(1);
             return;
@@ -112,7 +112,7 @@ impl Lane {
 
     /// Writes what the socket takes, and says whether that was anything.
     #[inline]
-    pub fn flush(&mut self, mut finish: impl FnMut(Receipt, Result<(), Fault>)) -> bool {
+    pub fn flush(&mut self, mut finish: impl FnMut(Body, Result<(), Fault>)) -> bool {
         let mut writes = 0;
         while writes < WRITES && !self.outbox.is_empty() && self.broken.is_none() {
             let result = self.outbox.write(&*self.socket, &mut finish);

@@ -44,7 +44,7 @@ use crate::{Link, Open, net};
 use ferrule_base::params::Owner;
 use ferrule_base::stats::Stats;
 use ferrule_base::sync::Lock;
-use ferrule_base::{Label, Outgoing, PeerId, Runtime, Shape, Sink, Span};
+use ferrule_base::{Label, Outgoing, PeerId, Runtime, Shape, Sink};
 use ferrule_proto::tcp::frame::{Frame, MAX_MESSAGE};
 use ferrule_proto::tcp::handshake::Identity;
 use ferrule_proto::tcp::paths::Here;
@@ -188,15 +188,18 @@ impl Link for Tcp {
         self.shared.update(|sender| sender.copy(peer, Shape::Bulk, label, head, body))
     }
 
+    #[expect(clippy::result_large_err)]
     fn send(&self, peer: PeerId, frame: Outgoing) {
         assert!(frame.shape == Shape::Bulk || frame.size() <= MAX_MESSAGE);
-        let sent =
-            self.shared.update(|sender| sender.knows(peer).then(|| sender.send(peer, &frame)));
-        let goal = sent.unwrap_or_else(|| {
+        let sent = self.shared.update(|sender| match sender.knows(peer) {
+            true => Ok(sender.send(peer, frame)),
+            false => Err(frame),
+        });
+        let goal = sent.unwrap_or_else(|frame| {
             let name = self.runtime.name(peer);
             self.shared.update(|sender| {
                 sender.introduce(peer, name);
-                sender.send(peer, &frame)
+                sender.send(peer, frame)
             })
         });
         if let Some(goal) = goal {
@@ -250,7 +253,7 @@ impl Drop for Tcp {
 fn lingers(lane: &mut Lane) -> bool {
     // Unread bytes may be what keeps the peer, closing too, from reading.
     let mut unread = [0; 16 << 10];
-    let reads = std::iter::repeat_with(|| lane.socket.pull(Span::EMPTY, &mut unread));
+    let reads = std::iter::repeat_with(|| lane.socket.pull(&mut [], &mut unread));
     reads.take(256).take_while(|read| matches!(read, Ok(1..))).for_each(drop);
     if lane.outbox.lent_bodies() > 0 {
         // Their owners have stopped waiting, so the memory may be gone.

@@ -6,11 +6,10 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use ferrule_base::{Fault, ProcName, Token};
-use slab::Slab;
 use socket2::Socket;
 
 use super::lane::LaneId;
-use super::outbox::Receipt;
+use super::outbox::Body;
 
 pub enum Notice {
     Done(Token, Result<(), Fault>),
@@ -19,39 +18,15 @@ pub enum Notice {
     Lost(ProcName, String),
 }
 
-/// A frame that leaves in pieces.
-struct Striped {
-    done: Option<Token>,
-    pieces: usize,
-    outcome: Result<(), Fault>,
-}
-
 #[derive(Default)]
 pub struct News {
     pub notices: VecDeque<Notice>,
-    striped: Slab<Striped>,
 }
 
 impl News {
-    /// The receipt for each of the `pieces` of one frame.
-    pub fn expect_pieces(&mut self, pieces: usize, done: Option<Token>) -> Receipt {
-        Receipt::Piece(self.striped.insert(Striped { done, pieces, outcome: Ok(()) }))
-    }
-
     #[inline]
-    pub fn finish(&mut self, receipt: Receipt, outcome: Result<(), Fault>) {
-        match receipt {
-            Receipt::Frame(None) => {}
-            Receipt::Frame(Some(token)) => self.notices.push_back(Notice::Done(token, outcome)),
-            Receipt::Piece(key) => {
-                let striped = &mut self.striped[key];
-                striped.pieces -= 1;
-                striped.outcome = striped.outcome.and(outcome);
-                if striped.pieces == 0 {
-                    let Striped { done, outcome, .. } = self.striped.remove(key);
-                    self.notices.extend(done.map(|token| Notice::Done(token, outcome)));
-                }
-            }
-        }
+    pub fn finish(&mut self, body: Body, outcome: Result<(), Fault>) {
+        self.notices
+            .extend(body.finish(outcome).map(|(token, outcome)| Notice::Done(token, outcome)));
     }
 }

@@ -4,8 +4,10 @@
 
 use std::collections::VecDeque;
 use std::io::IoSlice;
+use std::ops::{Deref, Range};
+use std::sync::{Arc, OnceLock};
 
-use ferrule_base::{Fault, Span, Token};
+use ferrule_base::{Fault, SendBuffer, Token};
 use ferrule_proto::tcp::frame::{Frame, INTACT, SPOILED, TRAILER};
 use rustix::io::Errno;
 use smallvec::SmallVec;
@@ -19,21 +21,67 @@ const KEPT_CAPACITY: usize = 128 << 10;
 /// Stands in for the rest of a body that cannot be read.
 static ZEROS: [u8; 4096] = [0; 4096];
 
-/// Who hears that a body has been written.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Receipt {
-    Frame(Option<Token>),
-    /// One piece of the striped frame with this key.
-    Piece(usize),
+/// What a lane writes of a frame's body.
+pub enum Body {
+    Whole(SendBuffer),
+    /// One piece of a striped frame. The last to finish has the token.
+    Piece(Arc<Striped>, Range<usize>),
+}
+
+pub struct Striped {
+    body: SendBuffer,
+    fault: OnceLock<Fault>,
+}
+
+impl Body {
+    /// Cuts `body` into pieces of these lengths. They share it until the iterator is dropped.
+    pub fn stripe(
+        body: SendBuffer,
+        lens: impl Iterator<Item = usize>,
+    ) -> impl Iterator<Item = Self> {
+        let striped = Arc::new(Striped { body, fault: OnceLock::new() });
+        lens.scan(0, move |end, len| {
+            *end += len;
+            Some(Self::Piece(striped.clone(), *end - len..*end))
+        })
+    }
+
+    /// The frame's token and outcome, if this was the last of it.
+    #[inline]
+    pub fn finish(self, outcome: Result<(), Fault>) -> Option<(Token, Result<(), Fault>)> {
+        match self {
+            Self::Whole(body) => Some((body.finish()?, outcome)),
+            Self::Piece(striped, _) => {
+                if let Err(fault) = outcome {
+                    striped.fault.get_or_init(|| fault);
+                }
+                let Striped { body, fault } = Arc::into_inner(striped)?;
+                Some((body.finish()?, fault.into_inner().map_or(Ok(()), Err)))
+            }
+        }
+    }
+}
+
+impl Deref for Body {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Whole(body) => body,
+            Self::Piece(striped, bytes) => &striped.body[bytes.clone()],
+        }
+    }
 }
 
 /// A body that is written from where its owner keeps it.
 struct Lent {
     /// How many copied bytes go before it, counted from the start of the stream.
     at: usize,
-    rest: Span,
+    body: Body,
+    /// How much of the body has been written.
+    written: usize,
     outcome: Result<(), Fault>,
-    receipt: Receipt,
 }
 
 /// A stream of copied bytes, with lent bodies between them.
@@ -73,10 +121,10 @@ impl Outbox {
     }
 
     /// Appends a frame that has a trailer, a copy of `head`, and `body` in place.
-    pub fn lend(&mut self, frame: Frame, head: &[u8], body: Span, receipt: Receipt) {
+    pub fn lend(&mut self, frame: Frame, head: &[u8], body: Body) {
         self.copy(frame, &[head]);
         let at = self.base + self.copied.len();
-        self.lent.push_back(Lent { at, rest: body, outcome: Ok(()), receipt });
+        self.lent.push_back(Lent { at, body, written: 0, outcome: Ok(()) });
         self.copied.extend_from_slice(&INTACT);
     }
 
@@ -108,7 +156,7 @@ impl Outbox {
     pub fn write(
         &mut self,
         wire: &impl Wire,
-        mut finish: impl FnMut(Receipt, Result<(), Fault>),
+        mut finish: impl FnMut(Body, Result<(), Fault>),
     ) -> Result<bool, Errno> {
         let (offered, taken) = if self.lent.is_empty() {
             (self.backlog(), wire.push(&[IoSlice::new(&self.copied[self.written..])])?)
@@ -118,15 +166,14 @@ impl Outbox {
         let mut left = taken;
         while let Some(lent) = self.lent.front_mut() {
             let before = (lent.at - self.base - self.written).min(left);
-            let within = lent.rest.len().min(left - before);
+            let within = (lent.body.len() - lent.written).min(left - before);
             self.written += before;
-            lent.rest = lent.rest.skip(within);
+            lent.written += within;
             left -= before + within;
-            if !lent.rest.is_empty() || lent.at > self.base + self.written {
+            if lent.written < lent.body.len() || lent.at > self.base + self.written {
                 break;
             }
-            finish(lent.receipt, lent.outcome);
-            self.lent.pop_front();
+            self.lent.pop_front().into_iter().for_each(|lent| finish(lent.body, lent.outcome));
         }
         self.written += left;
         if self.written >= self.backlog() {
@@ -168,9 +215,9 @@ impl Outbox {
         let all = self.lent.iter().all(|lent| {
             let before = &self.copied[from..lent.at - self.base];
             from += before.len();
-            let len = lent.rest.len();
+            let (rest, len) = (&lent.body[lent.written..], lent.body.len() - lent.written);
             match lent.outcome {
-                Ok(()) => add(before) && add(lent.rest.bytes()),
+                Ok(()) => add(before) && add(rest),
                 Err(_) => add(before) && add(&ZEROS[..len.min(ZEROS.len())]) && len <= ZEROS.len(),
             }
         });
@@ -189,8 +236,8 @@ impl Outbox {
         }
     }
 
-    /// Empties the outbox, and returns the receipts of the bodies that were not written.
-    pub fn abandon(&mut self) -> impl Iterator<Item = Receipt> + use<> {
-        std::mem::take(self).lent.into_iter().map(|lent| lent.receipt)
+    /// Empties the outbox, and returns the bodies that were not written.
+    pub fn abandon(&mut self) -> impl Iterator<Item = Body> + use<> {
+        std::mem::take(self).lent.into_iter().map(|lent| lent.body)
     }
 }

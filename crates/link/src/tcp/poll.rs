@@ -153,8 +153,8 @@ impl Tcp {
                 }
                 Ok(Some((peer, Event::Place(label, head, len)))) => {
                     STATS.count_received(head.len() + len);
-                    let landing = sink.place(peer, label, &head, len);
-                    self.inbox.lock().land(id, landing);
+                    let buffer = sink.place(peer, label, &head, len);
+                    self.inbox.lock().receive_into(id, buffer);
                 }
                 Ok(Some((_, Event::Done(token, outcome)))) => sink.done(token, outcome),
                 Ok(Some((_, last))) => {

@@ -8,7 +8,7 @@ use std::cell::UnsafeCell;
 use std::rc::Rc;
 use std::slice;
 
-use ferrule_base::{Fault, Head, Label, Landing, Span, Token};
+use ferrule_base::{Fault, Head, Label, ReceiveBuffer, Token};
 use ferrule_proto::tcp::frame::{Frame, INTACT, MAX_MESSAGE, Malformed, TRAILER};
 use rustc_hash::FxHashMap;
 use rustix::io::Errno;
@@ -82,7 +82,7 @@ impl Loan {
 
 pub enum Event {
     Message(Label, Loan),
-    /// A bulk frame with a body of this length. [`Reader::land`] is the next call.
+    /// A bulk frame with a body of this length. [`Reader::receive_into`] is the next call.
     Place(Label, Head, usize),
     Done(Token, Result<(), Fault>),
     /// Nothing more until [`Reader::fill`].
@@ -104,7 +104,7 @@ pub struct Order {
 }
 
 struct Stripe {
-    landing: Landing,
+    buffer: ReceiveBuffer,
     len: usize,
     /// Bytes that no piece has begun to bring, and those that have not arrived.
     unclaimed: usize,
@@ -113,16 +113,43 @@ struct Stripe {
 }
 
 impl Order {
-    /// The landings that will now never be filled.
+    fn stripe(&mut self, number: u64) -> &mut Stripe {
+        self.stripes.get_mut(&number).expect("a piece of it is missing")
+    }
+
+    /// The receive buffers that will now never be filled.
     pub fn abandon(self) -> impl Iterator<Item = Token> {
-        self.stripes.into_values().filter_map(|stripe| stripe.landing.done)
+        self.stripes.into_values().filter_map(|stripe| stripe.buffer.finish())
     }
 }
 
-#[derive(Clone, Copy)]
 enum Whole {
-    Bulk(Option<Token>),
+    Bulk(ReceiveBuffer),
     Piece { number: u64, len: usize },
+}
+
+/// A body that is arriving: `left` bytes, which go to `at` in a receive buffer, and the trailer.
+struct Body {
+    at: usize,
+    left: usize,
+    outcome: Result<(), Fault>,
+    whole: Whole,
+}
+
+impl Body {
+    /// Where the next bytes go. Those that it cannot take are discarded.
+    fn room<'a>(&'a mut self, order: &'a mut Order) -> &'a mut [u8] {
+        let buffer = match &mut self.whole {
+            _ if self.outcome.is_err() => return &mut [],
+            Whole::Bulk(buffer) => buffer,
+            Whole::Piece { number, .. } => &mut order.stripe(*number).buffer,
+        };
+        buffer.room(self.at, self.left)
+    }
+
+    fn advance(&mut self, count: usize) {
+        (self.at, self.left) = (self.at + count, self.left - count);
+    }
 }
 
 #[derive(Default)]
@@ -133,13 +160,7 @@ enum State {
         len: usize,
         striped: bool,
     },
-    /// `left` bytes and the trailer are to come. Those that `room` cannot take are discarded.
-    Body {
-        room: Span,
-        left: usize,
-        outcome: Result<(), Fault>,
-        whole: Whole,
-    },
+    Body(Body),
 }
 
 #[derive(Default)]
@@ -206,11 +227,7 @@ impl Reader {
                     return Err(Malformed);
                 }
                 stripe.unclaimed -= len;
-                self.expect_body(
-                    stripe.landing.buffer.skip(offset),
-                    len,
-                    Whole::Piece { number, len },
-                );
+                self.expect_body(offset, len, Whole::Piece { number, len });
                 None
             }
             Frame::After { count } if count > order.count => return Ok(Some(Event::Waiting)),
@@ -236,52 +253,54 @@ impl Reader {
     }
 
     /// Says where the body of the frame in the last [`Event::Place`] goes.
-    pub fn land(&mut self, order: &mut Order, landing: Landing) {
+    pub fn receive_into(&mut self, order: &mut Order, buffer: ReceiveBuffer) {
         let State::Placing { len, striped } = std::mem::take(&mut self.state) else {
             unreachable!("nothing is being placed")
         };
         if striped {
-            let stripe = Stripe { landing, len, unclaimed: len, missing: len, outcome: Ok(()) };
+            let stripe = Stripe { buffer, len, unclaimed: len, missing: len, outcome: Ok(()) };
             order.stripes.insert(order.count, stripe);
             order.count += 1;
         } else {
-            self.expect_body(landing.buffer, len, Whole::Bulk(landing.done));
+            self.expect_body(0, len, Whole::Bulk(buffer));
         }
     }
 
-    fn expect_body(&mut self, room: Span, len: usize, whole: Whole) {
-        self.state = State::Body { room: room.take(len), left: len, outcome: Ok(()), whole };
+    fn expect_body(&mut self, at: usize, len: usize, whole: Whole) {
+        self.state = State::Body(Body { at, left: len, outcome: Ok(()), whole });
     }
 
     fn next_of_body(&mut self, order: &mut Order) -> Option<Event> {
-        let State::Body { room, left, outcome, whole } = self.state else {
+        let State::Body(mut body) = std::mem::take(&mut self.state) else {
             unreachable!("a bulk frame was not placed")
         };
-        let (body, after) = self.unused().split_at(left.min(self.end - self.start));
-        room.write(&body[..body.len().min(room.len())]);
-        let (count, is_intact) = (body.len(), after.get(..TRAILER).map(|end| end == INTACT));
+        let (bytes, after) = self.unused().split_at(body.left.min(self.end - self.start));
+        let room = body.room(order);
+        let kept = bytes.len().min(room.len());
+        room[..kept].copy_from_slice(&bytes[..kept]);
+        let (count, is_intact) = (bytes.len(), after.get(..TRAILER).map(|end| end == INTACT));
         self.start += count;
         let Some(is_intact) = is_intact else {
-            self.state = State::Body { room: room.skip(count), left: left - count, outcome, whole };
+            body.advance(count);
+            self.state = State::Body(body);
             return Some(Event::Starved);
         };
         self.start += TRAILER;
-        self.state = State::BetweenFrames;
-        let outcome = if is_intact { outcome } else { Err(Fault::BadBuffer) };
-        match whole {
-            Whole::Bulk(done) => {
+        let outcome = if is_intact { body.outcome } else { Err(Fault::BadBuffer) };
+        match body.whole {
+            Whole::Bulk(buffer) => {
                 order.count += 1;
-                Some(Event::Done(done?, outcome))
+                Some(Event::Done(buffer.finish()?, outcome))
             }
             Whole::Piece { number, len } => {
-                let stripe = order.stripes.get_mut(&number).expect("this piece was missing");
+                let stripe = order.stripe(number);
                 stripe.missing -= len;
                 stripe.outcome = stripe.outcome.and(outcome);
                 if stripe.missing > 0 {
                     return None;
                 }
                 let stripe = order.stripes.remove(&number)?;
-                Some(Event::Done(stripe.landing.done?, stripe.outcome))
+                Some(Event::Done(stripe.buffer.finish()?, stripe.outcome))
             }
         }
     }
@@ -289,7 +308,13 @@ impl Reader {
     /// Makes one read, after [`Event::Starved`], and says whether more bytes may be there.
     /// `again` says that the last one did. The end of the stream is [`Errno::PIPE`].
     #[inline]
-    pub fn fill(&mut self, wire: &impl Wire, pool: &mut Pool, again: bool) -> Result<bool, Errno> {
+    pub fn fill(
+        &mut self,
+        wire: &impl Wire,
+        order: &mut Order,
+        pool: &mut Pool,
+        again: bool,
+    ) -> Result<bool, Errno> {
         let kept = self.end - self.start;
         if self.buffer.as_mut().is_none_or(|buffer| buffer.whole().is_none()) {
             let mut fresh = pool.take();
@@ -301,25 +326,27 @@ impl Reader {
             bytes.copy_within(self.start..self.end, 0);
             (self.start, self.end) = (0, kept);
         }
-        let (direct, limit) = match self.state {
-            State::Body { room, .. } if !room.is_empty() => (room, READ_AHEAD),
-            _ if again || kept > 0 => (Span::EMPTY, BUFFER),
-            _ => (Span::EMPTY, FIRST_READ),
+        let mut body = if let State::Body(body) = &mut self.state { Some(body) } else { None };
+        let direct = body.as_mut().map(|body| body.room(order)).unwrap_or_default();
+        let room = direct.len();
+        let limit = match room {
+            1.. => READ_AHEAD,
+            0 if again || kept > 0 => BUFFER,
+            0 => FIRST_READ,
         };
-        let count = match (wire.pull(direct, &mut bytes[kept..limit]), &mut self.state) {
+        let count = match (wire.pull(direct, &mut bytes[kept..limit]), body) {
             (Ok(0), _) => return Err(Errno::PIPE),
-            (Ok(count), State::Body { room, left, .. }) => {
-                *room = room.skip(count);
-                *left -= count.min(direct.len());
+            (Ok(count), Some(body)) => {
+                body.advance(count.min(room));
                 count
             }
-            (Err(Errno::FAULT), State::Body { room, outcome, .. }) => {
-                (*room, *outcome) = (Span::EMPTY, Err(Fault::BadBuffer));
+            (Err(Errno::FAULT), Some(body)) => {
+                body.outcome = Err(Fault::BadBuffer);
                 return Ok(true);
             }
             (result, _) => result?,
         };
-        self.end += count.saturating_sub(direct.len());
+        self.end += count.saturating_sub(room);
         Ok(self.end == limit)
     }
 
@@ -335,10 +362,10 @@ impl Reader {
         }
     }
 
-    /// The landing that will now never be filled.
+    /// The receive buffer that will now never be filled.
     pub fn abandon(self) -> Option<Token> {
         match self.state {
-            State::Body { whole: Whole::Bulk(done), .. } => done,
+            State::Body(Body { whole: Whole::Bulk(buffer), .. }) => buffer.finish(),
             _ => None,
         }
     }

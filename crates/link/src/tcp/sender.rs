@@ -10,7 +10,7 @@ use std::net::Shutdown;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferrule_base::{Fault, Label, Outgoing, PeerId, PeerMap, ProcName, Shape};
+use ferrule_base::{Fault, Label, Outgoing, PeerId, PeerMap, ProcName, SendBuffer, Shape};
 use ferrule_proto::tcp::frame::{Frame, INTACT};
 use ferrule_proto::tcp::lanes::{self, Grade, MIN_PIECE};
 use rustc_hash::FxHashMap;
@@ -21,7 +21,7 @@ use socket2::Socket;
 use super::STATS;
 use super::lane::{Lane, LaneId};
 use super::news::{News, Notice};
-use super::outbox::{Outbox, Receipt};
+use super::outbox::{Body, Outbox};
 use super::sys::{self, Health};
 
 /// Bodies up to this size are copied if they have to wait, which costs less than a system call of
@@ -125,7 +125,7 @@ impl Sender {
         let len = head.len() + body.len();
         peer.count += 1;
         STATS.count_sent(len);
-        let finish = |receipt, outcome| self.news.finish(receipt, outcome);
+        let finish = |body, outcome| self.news.finish(body, outcome);
         match shape {
             Shape::Message => {
                 let frame = Frame::Message { label, len, trailer: false };
@@ -143,58 +143,55 @@ impl Sender {
     }
 
     /// Queues a frame for a peer that was introduced, and says if that calls for a dial.
-    pub fn send(&mut self, to: PeerId, frame: &Outgoing) -> Option<Goal> {
-        let Outgoing { label, shape, head, body, .. } = *frame;
-        let receipt = Receipt::Frame(frame.done);
-        if body.len() <= COPY_LIMIT && self.copy(to, shape, label, &head, body.bytes()) {
-            self.news.finish(receipt, Ok(()));
+    pub fn send(&mut self, to: PeerId, frame: Outgoing) -> Option<Goal> {
+        let (size, Outgoing { label, shape, background, head, body }) = (frame.size(), frame);
+        if body.len() <= COPY_LIMIT && self.copy(to, shape, label, &head, &body) {
+            self.news.finish(Body::Whole(body), Ok(()));
             return None;
         }
         let index = *self.by_id.get(to).expect("the peer was introduced");
         let peer = &mut self.peers[index];
         if matches!(peer.state, State::Closed | State::Lost) {
-            self.news.finish(receipt, peer.outcome_of_unsent());
+            self.news.finish(Body::Whole(body), peer.outcome_of_unsent());
             return None;
         }
-        STATS.count_sent(frame.size());
+        STATS.count_sent(size);
         peer.count += 1;
-        let may_stripe = shape == Shape::Bulk && frame.background && body.len() >= 2 * MIN_PIECE;
+        let may_stripe = shape == Shape::Bulk && background && body.len() >= 2 * MIN_PIECE;
         if may_stripe && peer.kept.len() > 1 {
-            self.stripe(index, frame);
+            self.stripe(index, label, &head, body);
             return None;
         }
         let (wire, head) = match shape {
-            Shape::Message => (Frame::Message { label, len: frame.size(), trailer: true }, &*head),
+            Shape::Message => (Frame::Message { label, len: size, trailer: true }, &*head),
             Shape::Bulk => (Frame::Bulk { label, head: &head, len: body.len() as u64 }, &[][..]),
         };
         let Some(&id) = peer.kept.first() else {
             STATS.stalls.add(1);
-            peer.waiting.lend(wire, head, body, receipt);
+            peer.waiting.lend(wire, head, Body::Whole(body));
             let before = std::mem::replace(&mut peer.state, State::Dialling);
             return (before == State::Unused).then_some(Goal::Connect);
         };
         let bond = may_stripe && std::mem::take(&mut peer.may_bond);
-        self.lane(id).outbox.lend(wire, head, body, receipt);
+        self.lane(id).outbox.lend(wire, head, Body::Whole(body));
         self.offer(id);
         bond.then_some(Goal::Bond)
     }
 
-    fn stripe(&mut self, index: usize, frame: &Outgoing) {
+    fn stripe(&mut self, index: usize, label: Label, head: &[u8], body: SendBuffer) {
         let peer = &mut self.peers[index];
-        let (number, kept, body) = (peer.count - 1, peer.kept.clone(), frame.body);
+        let (number, kept) = (peer.count - 1, peer.kept.clone());
         let rate = |id| Health::of(&self.lanes[id].socket).rate(MIN_PIECE);
         let rates: SmallVec<[_; 8]> = kept.iter().map(rate).collect();
         let shares = lanes::shares(body.len(), &rates, peer.striped);
         peer.striped += 1;
-        let pieces = shares.iter().filter(|len| **len > 0).count();
-        let receipt = self.news.expect_pieces(pieces, frame.done);
-        let start =
-            Frame::Striped { label: frame.label, head: &frame.head, len: body.len() as u64 };
-        self.lane(kept[0]).outbox.copy(start, &[]);
+        self.lane(kept[0]).outbox.copy(Frame::Striped { label, head, len: body.len() as u64 }, &[]);
         let mut offset = 0;
-        for (&id, len) in kept.iter().zip(shares).filter(|(_, len)| *len > 0) {
-            let piece = Frame::Piece { number, offset: offset as u64, len: len as u64 };
-            self.lane(id).outbox.lend(piece, &[], body.skip(offset).take(len), receipt);
+        for (&id, piece) in kept.iter().zip(Body::stripe(body, shares.into_iter())) {
+            let len = piece.len() as u64;
+            if len > 0 {
+                self.lane(id).outbox.lend(Frame::Piece { number, offset, len }, &[], piece);
+            }
             offset += len;
         }
         for id in kept {
@@ -208,14 +205,14 @@ impl Sender {
 
     fn offer(&mut self, id: LaneId) {
         let lane = self.lanes.get_mut(&id).expect("a kept lane exists");
-        lane.offer(self.polls, |receipt, outcome| self.news.finish(receipt, outcome));
+        lane.offer(self.polls, |body, outcome| self.news.finish(body, outcome));
         self.review(id);
     }
 
     /// Writes what the lane's socket takes, and says whether that was anything.
     pub fn flush(&mut self, id: LaneId) -> bool {
         let Some(lane) = self.lanes.get_mut(&id) else { return false };
-        let moved = lane.flush(|receipt, outcome| self.news.finish(receipt, outcome));
+        let moved = lane.flush(|body, outcome| self.news.finish(body, outcome));
         self.review(id);
         moved
     }
@@ -373,7 +370,7 @@ impl Sender {
             }
             lane.peer != index || (state == State::Closed && !lane.is_read_out)
         });
-        unsent.into_iter().for_each(|receipt| self.news.finish(receipt, peer.outcome_of_unsent()));
+        unsent.into_iter().for_each(|body| self.news.finish(body, peer.outcome_of_unsent()));
     }
 
     /// Breaks the lanes whose peer's host has been silent for `limit`, and says if any are left.

@@ -4,13 +4,13 @@ use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::io::IoSlice;
 
-use ferrule_base::testing::{Recorder, leak_span};
-use ferrule_base::{Channel, Fault, Label, PeerId, Sink, Span};
+use ferrule_base::testing::Recorder;
+use ferrule_base::{Channel, Fault, Label, PeerId, SendBuffer, Sink};
 use ferrule_proto::tcp::frame::{Frame, INTACT, Malformed};
 use proptest::prelude::*;
 use rustix::io::Errno;
 
-use super::outbox::{Outbox, Receipt};
+use super::outbox::{Body, Outbox};
 use super::reader::{Event, Order, Pool, Reader};
 use super::sys::Wire;
 
@@ -21,16 +21,16 @@ const LABEL: Label = Label::new(Channel::Btl, 3);
 struct Script {
     bytes: RefCell<VecDeque<u8>>,
     stride: Cell<usize>,
-    unmapped: Option<Span>,
+    unmapped: &'static [u8],
 }
 
 impl Wire for Script {
-    fn pull(&self, direct: Span, rest: &mut [u8]) -> Result<usize, Errno> {
+    fn pull(&self, direct: &mut [u8], rest: &mut [u8]) -> Result<usize, Errno> {
         let mut queue = self.bytes.borrow_mut();
         let count = self.stride.get().min(queue.len()).min(direct.len() + rest.len());
         let bytes: Vec<u8> = queue.drain(..count).collect();
         let (first, second) = bytes.split_at(count.min(direct.len()));
-        direct.write(first);
+        direct[..first.len()].copy_from_slice(first);
         rest[..second.len()].copy_from_slice(second);
         if count == 0 { Err(Errno::AGAIN) } else { Ok(count) }
     }
@@ -38,10 +38,8 @@ impl Wire for Script {
     fn push(&self, parts: &[IoSlice]) -> Result<usize, Errno> {
         let bytes: Vec<&u8> =
             parts.iter().flat_map(|part| &**part).take(self.stride.get()).collect();
-        let is_unmapped = |byte: &&u8| {
-            self.unmapped
-                .is_some_and(|span| span.part(std::ptr::from_ref(*byte) as u64, 1).is_some())
-        };
+        let is_unmapped =
+            |byte: &&u8| self.unmapped.as_ptr_range().contains(&std::ptr::from_ref(*byte));
         if bytes.iter().any(is_unmapped) {
             return Err(Errno::FAULT);
         }
@@ -75,7 +73,7 @@ fn read(lanes: &[&Script], stride: usize, sink: &Recorder) -> Result<Vec<Fault>,
             Event::Message(label, mut loan) => sink.message(PeerId(0), label, loan.bytes()),
             Event::Place(_, _, len) if len > 1 << 20 => break,
             Event::Place(label, head, len) => {
-                reader.land(&mut order, sink.place(PeerId(0), label, &head, len));
+                reader.receive_into(&mut order, sink.place(PeerId(0), label, &head, len));
             }
             Event::Done(token, outcome) => {
                 faults.extend(outcome.err());
@@ -83,7 +81,7 @@ fn read(lanes: &[&Script], stride: usize, sink: &Recorder) -> Result<Vec<Fault>,
             }
             Event::Starved => {
                 reader.rest(&mut pool);
-                moved = reader.fill(lanes[lane], &mut pool, false).is_ok();
+                moved = reader.fill(lanes[lane], &mut order, &mut pool, false).is_ok();
             }
             Event::Waiting | Event::Retired | Event::Closed => moved = false,
         }
@@ -96,20 +94,21 @@ fn read(lanes: &[&Script], stride: usize, sink: &Recorder) -> Result<Vec<Fault>,
 }
 
 fn received(sink: &Recorder) -> Vec<Vec<u8>> {
-    assert_eq!(*sink.landing.borrow(), 0);
+    assert_eq!(*sink.unfilled.borrow(), 0);
     sink.frames.borrow().iter().map(|(_, _, bytes)| bytes.clone()).collect()
 }
 
 /// Queues `body` as a copied message, a lent message or a bulk frame.
-fn queue(outbox: &mut Outbox, kind: u8, body: Span) {
-    let (label, len, nobody) = (LABEL, body.len(), Receipt::Frame(None));
-    let (head, rest) = (body.take(5), body.skip(5));
+fn queue(outbox: &mut Outbox, kind: u8, body: &'static [u8]) {
+    let (label, len) = (LABEL, body.len());
+    let (head, rest) = body.split_at(len.min(5));
+    let rest = Body::Whole(SendBuffer::from_static(rest, None));
     match kind {
-        0 => outbox.copy(Frame::Message { label, len, trailer: false }, &[body.bytes()]),
-        1 => outbox.lend(Frame::Message { label, len, trailer: true }, head.bytes(), rest, nobody),
+        0 => outbox.copy(Frame::Message { label, len, trailer: false }, &[body]),
+        1 => outbox.lend(Frame::Message { label, len, trailer: true }, head, rest),
         _ => {
-            let frame = Frame::Bulk { label, head: head.bytes(), len: rest.len() as u64 };
-            outbox.lend(frame, &[], rest, nobody);
+            let frame = Frame::Bulk { label, head, len: rest.len() as u64 };
+            outbox.lend(frame, &[], rest);
         }
     }
 }
@@ -124,7 +123,7 @@ proptest! {
     ) {
         let (wire, mut outbox, sink) = (Script::default(), Outbox::default(), Recorder::default());
         for (kind, bytes) in &frames {
-            queue(&mut outbox, *kind, leak_span(bytes.clone()));
+            queue(&mut outbox, *kind, bytes.clone().leak());
         }
         let lent = frames.iter().filter(|(kind, _)| *kind > 0).count();
         prop_assert_eq!(wire.write(&mut outbox, strides[0]), vec![Ok(()); lent]);
@@ -147,16 +146,15 @@ proptest! {
 
 /// A frame striped over two lanes, a message on the first, and then one on the second.
 fn striped_then_moved() -> [Script; 2] {
-    let body = leak_span(b"0123456789".into());
+    let pieces = Body::stripe(SendBuffer::from_static(b"0123456789", None), [5, 5].into_iter());
     let mut outboxes = [Outbox::default(), Outbox::default()];
     outboxes[0].copy(Frame::Striped { label: LABEL, head: b"h", len: 10 }, &[]);
-    for (outbox, offset) in outboxes.iter_mut().zip([0, 5]) {
-        let piece = Frame::Piece { number: 0, offset, len: 5 };
-        outbox.lend(piece, &[], body.skip(offset as usize).take(5), Receipt::Frame(None));
+    for ((outbox, offset), piece) in outboxes.iter_mut().zip([0, 5]).zip(pieces) {
+        outbox.lend(Frame::Piece { number: 0, offset, len: 5 }, &[], piece);
     }
-    queue(&mut outboxes[0], 0, leak_span(b"second".into()));
+    queue(&mut outboxes[0], 0, b"second");
     outboxes[1].copy(Frame::After { count: 2 }, &[]);
-    queue(&mut outboxes[1], 0, leak_span(b"third".into()));
+    queue(&mut outboxes[1], 0, b"third");
     outboxes.map(|mut outbox| {
         let wire = Script::default();
         wire.write(&mut outbox, 99);
@@ -183,7 +181,7 @@ fn what_a_write_through_leaves_follows_it() {
         wire.stride.set(stride);
         let took_all = outbox.write_through(&wire, frame, [&[], b"0123456789", &INTACT]);
         assert_eq!(took_all, Ok(stride >= 35));
-        queue(&mut outbox, 1, leak_span(b"the second".into()));
+        queue(&mut outbox, 1, b"the second");
         wire.write(&mut outbox, 7);
         assert_eq!(read(&[&wire], 99, &sink), Ok(vec![]));
         assert_eq!(received(&sink), [&b"h0123456789"[..], b"the second"]);
@@ -193,10 +191,10 @@ fn what_a_write_through_leaves_follows_it() {
 #[test]
 fn a_body_that_cannot_be_read_fails_alone_and_is_never_passed_off_as_data() {
     for (kind, stride) in [(1, 7), (1, 1 << 20), (2, 7), (2, 1 << 20)] {
-        let bodies = [vec![1; 100], vec![2; 9000], vec![3; 100]].map(leak_span);
-        let wire = Script { unmapped: Some(bodies[1].skip(50)), ..Script::default() };
+        let bodies = [vec![1; 100], vec![2; 9000], vec![3; 100]].map(|body| &*body.leak());
+        let wire = Script { unmapped: &bodies[1][50..], ..Script::default() };
         let (mut outbox, sink) = (Outbox::default(), Recorder::default());
-        bodies.iter().for_each(|body| queue(&mut outbox, kind, *body));
+        bodies.iter().for_each(|body| queue(&mut outbox, kind, body));
         assert_eq!(wire.write(&mut outbox, stride), [Ok(()), Err(Fault::BadBuffer), Ok(())]);
         let faults = read(&[&wire], 1 << 20, &sink).unwrap();
         let frames = received(&sink);

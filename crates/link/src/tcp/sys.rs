@@ -4,9 +4,8 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::AsRawFd;
 use std::thread::JoinHandle;
 use std::time::Duration;
-use std::{mem, ptr, slice};
+use std::{mem, ptr};
 
-use ferrule_base::Span;
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{RecvFlags, SendFlags};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -18,20 +17,18 @@ use crate::thread;
 /// A stream of bytes that never blocks. Tests put a script in the socket's place.
 pub trait Wire {
     /// Fills `direct` and then `rest`, as far as bytes have arrived. 0 is the end of the stream.
-    fn pull(&self, direct: Span, rest: &mut [u8]) -> Result<usize, Errno>;
+    fn pull(&self, direct: &mut [u8], rest: &mut [u8]) -> Result<usize, Errno>;
 
     fn push(&self, parts: &[IoSlice]) -> Result<usize, Errno>;
 }
 
 impl Wire for Socket {
     #[inline]
-    fn pull(&self, direct: Span, rest: &mut [u8]) -> Result<usize, Errno> {
+    fn pull(&self, direct: &mut [u8], rest: &mut [u8]) -> Result<usize, Errno> {
         if direct.is_empty() {
             let read = retry_on_intr(|| rustix::net::recv(self, &mut *rest, RecvFlags::empty()));
             return read.map(|(count, _)| count);
         }
-        // SAFETY: the span's owner lent it for writing, and only the kernel goes through this.
-        let direct = unsafe { slice::from_raw_parts_mut(direct.start(), direct.len()) };
         let mut parts = [IoSliceMut::new(direct), IoSliceMut::new(rest)];
         retry_on_intr(|| rustix::io::readv(self, &mut parts))
     }

@@ -3,8 +3,8 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use ferrule_base::testing::{Recorder, TestRuntime, leak_span};
-use ferrule_base::{Channel, Fault, Head, Landing, Token};
+use ferrule_base::testing::{Numbered, Recorder, TestRuntime, numbered};
+use ferrule_base::{Channel, Fault, Head, ReceiveBuffer, Span, Token};
 
 use super::*;
 
@@ -35,10 +35,9 @@ fn poll_until(ranks: &[Rank], is_over: impl Fn() -> bool) {
     }
 }
 
-fn frame(shape: Shape, number: usize, body: Span) -> Outgoing {
-    let done = Some(Token { channel: Channel::Tagged, value: number });
+fn frame(shape: Shape, number: usize, body: &'static [u8]) -> Outgoing {
     let head = Head::new(&number.to_le_bytes());
-    Outgoing { label: LABEL, shape, background: false, head, body, done }
+    Outgoing { label: LABEL, shape, background: false, head, body: numbered(body, number) }
 }
 
 fn pattern(len: usize) -> Vec<u8> {
@@ -56,7 +55,7 @@ fn connected_pair() -> Vec<Rank> {
 #[test]
 fn ranks_that_all_dial_each_other_and_themselves_lose_and_reorder_nothing() {
     const COUNT: usize = 40;
-    let body = leak_span(pattern(300_000));
+    let body = &*pattern(300_000).leak();
     let len = |number: usize| [0, 1, 777, 20_001, MAX_MESSAGE - 8, 300_000][number % 6];
     for _ in 0..10 {
         let ranks = job(3);
@@ -64,7 +63,7 @@ fn ranks_that_all_dial_each_other_and_themselves_lose_and_reorder_nothing() {
             let shape =
                 if number % 6 == 5 || number % 7 == 0 { Shape::Bulk } else { Shape::Message };
             for (rank, to) in ranks.iter().flat_map(|rank| (0..3).map(move |to| (rank, to))) {
-                rank.link.send(PeerId(to), frame(shape, number, body.take(len(number))));
+                rank.link.send(PeerId(to), frame(shape, number, &body[..len(number)]));
                 rank.link.poll(&rank.sink);
             }
         }
@@ -75,7 +74,7 @@ fn ranks_that_all_dial_each_other_and_themselves_lose_and_reorder_nothing() {
             let mut next = [0usize; 3];
             for (from, _, bytes) in rank.sink.frames.take() {
                 let number = &mut next[from.0 as usize];
-                assert!(bytes == [&number.to_le_bytes(), body.take(len(*number)).bytes()].concat());
+                assert!(bytes == [&number.to_le_bytes(), &body[..len(*number)]].concat());
                 *number += 1;
             }
             assert!(rank.sink.done.take().iter().all(|(_, outcome)| outcome.is_ok()));
@@ -112,7 +111,7 @@ fn a_dozing_link_is_told_of_an_arrival() {
 #[test]
 fn closing_delivers_the_last_bytes_and_is_no_loss() {
     let mut ranks = connected_pair();
-    let body = leak_span(pattern(1 << 20));
+    let body = &*pattern(1 << 20).leak();
     ranks[0].link.send(PeerId(1), frame(Shape::Bulk, 0, body));
     ranks[1].link.send(PeerId(0), Outgoing::control(LABEL, b"never read"));
     poll_until(&ranks[1..], || ranks[0].link.is_drained());
@@ -144,9 +143,9 @@ fn a_peer_that_vanishes_is_lost_once_and_its_frames_fail() {
     drop(ranks[1].link.shared.lock().sender.take_lanes());
     ranks[1].link.inbox.lock().forget(&ranks[1].link.shared.arrivals, PeerId(0));
     ranks[1].link.shared.lock().sender.news.notices.clear();
-    ranks[0].link.send(PeerId(1), frame(Shape::Bulk, 0, leak_span(vec![0; 64 << 20])));
+    ranks[0].link.send(PeerId(1), frame(Shape::Bulk, 0, vec![0; 64 << 20].leak()));
     poll_until(&ranks[..1], || !ranks[0].sink.lost.borrow().is_empty());
-    ranks[0].link.send(PeerId(1), frame(Shape::Message, 1, Span::EMPTY));
+    ranks[0].link.send(PeerId(1), frame(Shape::Message, 1, &[]));
     poll_until(&ranks[..1], || ranks[0].sink.done.borrow().len() == 2);
     assert!(ranks[0].sink.done.take().iter().all(|done| done.1 == Err(Fault::PeerLost)));
     let [(PeerId(1), cause)] = &ranks[0].sink.lost.take()[..] else { panic!("not lost once") };
@@ -156,13 +155,13 @@ fn a_peer_that_vanishes_is_lost_once_and_its_frames_fail() {
 /// Passes everything to a recorder, after doing something of its own.
 struct Meddler<'a, M, P>(&'a Recorder, M, P);
 
-impl<M: Fn(&[u8]), P: Fn(Landing) -> Landing> Sink for Meddler<'_, M, P> {
+impl<M: Fn(&[u8]), P: Fn(ReceiveBuffer) -> ReceiveBuffer> Sink for Meddler<'_, M, P> {
     fn message(&self, from: PeerId, label: Label, bytes: &mut [u8]) {
         self.1(bytes);
         self.0.message(from, label, bytes);
     }
 
-    fn place(&self, from: PeerId, label: Label, head: &[u8], len: usize) -> Landing {
+    fn place(&self, from: PeerId, label: Label, head: &[u8], len: usize) -> ReceiveBuffer {
         self.2(self.0.place(from, label, head, len))
     }
 
@@ -178,24 +177,24 @@ impl<M: Fn(&[u8]), P: Fn(Landing) -> Landing> Sink for Meddler<'_, M, P> {
 #[test]
 fn a_sink_may_wait_for_later_messages_while_it_holds_one() {
     let ranks = connected_pair();
-    let body = leak_span(pattern(9001));
+    let body = &*pattern(9001).leak();
     (0..100).for_each(|number| ranks[0].link.send(PeerId(1), frame(Shape::Message, number, body)));
     let wait = |_: &[u8]| poll_until(&ranks, || ranks[1].sink.has(99));
-    let sink = Meddler(&ranks[1].sink, wait, |landing| landing);
+    let sink = Meddler(&ranks[1].sink, wait, |buffer| buffer);
     poll_until(&ranks[..1], || ranks[1].link.poll(&sink) > 0 && ranks[1].sink.has(100));
     for (number, (_, _, bytes)) in (1..100usize).chain([0]).zip(ranks[1].sink.frames.take()) {
-        assert!(bytes == [&number.to_le_bytes(), body.bytes()].concat());
+        assert!(bytes == [&number.to_le_bytes(), body].concat());
     }
 }
 
 /// Two MiB, of which the second cannot be touched.
-fn half_mapped() -> Span {
+fn half_mapped() -> &'static mut [u8] {
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
     // SAFETY: the mapping is new and never removed, and only the kernel meets its second half.
     unsafe {
         let start = libc::mmap(std::ptr::null_mut(), 2 << 20, libc::PROT_NONE, flags, -1, 0);
         assert_eq!(libc::mprotect(start, 1 << 20, libc::PROT_READ | libc::PROT_WRITE), 0);
-        Span::new(start.cast(), 2 << 20)
+        std::slice::from_raw_parts_mut(start.cast(), 2 << 20)
     }
 }
 
@@ -203,14 +202,16 @@ fn half_mapped() -> Span {
 fn a_bad_buffer_on_either_side_fails_its_frame_and_not_the_peer() {
     let ranks = connected_pair();
     let placed = Cell::new(0);
-    let redirect = |landing: Landing| {
-        let value = placed.replace(placed.get() + 1);
-        let buffer = if value == 1 { half_mapped() } else { landing.buffer };
-        Landing { buffer, done: Some(Token { channel: Channel::Tagged, value }) }
+    let redirect = |mut buffer: ReceiveBuffer| {
+        let number = placed.replace(placed.get() + 1);
+        let room = if number == 1 { half_mapped() } else { buffer.room(0, usize::MAX) };
+        let done = Some(Token::new(Numbered(number)));
+        // SAFETY: the recorder keeps its memory, and never hears of the buffer that this replaces.
+        unsafe { ReceiveBuffer::new(Span::new(room.as_mut_ptr(), room.len()), done) }
     };
     let sink = Meddler(&ranks[1].sink, |_: &[u8]| (), redirect);
-    let good = leak_span(pattern(2 << 20));
-    for (number, body) in [half_mapped(), good, good].into_iter().enumerate() {
+    let good = &*pattern(2 << 20).leak();
+    for (number, body) in [&*half_mapped(), good, good].into_iter().enumerate() {
         ranks[0].link.send(PeerId(1), frame(Shape::Bulk, number, body));
     }
     poll_until(&ranks[..1], || {
@@ -221,5 +222,5 @@ fn a_bad_buffer_on_either_side_fails_its_frame_and_not_the_peer() {
         |rank: &Rank| rank.sink.done.take().iter().map(|done| done.1).collect::<Vec<_>>();
     assert_eq!(outcomes(&ranks[0]), [Err(Fault::BadBuffer), Ok(()), Ok(())]);
     assert_eq!(outcomes(&ranks[1]), [Err(Fault::BadBuffer), Err(Fault::BadBuffer), Ok(())]);
-    assert!(ranks[1].sink.frames.take()[2].2[8..] == *good.bytes());
+    assert!(ranks[1].sink.frames.take()[2].2[8..] == *good);
 }

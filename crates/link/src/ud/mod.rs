@@ -121,7 +121,8 @@ impl Ud {
                 self.report(state, sink);
                 state = self.state.lock();
             } else if let Some(packet) = adapter.queues.next_packet() {
-                match engine.receive(adapter, packet.data.bytes()) {
+                // SAFETY: the buffer is in no queue until it is given back.
+                match engine.receive(adapter, unsafe { packet.data.bytes() }) {
                     Some(whole) => state = self.deliver(state, whole, packet, sink),
                     None => adapter.queues.give_back(packet.buffer),
                 }
@@ -138,8 +139,8 @@ impl Ud {
     fn report(&self, mut state: Held<'_>, sink: &impl Sink) {
         let Some(event) = state.engine.next_event() else { return };
         drop(state);
-        if let Some((from, landing)) = event.report(sink) {
-            self.state.lock().engine.land(from, landing);
+        if let Some((from, buffer)) = event.report(sink) {
+            self.state.lock().engine.receive_into(from, buffer);
         }
     }
 }
@@ -186,7 +187,8 @@ impl Link for Ud {
             return self.poll_batch(state, sink);
         }
         if let Some(packet) = adapter.queues.fetch() {
-            if let Some(whole) = engine.receive_usual(adapter, packet.data.bytes()) {
+            // SAFETY: the buffer is in no queue until it is given back.
+            if let Some(whole) = engine.receive_usual(adapter, unsafe { packet.data.bytes() }) {
                 return self.deliver(state, whole, packet, sink).conclude(1);
             }
             adapter.queues.put_back();

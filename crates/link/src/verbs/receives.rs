@@ -58,6 +58,12 @@ impl Receives {
         unsafe { (*self.all[number as usize].as_ptr()).buffer }
     }
 
+    /// What a request that has completed received.
+    pub fn contents(&self, number: u32) -> &[u8] {
+        // SAFETY: a queue's owner keeps its buffers, and posting this one again takes `&mut self`.
+        unsafe { self.buffer(number).bytes() }
+    }
+
     /// Has the next post include a request that has completed.
     #[inline(always)]
     pub fn free(&mut self, number: u32) {

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use ferrule_base::stats::Stats;
-use ferrule_base::{Label, Landing, Outgoing, PeerId, PeerMap};
+use ferrule_base::{Label, Outgoing, PeerId, PeerMap, ReceiveBuffer};
 use rustc_hash::FxHashMap;
 use zerocopy::FromBytes;
 
@@ -86,7 +86,7 @@ impl Engine {
         self.pressed = true;
         match self.touch(wire, peer) {
             Some((flow, common)) => flow.send(frame, common, wire),
-            None => self.common.fail(frame.done),
+            None => self.common.fail(frame.body.finish()),
         }
     }
 
@@ -208,11 +208,10 @@ impl Engine {
     }
 
     /// Answers an [`Event::Place`].
-    pub fn land(&mut self, from: PeerId, landing: Landing) {
-        match self.flows.get_mut(from).map(|flow| flow.assembly.land(from, landing)) {
-            Some(step) => self.advance(from, step),
-            None => self.common.fail(landing.done),
-        }
+    pub fn receive_into(&mut self, from: PeerId, buffer: ReceiveBuffer) {
+        let Some(flow) = self.flows.get_mut(from) else { return self.common.fail(buffer.finish()) };
+        let step = flow.assembly.receive_into(from, buffer);
+        self.advance(from, step);
     }
 
     fn advance(&mut self, from: PeerId, step: Result<Option<Event>, Malformed>) {

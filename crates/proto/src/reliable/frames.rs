@@ -3,7 +3,7 @@
 use std::ops::{Deref, DerefMut};
 
 use ferrule_base::stats::Stats;
-use ferrule_base::{Head, Label, Landing, MAX_HEAD, Outgoing, PeerId, Shape};
+use ferrule_base::{Head, Label, MAX_HEAD, Outgoing, PeerId, ReceiveBuffer, Shape};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::Event;
@@ -56,7 +56,7 @@ pub struct Parts<'a> {
 
 impl<'a> Parts<'a> {
     pub fn of(frame: &'a Outgoing) -> Self {
-        Self { label: frame.label, shape: frame.shape, head: &frame.head, body: frame.body.bytes() }
+        Self { label: frame.label, shape: frame.shape, head: &frame.head, body: &frame.body }
     }
 
     #[inline(always)]
@@ -138,7 +138,7 @@ pub enum Assembly {
         first: Vec<u8>,
     },
     Bulk {
-        landing: Landing,
+        buffer: ReceiveBuffer,
         len: usize,
         filled: usize,
     },
@@ -185,9 +185,9 @@ impl Assembly {
     }
 
     /// Gives the unplaced frame its place.
-    pub fn land(&mut self, from: PeerId, landing: Landing) -> Step {
+    pub fn receive_into(&mut self, from: PeerId, buffer: ReceiveBuffer) -> Step {
         let Self::Unplaced { len, first } = std::mem::take(self) else { return Err(Malformed) };
-        *self = Self::Bulk { landing, len, filled: 0 };
+        *self = Self::Bulk { buffer, len, filled: 0 };
         self.extend(from, &first)
     }
 
@@ -198,8 +198,8 @@ impl Assembly {
                 *filled += data.len();
                 bytes.len() - *filled
             }
-            Self::Bulk { landing, len, filled } if data.len() <= *len - *filled => {
-                landing.store(*filled, data);
+            Self::Bulk { buffer, len, filled } if data.len() <= *len - *filled => {
+                buffer.store(*filled, data);
                 *filled += data.len();
                 *len - *filled
             }
@@ -210,7 +210,7 @@ impl Assembly {
         }
         Ok(match std::mem::take(self) {
             Self::Message { label, bytes, .. } => Some(Event::Message { from, label, bytes }),
-            Self::Bulk { landing, .. } => landing.done.map(|token| Event::Done(token, Ok(()))),
+            Self::Bulk { buffer, .. } => buffer.finish().map(|token| Event::Done(token, Ok(()))),
             Self::Between | Self::Unplaced { .. } => None,
         })
     }

@@ -31,7 +31,7 @@ pub use frames::{Aligned, MAX_MESSAGE, Parts};
 pub use packet::{HEADER, MIN_MTU};
 pub use window::MAX_WINDOW;
 
-use ferrule_base::{Fault, Head, Label, Landing, PeerId, ProcName, Sink, Token};
+use ferrule_base::{Fault, Head, Label, PeerId, ProcName, ReceiveBuffer, Sink, Token};
 
 /// A time, from any origin, or a duration.
 pub type Micros = u64;
@@ -100,7 +100,7 @@ pub enum Event {
         label: Label,
         bytes: Aligned,
     },
-    /// A bulk frame began. [`Engine::land`] must answer before anything more is taken or received.
+    /// A bulk frame began. [`Engine::receive_into`] must answer before anything more is taken or received.
     Place {
         from: PeerId,
         label: Label,
@@ -113,7 +113,7 @@ pub enum Event {
 
 impl Event {
     /// Tells `sink`, and returns its answer to an [`Event::Place`].
-    pub fn report(self, sink: &impl Sink) -> Option<(PeerId, Landing)> {
+    pub fn report(self, sink: &impl Sink) -> Option<(PeerId, ReceiveBuffer)> {
         match self {
             Self::Message { from, label, mut bytes } => sink.message(from, label, &mut bytes),
             Self::Place { from, label, head, len } => {

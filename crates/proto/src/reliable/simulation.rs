@@ -107,8 +107,8 @@ pub fn feed(engine: &mut Engine, wire: &mut impl Wire, packet: &[u8], sink: &imp
 
 fn report(engine: &mut Engine, sink: &impl Sink) {
     while let Some(event) = engine.next_event() {
-        if let Some((from, landing)) = event.report(sink) {
-            engine.land(from, landing);
+        if let Some((from, buffer)) = event.report(sink) {
+            engine.receive_into(from, buffer);
         }
     }
 }

@@ -3,8 +3,8 @@
 
 use std::panic::catch_unwind;
 
-use ferrule_base::testing::{Random, Recorder, leak_span};
-use ferrule_base::{Channel, MAX_HEAD, Outgoing, Shape, Span};
+use ferrule_base::testing::{Random, Recorder, numbered};
+use ferrule_base::{Channel, MAX_HEAD, Outgoing, Shape};
 
 use super::simulation::{Conditions, Fabric, Network, engine, feed};
 use super::*;
@@ -14,13 +14,12 @@ type Net = Network<Recorder>;
 const SECOND: Micros = 1_000_000;
 const LABEL: Label = Label::new(Channel::Btl, 7);
 
-fn frame(shape: Shape, body: Span, token: usize) -> Outgoing {
-    let done = Some(Token { channel: Channel::Btl, value: token });
-    Outgoing { shape, body, done, ..Outgoing::control(LABEL, b"head") }
+fn frame(shape: Shape, body: &'static [u8], token: usize) -> Outgoing {
+    Outgoing { shape, body: numbered(body, token), ..Outgoing::control(LABEL, b"head") }
 }
 
 fn bulk(len: usize) -> Outgoing {
-    frame(Shape::Bulk, leak_span(vec![5; len]), 0)
+    frame(Shape::Bulk, vec![5; len].leak(), 0)
 }
 
 fn settle(net: &mut Net) {
@@ -45,7 +44,7 @@ fn random_run(seed: u64) {
     for _ in 0..random.below(8) {
         net.nodes[0].engine.lend(vec![0; conditions.mtu.into()].leak());
     }
-    let bytes = leak_span((0..100_000).map(|_| random.below(256) as u8).collect());
+    let bytes = &*Vec::leak((0..100_000).map(|_| random.below(256) as u8).collect());
     let mut expected = vec![vec![Vec::new(); size]; size];
     let mut tokens = vec![Vec::new(); size];
     for token in 0..400 {
@@ -57,10 +56,10 @@ fn random_run(seed: u64) {
             _ => random.below(3) * random.below(32),
         };
         let shape = if random.percent(30) { Shape::Bulk } else { Shape::Message };
-        let mut frame = frame(shape, bytes.skip(random.below(1000)).take(len), token);
-        frame.head = Head::new(bytes.skip(token).take(random.below(MAX_HEAD + 1)).bytes());
+        let mut frame = frame(shape, &bytes[random.below(1000)..][..len], token);
+        frame.head = Head::new(&bytes[token..][..random.below(MAX_HEAD + 1)]);
         frame.label.tag = token as u8;
-        expected[to][from].push((frame.label, [&frame.head, frame.body.bytes()].concat()));
+        expected[to][from].push((frame.label, [&frame.head[..], &frame.body].concat()));
         if random.percent(50) || !net.try_send(from, to, Parts::of(&frame)) {
             tokens[from].push(token);
             net.send(from, to, frame);
@@ -79,7 +78,7 @@ fn random_run(seed: u64) {
             got[from.0 as usize].push((label, bytes));
         }
         assert!(got == expected[rank], "node {rank} got other frames than were sent");
-        let mut done: Vec<_> = node.sink.done.take().iter().map(|it| (it.0.value, it.1)).collect();
+        let mut done = node.sink.done.take();
         done.sort_by_key(|it| it.0);
         assert!(done.into_iter().eq(tokens[rank].iter().map(|&token| (token, Ok(())))));
         assert!(node.sink.has(0) && node.sink.lost.borrow().is_empty());
@@ -211,7 +210,7 @@ fn sleeping_peers_do_not_hold_up_a_waking_one() {
 #[test]
 fn many_senders_back_off_at_one_receiver() {
     let mut net = Net::new(101, 1, Conditions { mtu: 1024, ..Conditions::CLEAN });
-    let (body, packets) = (leak_span(vec![0; 200 * 992]), 100 * 200);
+    let (body, packets) = (&*vec![0; 200 * 992].leak(), 100 * 200);
     (1..=100).for_each(|from| net.send(from, 0, frame(Shape::Bulk, body, 0)));
     assert!(net.run_until(packets * 5 / 4, |net| net.nodes[0].sink.has(100)));
     assert!((1..packets / 5).contains(&(net.nodes[0].overflows as u64)));
@@ -221,7 +220,7 @@ fn many_senders_back_off_at_one_receiver() {
 fn a_receiver_stays_busy_although_its_queue_drops_most_first_bursts() {
     let mut net =
         Net::new(1001, 1, Conditions { receive_queue: 512, mtu: 256, ..Conditions::CLEAN });
-    let (body, packets) = (leak_span(vec![0; 15 * 224]), 1000 * 16);
+    let (body, packets) = (&*vec![0; 15 * 224].leak(), 1000 * 16);
     (1..=1000).for_each(|from| net.send(from, 0, frame(Shape::Bulk, body, 0)));
     assert!(net.run_until(packets * 5 / 4, |net| net.nodes[0].sink.has(1000)));
 }
@@ -292,6 +291,6 @@ fn both_ends_of_a_broken_transfer_notice_and_can_fail_it() {
     settle(&mut net);
     let outcomes: Vec<_> = net.nodes[0].sink.done.take().iter().map(|done| done.1).collect();
     assert_eq!(outcomes, [Err(Fault::PeerLost); 2]);
-    assert_eq!(*net.nodes[1].sink.landing.borrow(), 0);
+    assert_eq!(*net.nodes[1].sink.unfilled.borrow(), 0);
     assert!(net.nodes.iter().all(|node| node.sink.lost.borrow().len() == 1));
 }

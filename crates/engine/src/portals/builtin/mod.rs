@@ -18,7 +18,10 @@ mod wire;
 use std::sync::Arc;
 
 use ferrule_base::sync::Lock;
-use ferrule_base::{Access, Action, Head, Outgoing, PeerId, Pin, Runtime, Shape, Span, Transfer};
+use ferrule_base::{
+    Access, Action, Head, LocalBuffer, Outgoing, PeerId, Pin, Runtime, SendBuffer, Shape, Span,
+    Transfer,
+};
 use ferrule_link::Link;
 use ferrule_link::route::Route;
 use rustc_hash::FxHashMap;
@@ -167,8 +170,8 @@ impl<L: Link, const FAULTY: bool> Provider for Builtin<L, FAULTY> {
             shape: if data.len() > self.longest_whole { Shape::Bulk } else { Shape::Message },
             background: false,
             head: Head::new(head),
-            body: data,
-            done: Some(Step::Put(user).token()),
+            // SAFETY: a put's data is lent until its event, which this token brings.
+            body: unsafe { SendBuffer::new(data, Step::Put(user).token()) },
         };
         self.link.send(peer(envelope.process), frame);
     }
@@ -197,21 +200,18 @@ impl<L: Link, const FAULTY: bool> Provider for Builtin<L, FAULTY> {
         let Region { handle, address } = transmute!(rendezvous.remote_key);
         let remote = handle.at(address.get().wrapping_add(offset as u64));
         if FAULTY && self.faults.lock().drops_get() {
-            let done = Some(Step::DroppedGet(user).token());
+            let body = SendBuffer::from_static(&[], Step::DroppedGet(user).token());
             return self
                 .link
-                .send(peer(from), Outgoing { done, ..Outgoing::control(label(DROPPED_GET), &[]) });
+                .send(peer(from), Outgoing { body, ..Outgoing::control(label(DROPPED_GET), &[]) });
         }
         let local_pin = remote.pinned.and_then(|_| self.link.pin(into, Access::LOCAL_WRITE));
         if let Some(pin) = local_pin {
             self.pins.lock().insert(user, pin);
         }
-        let (action, done) = (Action::Get, Step::Get(user).token());
-        self.rma.origin.start(
-            &self.link,
-            peer(from),
-            Transfer { action, local: into, local_pin, remote, done },
-        );
+        // SAFETY: a get's buffer is lent until its event, which this token brings.
+        let local = unsafe { LocalBuffer::new(Action::Get, into, Step::Get(user).token()) };
+        self.rma.origin.start(&self.link, peer(from), Transfer { local, local_pin, remote });
     }
 
     fn signal(&self, to: Process, signal: Signal) {

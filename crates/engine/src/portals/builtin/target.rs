@@ -3,7 +3,7 @@
 //! A put is matched when its head arrives. An expected payload goes from the link to the entry's
 //! buffer in one copy.
 
-use ferrule_base::{Fault, Landing, PeerId, Span};
+use ferrule_base::{Fault, PeerId, ReceiveBuffer, Span, Token};
 use ferrule_link::Link;
 use slab::Slab;
 use smallvec::SmallVec;
@@ -19,12 +19,12 @@ use crate::portals::{
 
 pub struct Lists {
     pub matcher: Matcher<Entry, Held>,
-    landings: Slab<Arrival>,
+    arrivals: Slab<Arrival>,
 }
 
 impl Lists {
     pub fn new() -> Self {
-        Self { matcher: Matcher::new(), landings: Slab::new() }
+        Self { matcher: Matcher::new(), arrivals: Slab::new() }
     }
 }
 
@@ -37,11 +37,11 @@ pub struct Held {
 
 enum Payload {
     Here(SmallVec<[u8; 16]>),
-    /// In, or on its way to, this place of the table of landings.
+    /// In, or on its way to, this place of the table of arrivals.
     Bulk(usize),
 }
 
-/// The payload of a bulk frame. It is delivered once it has landed and has an entry.
+/// The payload of a bulk frame. It is delivered once it is whole and has an entry.
 struct Arrival {
     envelope: Envelope,
     rendezvous: Rendezvous,
@@ -49,13 +49,14 @@ struct Arrival {
     target: Span,
     overflow: Option<Vec<u8>>,
     entry: Option<Entry>,
-    landed: bool,
+    is_filled: bool,
 }
 
 impl Arrival {
     fn deliver(self, entry: Entry, events: &impl Events) {
         let delivered = match self.overflow {
-            Some(_) => entry.store(self.target.bytes()),
+            // SAFETY: the link has filled `overflow`, and given it back.
+            Some(_) => entry.store(unsafe { self.target.bytes() }),
             None => self.target.len(),
         };
         events.matched(entry.user, self.envelope, &self.rendezvous, delivered);
@@ -171,14 +172,14 @@ impl<L: Link, const FAULTY: bool> Builtin<L, FAULTY> {
         head: &[u8],
         len: usize,
         events: &impl Events,
-    ) -> Landing {
+    ) -> ReceiveBuffer {
         let (envelope, rendezvous) = match tag {
             PLAIN if let Ok(head) = Pair::read_from_bytes(head) => {
                 (plain(from, head), Rendezvous::NONE)
             }
             FULL if let Ok(head) = Full::read_from_bytes(head) => {
                 if !self.admit(from, &head, events) {
-                    return Landing::DISCARD;
+                    return ReceiveBuffer::DISCARD;
                 }
                 (head.envelope(process(from)), head.rendezvous())
             }
@@ -190,7 +191,7 @@ impl<L: Link, const FAULTY: bool> Builtin<L, FAULTY> {
             Some(entry) => (entry.buffer.take(len), None),
             None if envelope.bits & HEADER_ONLY != 0 => {
                 Self::hold(&mut lists, envelope, &rendezvous, Payload::Here(SmallVec::new()));
-                return Landing::DISCARD;
+                return ReceiveBuffer::DISCARD;
             }
             None if len > LONGEST_KEPT => self.malformed(from, events),
             None => {
@@ -199,17 +200,18 @@ impl<L: Link, const FAULTY: bool> Builtin<L, FAULTY> {
                 (unsafe { Span::new(overflow.as_mut_ptr(), len) }, Some(overflow))
             }
         };
-        let arrival = Arrival { envelope, rendezvous, target, overflow, entry, landed: false };
-        let index = lists.landings.insert(arrival);
+        let arrival = Arrival { envelope, rendezvous, target, overflow, entry, is_filled: false };
+        let index = lists.arrivals.insert(arrival);
         if entry.is_none() {
             Self::hold(&mut lists, envelope, &Rendezvous::NONE, Payload::Bulk(index));
         }
-        Landing { buffer: target, done: Some(Step::Landing(index).token()) }
+        // SAFETY: the arrival keeps the entry, or the overflow, until this token is back.
+        unsafe { ReceiveBuffer::new(target, Step::Arrival(index).token()) }
     }
 
     /// Takes a token.
-    pub(crate) fn done(&self, token: usize, outcome: Result<(), Fault>, events: &impl Events) {
-        match (Step::from_token(token), outcome) {
+    pub(crate) fn done(&self, token: Token, outcome: Result<(), Fault>, events: &impl Events) {
+        match (token.redeem(), outcome) {
             (Step::Put(user), _) => self.put_done(user, outcome.map_err(Failure::from), events),
             (Step::Get(user), _) => {
                 let pin = self.pins.lock().remove(&user);
@@ -219,8 +221,8 @@ impl<L: Link, const FAULTY: bool> Builtin<L, FAULTY> {
                 events.replied(user, outcome.map_err(Failure::from));
             }
             (Step::DroppedGet(user), _) => events.replied(user, Err(Failure::Dropped)),
-            (Step::Landing(index), Ok(())) => self.join(index, events, |it| it.landed = true),
-            (Step::Landing(_), Err(fault)) => {
+            (Step::Arrival(index), Ok(())) => self.join(index, events, |it| it.is_filled = true),
+            (Step::Arrival(_), Err(fault)) => {
                 events.broken(&format!("a message broke off: {fault}"))
             }
         }
@@ -236,10 +238,10 @@ impl<L: Link, const FAULTY: bool> Builtin<L, FAULTY> {
     /// Changes an arrival, and delivers it if it then lacks nothing.
     fn join(&self, index: usize, events: &impl Events, change: impl FnOnce(&mut Arrival)) {
         let mut lists = self.lists.lock();
-        let arrival = &mut lists.landings[index];
+        let arrival = &mut lists.arrivals[index];
         change(arrival);
-        if let (true, Some(entry)) = (arrival.landed, arrival.entry) {
-            let arrival = lists.landings.remove(index);
+        if let (true, Some(entry)) = (arrival.is_filled, arrival.entry) {
+            let arrival = lists.arrivals.remove(index);
             drop(lists);
             arrival.deliver(entry, events);
         }

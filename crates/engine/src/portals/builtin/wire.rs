@@ -2,7 +2,7 @@
 
 #![forbid(unsafe_code)]
 
-use ferrule_base::{Channel, Label, Token};
+use ferrule_base::{Channel, Completion, Label, Token, Word};
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, Unaligned};
 
@@ -65,7 +65,7 @@ pub enum Step {
     /// A get, with its user pointer.
     Get(usize),
     /// The arrival of a payload, with its place in the table of those.
-    Landing(usize),
+    Arrival(usize),
     DroppedGet(usize),
 }
 
@@ -73,23 +73,32 @@ impl Step {
     /// User pointers are addresses or small numbers, so the top two bits are free.
     const SHIFT: u32 = usize::BITS - 2;
 
-    pub fn token(self) -> Token {
+    pub fn token(self) -> Option<Token> {
+        Some(Token::new(self))
+    }
+}
+
+impl Completion for Step {
+    const CHANNEL: Channel = Channel::Tagged;
+
+    fn into_word(self) -> usize {
         let (kind, value) = match self {
             Self::Put(user) => (0, user),
             Self::Get(user) => (1, user),
-            Self::Landing(index) => (2, index),
+            Self::Arrival(index) => (2, index),
             Self::DroppedGet(user) => (3, user),
         };
         debug_assert!(value >> Self::SHIFT == 0);
-        Token { channel: Channel::Tagged, value: kind << Self::SHIFT | value }
+        kind << Self::SHIFT | value
     }
 
-    pub fn from_token(token: usize) -> Self {
-        let value = token & (usize::MAX >> 2);
-        match token >> Self::SHIFT {
+    fn from_word(word: Word<Self>) -> Self {
+        let word = word.get();
+        let value = word & (usize::MAX >> 2);
+        match word >> Self::SHIFT {
             0 => Self::Put(value),
             1 => Self::Get(value),
-            2 => Self::Landing(value),
+            2 => Self::Arrival(value),
             _ => Self::DroppedGet(value),
         }
     }

@@ -72,8 +72,7 @@ impl Postbox {
             if !done.status().is_ok() {
                 continue;
             }
-            let card =
-                Postcard::read_from_bytes(&self.receives.buffer(index).bytes()[GRH_BYTES..]).ok();
+            let card = Postcard::read_from_bytes(&self.receives.contents(index)[GRH_BYTES..]).ok();
             self.receives.free(index);
             self.qp.restock(&mut self.receives).ok()?;
             if whole {

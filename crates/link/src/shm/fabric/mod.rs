@@ -91,7 +91,7 @@ impl Senders {
         let lane = &mut self.lanes[place];
         let mut pieces = lane.outlet.flush(|token| self.finished.push_back((token, Ok(()))));
         while let Some(errand) = lane.errands.front_mut() {
-            let (sent, over) = errand.run(&mut lane.outlet);
+            let (sent, over) = errand.run(&mut lane.outlet, None);
             pieces += sent;
             if !over {
                 break;
@@ -220,9 +220,7 @@ impl Fabric {
     }
 
     pub fn send(&self, place: usize, frame: Outgoing) {
-        if self.offer(place, &frame) {
-            return;
-        }
+        let Some(frame) = self.offer(place, frame) else { return };
         let mut senders = self.senders.lock();
         STATS.count_sent(frame.size());
         let outlet = &mut senders.lanes[place].outlet;

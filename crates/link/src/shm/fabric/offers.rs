@@ -3,14 +3,13 @@
 //! Only a frame that found no room in the ring is offered. Its sender would have had to wait for
 //! the receiver's next poll in any case.
 
-use ferrule_base::{Fault, Landing, Outgoing, Shape, Sink};
+use ferrule_base::{Fault, LocalBuffer, Outgoing, ReceiveBuffer, Shape, Sink};
 use zerocopy::IntoBytes;
 
-use super::Fabric;
 use super::transfers::copy_failure;
-use crate::shm::direct::Way;
+use super::{Fabric, Lane};
 use crate::shm::errand::Request;
-use crate::shm::pending::{Ending, Method, Stretch};
+use crate::shm::pending::{Method, Whole};
 use crate::shm::piece::{Kind, Piece};
 use crate::shm::{STATS, assist};
 
@@ -32,46 +31,42 @@ impl Fabric {
         self.senders.lock().lanes[place].wants_offers = true;
     }
 
-    /// Sends only the head of `frame`, or does nothing and returns false.
-    pub(super) fn offer(&self, place: usize, frame: &Outgoing) -> bool {
-        let &Outgoing { label, shape, head, body, done, .. } = frame;
-        if shape != Shape::Bulk || body.len() < assist::SHORTEST {
-            return false;
+    /// Sends only the head of `frame`, or does nothing and hands it back.
+    pub(super) fn offer(&self, place: usize, frame: Outgoing) -> Option<Outgoing> {
+        let (address, len) = (frame.body.as_ptr() as u64, frame.body.len());
+        if frame.shape != Shape::Bulk || len < assist::SHORTEST {
+            return Some(frame);
         }
         let (mut pending, mut senders) = (self.pending.lock(), self.senders.lock());
-        let lane = &mut senders.lanes[place];
-        let whole = Stretch { place, way: Way::Write, local: body, address: body.address() };
-        let offered = lane.wants_offers
-            && lane.outlet.queue.is_empty()
-            && !lane.outlet.has_room(body.len())
-            && pending.start(
-                whole,
-                Method::Offer,
-                Ending { token: done, offer: None },
-                |request| {
-                    lane.outlet.push(Piece::new(
-                        Kind::Offer,
-                        label.to_wire(),
-                        request.as_bytes(),
-                        &head,
-                    ))
-                },
-            );
-        if offered {
-            STATS.count_sent(frame.size());
-            self.note_work(&pending, &senders);
+        let Lane { outlet, wants_offers, .. } = &mut senders.lanes[place];
+        if !*wants_offers || !outlet.queue.is_empty() || outlet.has_room(len) {
+            return Some(frame);
         }
-        offered
+        let Some(request) = pending.propose(address, len, Method::Offer, |request| {
+            outlet.push(Piece::new(
+                Kind::Offer,
+                frame.label.to_wire(),
+                request.as_bytes(),
+                &frame.head,
+            ))
+        }) else {
+            return Some(frame);
+        };
+        STATS.count_sent(frame.size());
+        let whole = Whole { place, local: LocalBuffer::Put(frame.body), address, offer: None };
+        pending.start(request, whole, Method::Offer, outlet);
+        self.note_work(&pending, &senders);
+        None
     }
 
-    pub fn fetch(&self, place: usize, offer: Request, landing: Landing, sink: &impl Sink) {
+    pub fn fetch(&self, place: usize, offer: Request, mut buffer: ReceiveBuffer, sink: &impl Sink) {
         let sender = &self.neighbours[place];
-        let local = landing.buffer.take(offer.len as usize);
-        let whole = Stretch { place, way: Way::Read, local, address: offer.address };
-        let ending = Ending { token: landing.done, offer: Some(offer.name.claim(sender.view)) };
-        if let Err(error) = self.start(whole, ending) {
+        buffer.truncate(offer.len as usize);
+        let (local, claim) = (LocalBuffer::Get(buffer), offer.name.claim(sender.view));
+        let whole = Whole { place, local, address: offer.address, offer: Some(claim) };
+        if let Err((error, local)) = self.start(whole) {
             sink.lost(sender.peer, &copy_failure(&error));
-            landing.done.into_iter().for_each(|token| sink.done(token, Err(Fault::PeerLost)));
+            local.finish().into_iter().for_each(|token| sink.done(token, Err(Fault::PeerLost)));
         }
     }
 }

@@ -4,89 +4,85 @@ use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use ferrule_base::{Action, Fault, Sink, Transfer};
+use ferrule_base::{Fault, LocalBuffer, Sink, Transfer};
 use zerocopy::IntoBytes;
 
 use super::{Fabric, Lane, Senders};
 use crate::shm::STATS;
 use crate::shm::assist::{self, Assist};
-use crate::shm::direct::Way;
 use crate::shm::errand::{Errand, Part, Request, unit_size};
-use crate::shm::pending::{Due, Ending, Method, Pending, Stretch};
+use crate::shm::pending::{Due, Method, Pending, Whole};
 use crate::shm::piece::{Kind, Piece};
 
 impl Fabric {
     pub fn transfer(&self, place: usize, transfer: Transfer) -> Result<(), Transfer> {
-        let Transfer { action, local, remote, done, .. } = transfer;
-        let direct = &self.neighbours[place].direct;
-        let way = match action {
-            Action::Get if direct.is_allowed() => Way::Read,
-            Action::Put if direct.is_allowed() => Way::Write,
-            _ => return Err(transfer),
-        };
-        let ending = Ending { token: Some(done), offer: None };
-        let whole = Stretch { place, way, local, address: remote.address };
-        self.start(whole, ending).map_err(|_| transfer)?;
+        let is_atomic = matches!(transfer.local, LocalBuffer::Atomic(..));
+        if is_atomic || !self.neighbours[place].direct.is_allowed() {
+            return Err(transfer);
+        }
+        let (len, Transfer { local, local_pin, remote }) = (transfer.local.len(), transfer);
+        self.start(Whole { place, local, address: remote.address, offer: None })
+            .map_err(|(_, local)| Transfer { local, local_pin, remote })?;
         let _counters = self.senders.lock();
         STATS.transfers.add(1);
-        STATS.bytes_transferred.add(local.len());
+        STATS.bytes_transferred.add(len);
         Ok(())
     }
 
     /// The peer's memory is known to be within reach. An error says that it is so no longer.
-    pub(super) fn start(&self, whole: Stretch, ending: Ending) -> io::Result<()> {
-        let Stretch { place, way, local, address } = whole;
-        if place != self.me && !self.habits.copies_alone && self.share(whole, ending) {
+    pub(super) fn start(&self, whole: Whole) -> Result<(), (io::Error, LocalBuffer)> {
+        let is_alone = whole.place == self.me || self.habits.copies_alone;
+        let Some(mut whole) = (if is_alone { Some(whole) } else { self.share(whole) }) else {
             return Ok(());
-        }
-        let outcome = match self.neighbours[place].direct.copy(way, local, address) {
+        };
+        let (direct, all) = (&self.neighbours[whole.place].direct, 0..whole.local.len());
+        let outcome = match direct.copy(&mut whole.local, all, whole.address) {
+            Ok(()) => Ok(()),
             Err(error) if is_bad_buffer(&error) => Err(Fault::BadBuffer),
-            copied => Ok(copied?),
+            Err(error) => return Err((error, whole.local)),
         };
         let mut senders = self.senders.lock();
         STATS.single_copies.add(1);
-        senders.finished.extend(ending.reach(outcome));
+        senders.finished.extend(whole.end(outcome));
         self.busy.store(senders.has_work(), Relaxed);
         Ok(())
     }
 
-    /// Starts a transfer together with its target, if that seems to be inside MPI.
-    fn share(&self, whole: Stretch, ending: Ending) -> bool {
+    /// Starts a transfer together with its target, if that seems to be inside MPI, or hands it back.
+    fn share(&self, whole: Whole) -> Option<Whole> {
         let (mut pending, mut senders) = (self.pending.lock(), self.senders.lock());
         if pending.is_full() {
             pending.reap(&mut senders.finished);
         }
-        let (own, Stretch { place, way, local, .. }) = (self.neighbours[self.me].view, whole);
-        let Lane { outlet, errands, absent, .. } = &mut senders.lanes[place];
-        outlet.earn(if way == Way::Write { local.len() } else { 0 });
+        let (local, is_put) = (whole.local.span(), whole.local.source().is_some());
+        let Lane { outlet, absent, .. } = &mut senders.lanes[whole.place];
+        outlet.earn(if is_put { local.len() } else { 0 });
         *absent = *absent && !outlet.is_read();
-        let shared = if self.habits.copies_directly && local.len() >= assist::SHORTEST {
-            let stride = assist::stride(local.len(), pending.len() == 0);
-            pending.start(whole, Method::Direct { stride }, ending, |request| {
-                let assist = Assist::new(request, local.address(), stride, way);
+        let method = if self.habits.copies_directly && local.len() >= assist::SHORTEST {
+            Method::Direct { stride: assist::stride(local.len(), pending.len() == 0) }
+        } else {
+            let receiver = if is_put { outlet.view() } else { self.neighbours[self.me].view };
+            Method::Stream { unit: unit_size(receiver) }
+        };
+        let asked = pending.propose(whole.address, local.len(), method, |request| match method {
+            Method::Direct { stride } => {
+                let assist = Assist::new(request, local.address(), stride, is_put);
                 outlet.keeps_up()
                     && outlet.push(Piece::new(Kind::Assist, 0, assist.as_bytes(), &[]))
-            })
-        } else if *absent {
-            false
-        } else if way == Way::Read {
-            let method = Method::Stream { unit: unit_size(own) };
-            pending.start(whole, method, ending, |request| {
-                outlet.push(Piece::new(Kind::Pull, 0, request.as_bytes(), &[]))
-            })
-        } else {
-            let method = Method::Stream { unit: unit_size(outlet.view()) };
-            outlet.ring.is_some()
-                && pending.start(whole, method, ending, |request| {
-                    errands.push_back(Errand::for_put(request, own, local));
-                    true
-                })
+            }
+            _ if *absent => false,
+            _ if is_put => outlet.ring.is_some(),
+            _ => outlet.push(Piece::new(Kind::Pull, 0, request.as_bytes(), &[])),
+        });
+        let left = match asked {
+            Some(request) => {
+                pending.start(request, whole, method, outlet);
+                None
+            }
+            None => Some(whole),
         };
-        if shared && way == Way::Write {
-            senders.serve(place);
-        }
         self.note_work(&pending, &senders);
-        shared
+        left
     }
 
     /// A peer asks for single copies.
@@ -108,7 +104,7 @@ impl Fabric {
         let mut senders = self.senders.lock();
         let lane = &mut senders.lanes[place];
         lane.outlet.earn(request.len as usize);
-        lane.errands.push_back(Errand::for_get(request, lane.outlet.view()));
+        lane.errands.push_back(Errand::new(request, lane.outlet.view()));
         senders.serve(place);
         self.busy.store(senders.has_work(), Relaxed);
     }
@@ -140,10 +136,12 @@ impl Fabric {
         copies
     }
 
-    /// A put's token passes through `senders`, under whose lock its errand reads its data.
     fn copy_what_is_due(&self, sink: &impl Sink) -> usize {
         let (mut pending, mut senders) = (self.pending.lock(), self.senders.lock());
         pending.reap(&mut senders.finished);
+        pending.stream(|place, errand, data| {
+            errand.run(&mut senders.lanes[place].outlet, Some(data)).1
+        });
         self.note_work(&pending, &senders);
         drop(senders);
         if pending.len() == 0 {
@@ -151,9 +149,15 @@ impl Fabric {
         }
         let due = pending.take_due(Instant::now());
         drop(pending);
-        for &Due { name, stretch: Stretch { place, way, local, address }, is_overdue } in &due {
+        for &Due { name, ref bytes, is_overdue } in &due {
+            let mut pending = self.pending.lock();
+            let Some(&mut Whole { place, ref mut local, address, .. }) = pending.find(name) else {
+                continue;
+            };
             let target = &self.neighbours[place];
-            let outcome = target.direct.copy(way, local, address).map_err(|error| {
+            let copied = target.direct.copy(local, bytes.clone(), address);
+            drop(pending);
+            let outcome = copied.map_err(|error| {
                 if is_bad_buffer(&error) {
                     return Fault::BadBuffer;
                 }
@@ -161,7 +165,7 @@ impl Fabric {
                 Fault::PeerLost
             });
             let (mut pending, mut senders) = (self.pending.lock(), self.senders.lock());
-            senders.finished.extend(pending.finish(name, local.len(), outcome));
+            senders.finished.extend(pending.finish(name, bytes.len(), outcome));
             senders.lanes[place].absent |= is_overdue;
             STATS.single_copies.add(1);
             self.note_work(&pending, &senders);

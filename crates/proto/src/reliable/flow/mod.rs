@@ -127,9 +127,9 @@ impl Flow {
     /// Frees everything, and fails what was not done.
     pub fn abandon(mut self, common: &mut Common) {
         self.flight.acknowledge(self.flight.next_seq(), &mut common.pool);
-        self.queue.iter().for_each(|frame| common.fail(frame.done));
-        if let Assembly::Bulk { landing, .. } = self.assembly {
-            common.fail(landing.done);
+        self.queue.into_iter().for_each(|frame| common.fail(frame.body.finish()));
+        if let Assembly::Bulk { buffer, .. } = self.assembly {
+            common.fail(buffer.finish());
         }
     }
 

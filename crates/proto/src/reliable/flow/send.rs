@@ -99,7 +99,7 @@ impl Flow {
                 self.send_next(parts, &mut sent, common, wire);
             }
             common.stats.count_sent(frame.size());
-            common.events.extend(frame.done.map(|token| Event::Done(token, Ok(()))));
+            common.events.extend(frame.body.finish().map(|token| Event::Done(token, Ok(()))));
         }
         true
     }
