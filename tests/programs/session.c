@@ -1,8 +1,9 @@
 /* session TIMES: MPI-4 sessions, with no MPI_Init: one, and then two that overlap. Once both have
  * ended, MPI is started again, TIMES in all. A rank that hangs in such a start leaves the file
- * `stuck`, and fails. */
+ * `stuck`, and fails. Files `entered.N.RANK` and `released.N.RANK` record the launcher's fences. */
 #include "program.h"
 
+#include <dlfcn.h>
 #include <signal.h>
 
 #if MPI_VERSION < 4 && OMPI_MAJOR_VERSION < 5
@@ -15,6 +16,36 @@ static void give_up(int number)
 {
     close(creat("stuck", 0600));
     _exit(128 + number);
+}
+
+typedef void Release(int status, void *data);
+typedef int Fence(const void *, size_t, const void *, size_t, Release *, void *);
+
+static int fences;
+static Release *release;
+
+static void record(const char *event)
+{
+    char path[64];
+    snprintf(path, sizeof path, "%s.%d.%s", event, fences, getenv("PMIX_RANK"));
+    close(creat(path, 0600));
+}
+
+static void released(int status, void *data)
+{
+    record("released");
+    release(status, data);
+}
+
+/* Takes the place of the library's, which Open MPI calls for one fence at a time. */
+int PMIx_Fence_nb(const void *procs, size_t count, const void *info, size_t info_count,
+                  Release *callback, void *data)
+{
+    Fence *real = (Fence *)dlsym(RTLD_NEXT, "PMIx_Fence_nb");
+    fences++;
+    release = callback;
+    record("entered");
+    return real(procs, count, info, info_count, released, data);
 }
 
 static MPI_Comm open_world(MPI_Session *session, const char *tag)
@@ -71,6 +102,7 @@ int main(int argc, char **argv)
         overlap();
         CHECK(!shared_mappings(), "%d segments outlive MPI", shared_mappings());
     }
+    CHECK(fences >= atoi(argv[1]), "only %d fences were seen", fences);
     if (rank == 0)
         puts("passed");
     return 0;

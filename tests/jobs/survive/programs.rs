@@ -72,14 +72,22 @@ fn spawn(job: &Job, ompi: OpenMpi, times: u32) -> Job {
     job.ompi(ompi).limit(60 + 10 * times)
 }
 
-/// Open MPI's own fence at times loses a rank in a later start, with no Ferrule loaded too. That
-/// failure alone gets another try.
+/// The launcher's fence at times loses a rank in a later start, with no Ferrule loaded too. A hang
+/// gets another try only with proof of that: all three ranks entered a fence, and PMIx's own
+/// thread never released one of them. A rank that Ferrule holds up would not have entered.
 fn started_again(job: &Job) -> Job {
     let driver = r#"
+        fence_lost_a_rank() {
+            for mark in entered.*; do
+                all=("${mark%.*}".*)
+                [ -e "released.${mark#*.}" ] || [ ${#all[@]} != 3 ] || return 0
+            done
+            return 1
+        }
         for try in 1 2 3 4 5 6; do
-            rm -f stuck met.*
+            rm -f stuck met.* entered.* released.*
             "$@" >try.out 2>try.err && status=0 || status=$?
-            [ -e stuck ] || break
+            [ -e stuck ] && fence_lost_a_rank || break
         done
         cat try.out; cat try.err >&2
         exit $status"#;
