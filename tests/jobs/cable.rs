@@ -30,6 +30,21 @@ pub fn with_faults(job: Job, faults: &str) -> Job {
     })
 }
 
+/// For 8 s from just before the first message, the far end answers no request for its address.
+pub fn outage_at_first_contact(job: Job) -> Job {
+    let outage = format!(
+        "{}; ip neigh del 10.77.0.2 dev veth0
+        {{ sleep 8; ip neigh show 10.77.0.2 dev veth0 >neighbour; {MEND_CABLE}
+          ip neigh replace 10.77.0.2 dev veth0 lladdr 02:00:00:00:00:02; }} >/dev/null &",
+        netem("loss 100%")
+    );
+    job.program("silence").args(&["first", &outage]).prints("done").check(|outcome| {
+        let state = outcome.read("neighbour")?;
+        ensure!(state.contains("INCOMPLETE") || state.contains("FAILED"), "no outage: {state}");
+        Ok(())
+    })
+}
+
 /// Holds the ranks to a locked-memory limit, which root would ignore.
 pub fn memlock(job: Job, bytes: usize) -> Job {
     let limit = format!("--memlock={bytes}");

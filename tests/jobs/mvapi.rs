@@ -3,7 +3,9 @@
 use std::fmt::Debug;
 use std::ops::RangeBounds;
 
-use crate::cable::{MEND_CABLE, across_cable, memlock, netem, total_within, with_faults};
+use crate::cable::{
+    MEND_CABLE, across_cable, memlock, netem, outage_at_first_contact, total_within, with_faults,
+};
 use crate::harness::*;
 
 type Settings<'a> = &'a [(&'a str, &'a str)];
@@ -241,6 +243,11 @@ fn soft_roce() -> Guest {
         .job("mvapi::a_computing_rank_answers_a_first_send", rdma(one_port(), &["unattended"]))
         .job("mvapi::the_cache_makes_room_for_a_connection", crowded)
         .job("mvapi::shared_memory_wins_within_a_host", beside_mx())
+        .job("soak::mvapi::an_outage_at_first_contact_passes", outage_at_first_contact(cabled()))
+        .job(
+            "soak::mvapi::an_outage_at_first_contact_passes_with_no_ip",
+            outage_at_first_contact(with(cabled(), NO_IP)),
+        )
         .job("mvapi::a_cut_link_ends_the_job", cut_for_good())
         .job(
             "mvapi::too_little_locked_memory_is_explained",

@@ -1,6 +1,6 @@
 //! btl/ofud on Soft-RoCE, in a guest with two devices and a cable between them.
 
-use crate::cable::{across_cable, memlock, total_within, with_faults};
+use crate::cable::{across_cable, memlock, outage_at_first_contact, total_within, with_faults};
 use crate::harness::*;
 
 const BAD_NETWORK: &str = "loss 5% duplicate 2% delay 1ms reorder 90%";
@@ -166,6 +166,7 @@ pub fn trials() -> Vec<Trial> {
             "soak::ofud::an_address_may_come_and_go",
             readdressed().mca("btl_ofud_ib_traffic_class", 104),
         )
+        .job("soak::ofud::an_outage_at_first_contact_passes", outage_at_first_contact(cabled()))
         .job("soak::ofud::a_dead_sender_is_named", dies("sender-dies"))
         .job("soak::ofud::a_dead_idle_peer_is_named", dies("idler-dies"))
         .job("soak::ofud::a_napping_rank_names_a_dead_peer", napping)

@@ -9,6 +9,7 @@
  *                      waits for its messages; nothing else on the host may use TCP
  *   leaves SECONDS     rank 1 finalizes at once, while rank 0 stays in MPI
  *   amid COMMAND       rank 0 runs this shell command while no packet is on its way
+ *   first COMMAND      rank 0 runs this shell command before any packet has passed
  *   last CUT MEND      rank 0 sends its last message between these two shell commands */
 #include "program.h"
 
@@ -98,7 +99,8 @@ int main(int argc, char **argv)
 {
     start();
     CHECK(argc > 1, "bad arguments");
-    if (strcmp(argv[1], "stranger-dies") && strcmp(argv[1], "waits") && strcmp(argv[1], "leaves"))
+    if (strcmp(argv[1], "stranger-dies") && strcmp(argv[1], "waits") && strcmp(argv[1], "leaves")
+        && strcmp(argv[1], "first"))
         MPI_Barrier(WORLD);
     if (argc == 3 && !strcmp(argv[1], "computes")) {
         if (rank == 1)
@@ -108,6 +110,9 @@ int main(int argc, char **argv)
         CHECK(rank == 1 || !system(argv[2]), "cannot cut the link");
         transfer(1);
         CHECK(rank == 1 || !system(argv[3]), "cannot mend the link");
+    } else if (argc == 3 && !strcmp(argv[1], "first")) {
+        CHECK(rank == 1 || !system(argv[2]), "the command failed");
+        transfer(MESSAGES);
     } else if (argc == 3 && !strcmp(argv[1], "waits")) {
         keep_waiting(atoi(argv[2]));
     } else if (argc == 3 && !strcmp(argv[1], "amid")) {

@@ -2,10 +2,10 @@
 
 #![forbid(unsafe_code)]
 
+pub mod connect;
 pub mod credit;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 pub mod reliable;
 pub mod rma;
-pub mod switchboard;
 pub mod tcp;

@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Instant;
 
 use ferrule_base::{Access, PeerId};
+use ferrule_proto::connect::Serial;
 use ferrule_proto::credit::Flow;
-use ferrule_proto::switchboard::Serial;
 
 use super::assembly::Incoming;
 use super::plan::{Lane, Plan};

@@ -39,7 +39,7 @@ use ferrule_base::sync::{Guard, Lock};
 use ferrule_base::{
     Access, Atomics, Label, Outgoing, PeerId, Pin, Runtime, Shape, Sink, Span, Transfer,
 };
-use ferrule_proto::switchboard::Line;
+use ferrule_proto::connect::RouteId;
 
 pub static STATS: Stats = Stats::new("rc");
 
@@ -96,9 +96,9 @@ impl Rc {
 
     #[cold]
     fn dial(&self, peer: PeerId, lane: usize) {
-        let line = Line { peer: self.runtime.name(peer), lane: lane as u8 };
+        let route = RouteId { peer: self.runtime.name(peer), lane: lane as u8 };
         match self.partner(peer) {
-            Ok((listing, _)) => self.state.lock().dialer.order(Order::Dial(line, listing)),
+            Ok((listing, _)) => self.state.lock().dialer.order(Order::Dial(route, listing)),
             Err(cause) => self.state.lock().lose(peer, &cause),
         }
     }

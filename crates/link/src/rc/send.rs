@@ -9,8 +9,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use ferrule_base::{Access, Label, LocalBuffer, MAX_HEAD, Outgoing, Shape, Span};
+use ferrule_proto::connect::Serial;
 use ferrule_proto::credit::Road;
-use ferrule_proto::switchboard::Serial;
 use zerocopy::IntoBytes;
 
 use super::connection::{Connection, WorkId};

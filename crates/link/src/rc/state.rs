@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use ferrule_base::{Fault, Label, LocalBuffer, Outgoing, PeerId, PeerMap, Runtime, Shape, Token};
-use ferrule_proto::switchboard::Serial;
+use ferrule_proto::connect::Serial;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 use zerocopy::IntoBytes;

@@ -101,7 +101,7 @@ impl Hello {
 /// A handshake by datagram, which must carry what rdma_cm would.
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
-pub struct Postcard {
+pub struct Handshake {
     pub hello: Hello,
     pub port: PortRecord,
     pub qp: U32,

@@ -4,7 +4,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ferrule_base::{PeerId, PeerMap, ProcName};
 use ferrule_proto::reliable::{Path, Wire};
@@ -16,8 +16,10 @@ use super::record::Directory;
 use super::{Config, STATS};
 use crate::verbs::{self, AddressHandle, Port, PortRecord};
 
-/// On RoCE each try waits about a second for the neighbour, whose answer may be lost.
-const HANDLE_TRIES: usize = 5;
+/// On RoCE a handle needs the neighbour's answer, which is waited for through an outage this long.
+const LONGEST_OUTAGE: Duration = Duration::from_secs(20);
+/// A try fails at once while there is no route, and else after about a second.
+const HANDLE_PAUSE: Duration = Duration::from_millis(100);
 
 /// The queues come first, so that no send outlives its address handle.
 pub struct Adapter {
@@ -62,8 +64,13 @@ impl Adapter {
         if let Some(handle) = self.handles.get(to.as_bytes()) {
             return Ok(handle.clone());
         }
-        let make = || AddressHandle::new(&self.port, to, self.path);
-        let handle = (1..HANDLE_TRIES).fold(make(), |made, _| made.or_else(|_| make()));
+        let since = Instant::now();
+        let handle = loop {
+            match AddressHandle::new(&self.port, to, self.path) {
+                Err(_) if since.elapsed() < LONGEST_OUTAGE => std::thread::sleep(HANDLE_PAUSE),
+                made => break made,
+            }
+        };
         let handle = Arc::new(handle.map_err(|error| {
             format!(
                 "{} has no path to its port {to} ({error}); check the network between them, or \

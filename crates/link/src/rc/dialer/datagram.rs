@@ -7,7 +7,7 @@ use std::time::Duration;
 use ferrule_base::Access;
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::rc::wire::Postcard;
+use crate::rc::wire::Handshake;
 use crate::verbs::{
     AddressHandle, Buffers, Completions, Cq, GRH_BYTES, Path, Port, PortRecord, Qp, QpSizes,
     Receives, Work,
@@ -15,9 +15,9 @@ use crate::verbs::{
 
 const QKEY: u32 = 0x0133_0134;
 const RECEIVES: u32 = 64;
-const SIZE: usize = GRH_BYTES + size_of::<Postcard>();
+const SIZE: usize = GRH_BYTES + size_of::<Handshake>();
 
-pub struct Postbox {
+pub struct DatagramQp {
     qp: Qp,
     sent: Arc<Cq>,
     received: Arc<Cq>,
@@ -31,7 +31,7 @@ pub struct Postbox {
     path: Path,
 }
 
-impl Postbox {
+impl DatagramQp {
     pub fn new(port: &Arc<Port>, path: Path) -> Result<Self, String> {
         let receives = RECEIVES.min(port.caps.max_qp_wr).min(port.caps.max_cqe);
         let buffers = Buffers::new(port, receives as usize + 1, SIZE, Access::empty());
@@ -63,8 +63,8 @@ impl Postbox {
         _ = self.received.arm();
     }
 
-    /// The next card, with the number of the queue pair that sent it.
-    pub fn receive(&mut self) -> Option<(Postcard, u32)> {
+    /// The next handshake, with the number of the queue pair that sent it.
+    pub fn receive(&mut self) -> Option<(Handshake, u32)> {
         loop {
             let done = self.received.poll(&mut self.batch).ok()?.first()?;
             let (index, from, whole) =
@@ -72,22 +72,28 @@ impl Postbox {
             if !done.status().is_ok() {
                 continue;
             }
-            let card = Postcard::read_from_bytes(&self.receives.contents(index)[GRH_BYTES..]).ok();
+            let handshake =
+                Handshake::read_from_bytes(&self.receives.contents(index)[GRH_BYTES..]).ok();
             self.receives.free(index);
             self.qp.restock(&mut self.receives).ok()?;
             if whole {
-                return card.map(|card| (card, from));
+                return handshake.map(|handshake| (handshake, from));
             }
         }
     }
 
-    /// Sends a card, or drops it if the last one is stuck. The error means that there is no route.
-    pub fn send(&mut self, card: &Postcard, to: &PortRecord, qp: u32) -> crate::verbs::Result<()> {
+    /// Sends a handshake, or drops it if the last one is stuck. An error means no route.
+    pub fn send(
+        &mut self,
+        handshake: &Handshake,
+        to: &PortRecord,
+        qp: u32,
+    ) -> crate::verbs::Result<()> {
         for _ in 0..1000 {
             if self.sending.is_none() || !self.sent.poll(&mut self.batch)?.is_empty() {
                 self.sending = None;
                 let handle = AddressHandle::new(&self.port, to, self.path)?;
-                let (index, bytes) = (self.buffers.count() - 1, card.as_bytes());
+                let (index, bytes) = (self.buffers.count() - 1, handshake.as_bytes());
                 self.buffers.bytes_mut(index)[..bytes.len()].copy_from_slice(bytes);
                 let work =
                     Work::datagram(0, self.buffers.sge(index, bytes.len()), &handle, qp, QKEY);

@@ -14,19 +14,19 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 
 use ferrule_base::ProcName;
-use ferrule_proto::switchboard::{Line, Serial};
+use ferrule_proto::connect::{RouteId, Serial};
 use parking_lot::{Mutex, MutexGuard};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 use self::calls::Calls;
-use self::datagram::Postbox;
+use self::datagram::DatagramQp;
 use super::Config;
 use super::connection::{Common, Endpoint};
 use super::wire::{Hello, Listing};
 use crate::verbs::{CmChannel, Event, Fabric};
 
 pub enum Order {
-    Dial(Line, Listing),
+    Dial(RouteId, Listing),
     /// The connection is over.
     HangUp(Serial),
     /// The answer to [`News::Shortage`]: whether any memory was released.
@@ -100,28 +100,28 @@ impl Dialer {
                 .and_then(|channel| Ok((channel.listen(ip)?, channel)))
                 .map_err(|error| error.to_string()),
         };
-        let postbox = match config.connect {
+        let datagrams = match config.connect {
             Some("rdmacm") => Err("btl_mvapi_connect rules out datagrams".into()),
             _ if port.record.is(Fabric::Iwarp) => Err("iWARP has no datagrams".into()),
-            _ => Postbox::new(port, plan.tuning.path),
+            _ => DatagramQp::new(port, plan.tuning.path),
         };
-        if let (Err(first), Err(second)) = (&manager, &postbox) {
+        if let (Err(first), Err(second)) = (&manager, &datagrams) {
             return Err(format!("{first}, and {second}"));
         }
-        let (manager, postbox) = (manager.ok(), postbox.ok());
+        let (manager, datagrams) = (manager.ok(), datagrams.ok());
 
         let failed = |error: std::io::Error| format!("cannot start its thread: {error}");
         let listing = Listing {
             port: port.record,
             secret: ferrule_base::random::<8>().into(),
             service: manager.as_ref().map_or(0, |((_, service), _)| *service).into(),
-            datagram_qp: postbox.as_ref().map_or(0, Postbox::number).into(),
+            datagram_qp: datagrams.as_ref().map_or(0, DatagramQp::number).into(),
             atomics: plan.atomics.into(),
         };
         let mailbox = Arc::new(Mailbox::new().map_err(failed)?);
         let (listener, channel) =
             manager.map(|((listener, _), channel)| (listener, channel)).unzip();
-        let calls = Calls::new(common, &mailbox, config, (me, listing), channel, postbox);
+        let calls = Calls::new(common, &mailbox, config, (me, listing), channel, datagrams);
         let thread = crate::thread::spawn("ferrule-mvapi", move || {
             run(calls);
             drop(listener);
@@ -165,7 +165,7 @@ fn run(mut calls: Calls) {
         let orders = std::mem::take(&mut *mailbox.orders.lock());
         for order in orders {
             match order {
-                Order::Dial(line, listing) => calls.dial(line, listing),
+                Order::Dial(route, listing) => calls.dial(route, listing),
                 Order::HangUp(serial) => calls.hang_up(serial),
                 Order::Released(any) => calls.released(any),
                 Order::Stop => return,

@@ -9,14 +9,16 @@ use std::time::Duration;
 
 use ferrule_base::ProcName;
 
-/// Failures with evidence, in a row, that end the calls on a line.
+/// Failures with evidence, in a row, that end the calls on a route.
 const STRIKES: u32 = 5;
+/// How long a path may stay broken. An established connection outlasts about 7 s.
+const LONGEST_OUTAGE: Duration = Duration::from_secs(20);
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
-/// A place for one connection.
+/// Names one connection, whether or not it exists yet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Line {
+pub struct RouteId {
     pub peer: ProcName,
     pub lane: u8,
 }
@@ -32,6 +34,19 @@ struct Calling {
     next: Duration,
     pause: Duration,
     strikes: u32,
+    /// When the first of the strikes came.
+    struck: Duration,
+}
+
+/// Why a call failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Evidence {
+    /// Nothing that speaks against the peer.
+    None,
+    /// The peer's host answered that nobody listens.
+    Refused,
+    /// There is no path now, which may pass.
+    Unreachable,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -40,10 +55,10 @@ enum Settled {
     Answered { theirs: Serial, ours: Serial },
 }
 
-/// What to do on a line now.
+/// What to do on a route now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Due {
-    Place(Serial),
+    Start(Serial),
     /// Repeat the request, unless the network does that by itself.
     Repeat(Serial),
 }
@@ -61,25 +76,32 @@ pub enum Verdict {
     Refuse,
 }
 
-pub struct Switchboard {
+pub struct ConnectionManager {
     me: ProcName,
     last_serial: Serial,
-    calling: BTreeMap<Line, Calling>,
-    /// A process's line to itself is here as the answering end.
-    settled: BTreeMap<Line, Settled>,
+    calling: BTreeMap<RouteId, Calling>,
+    /// A process's route to itself is here as the answering end.
+    settled: BTreeMap<RouteId, Settled>,
 }
 
-impl Switchboard {
+impl ConnectionManager {
     pub fn new(me: ProcName) -> Self {
         Self { me, last_serial: 0, calling: BTreeMap::new(), settled: BTreeMap::new() }
     }
 
-    /// Starts calling, unless the line is taken care of. Returns whether it is being called.
-    pub fn want(&mut self, line: Line, now: Duration) -> bool {
-        let fresh = Calling { call: None, since: now, next: now, pause: FIRST_PAUSE, strikes: 0 };
-        let open = !self.settled.contains_key(&line);
+    /// Starts calling, unless the route is taken care of. Returns whether it is being called.
+    pub fn want(&mut self, route: RouteId, now: Duration) -> bool {
+        let fresh = Calling {
+            call: None,
+            since: now,
+            next: now,
+            pause: FIRST_PAUSE,
+            strikes: 0,
+            struck: now,
+        };
+        let open = !self.settled.contains_key(&route);
         if open {
-            self.calling.entry(line).or_insert(fresh);
+            self.calling.entry(route).or_insert(fresh);
         }
         open
     }
@@ -89,63 +111,66 @@ impl Switchboard {
         self.calling.values().map(|calling| calling.next).min()
     }
 
-    /// Each line that needs something, with how long it has waited.
-    pub fn due(&mut self, now: Duration) -> Vec<(Line, Due, Duration)> {
+    /// Each route that needs something, with how long it has waited.
+    pub fn due(&mut self, now: Duration) -> Vec<(RouteId, Due, Duration)> {
         let mut due = Vec::new();
-        for (line, calling) in self.calling.iter_mut().filter(|(_, it)| it.next <= now) {
+        for (route, calling) in self.calling.iter_mut().filter(|(_, it)| it.next <= now) {
             calling.next = now + calling.pause;
             calling.pause = LONGEST_PAUSE.min(calling.pause * 2);
             let what = calling.call.map(Due::Repeat).unwrap_or_else(|| {
                 self.last_serial += 1;
-                Due::Place(*calling.call.insert(self.last_serial))
+                Due::Start(*calling.call.insert(self.last_serial))
             });
-            due.push((*line, what, now - calling.since));
+            due.push((*route, what, now - calling.since));
         }
         due
     }
 
-    pub fn incoming(&mut self, line: Line, theirs: Serial) -> Verdict {
-        let displaced = match self.settled.get(&line) {
+    pub fn incoming(&mut self, route: RouteId, theirs: Serial) -> Verdict {
+        let displaced = match self.settled.get(&route) {
             Some(&Settled::Answered { theirs: known, ours }) if known == theirs => {
                 return Verdict::Again(ours);
             }
             Some(&Settled::Answered { theirs: known, ours }) if known < theirs => Some(ours),
             Some(_) => return Verdict::Refuse,
-            None if line.peer == self.me => None,
-            None if self.me < line.peer && self.calling.contains_key(&line) => {
+            None if route.peer == self.me => None,
+            None if self.me < route.peer && self.calling.contains_key(&route) => {
                 return Verdict::Refuse;
             }
-            None => self.calling.remove(&line).and_then(|calling| calling.call),
+            None => self.calling.remove(&route).and_then(|calling| calling.call),
         };
         self.last_serial += 1;
-        self.settled.insert(line, Settled::Answered { theirs, ours: self.last_serial });
+        self.settled.insert(route, Settled::Answered { theirs, ours: self.last_serial });
         Verdict::Answer { serial: self.last_serial, displaced }
     }
 
-    /// The call under way on `line` was answered.
-    pub fn connected(&mut self, line: Line) {
-        self.calling.remove(&line);
-        self.settled.entry(line).or_insert(Settled::Called);
+    /// The call under way on `route` was answered.
+    pub fn connected(&mut self, route: RouteId) {
+        self.calling.remove(&route);
+        self.settled.entry(route).or_insert(Settled::Called);
     }
 
-    /// The call under way on `line` failed, with or without `evidence` that the peer is out of
-    /// reach. Returns whether there will be another.
-    pub fn failed(&mut self, line: Line, evidence: bool) -> bool {
-        let Some(calling) = self.calling.get_mut(&line) else { return false };
+    /// The call under way on `route` failed. Returns whether there will be another.
+    pub fn failed(&mut self, route: RouteId, evidence: Evidence, now: Duration) -> bool {
+        let Some(calling) = self.calling.get_mut(&route) else { return false };
         calling.call = None;
-        calling.strikes = if evidence { calling.strikes + 1 } else { 0 };
+        if calling.strikes == 0 {
+            calling.struck = now;
+        }
+        calling.strikes = if evidence == Evidence::None { 0 } else { calling.strikes + 1 };
         calling.strikes < STRIKES
+            || evidence == Evidence::Unreachable && now - calling.struck < LONGEST_OUTAGE
     }
 
-    pub fn give_up(&mut self, line: Line) {
-        self.calling.remove(&line);
+    pub fn give_up(&mut self, route: RouteId) {
+        self.calling.remove(&route);
     }
 
-    /// The connection of an answer is gone, so that the line may be called again.
-    pub fn answer_ended(&mut self, line: Line, serial: Serial) {
-        if matches!(self.settled.get(&line), Some(Settled::Answered { ours, .. }) if *ours == serial)
+    /// The connection of an answer is gone, so that the route may be called again.
+    pub fn answer_ended(&mut self, route: RouteId, serial: Serial) {
+        if matches!(self.settled.get(&route), Some(Settled::Answered { ours, .. }) if *ours == serial)
         {
-            self.settled.remove(&line);
+            self.settled.remove(&route);
         }
     }
 }
@@ -163,8 +188,8 @@ mod tests {
     }
 
     struct Process {
-        board: Switchboard,
-        line: Line,
+        manager: ConnectionManager,
+        route: RouteId,
         call: Option<Serial>,
         answer: Option<Serial>,
         /// The call that was answered, and the peer's answer.
@@ -182,8 +207,8 @@ mod tests {
         fn new(size: usize) -> Self {
             let name = |rank: usize| ProcName { job: 1, rank: rank as u32 };
             let process = |rank| Process {
-                board: Switchboard::new(name(rank)),
-                line: Line { peer: name(size - 1 - rank), lane: 0 },
+                manager: ConnectionManager::new(name(rank)),
+                route: RouteId { peer: name(size - 1 - rank), lane: 0 },
                 call: None,
                 answer: None,
                 connected: None,
@@ -198,9 +223,11 @@ mod tests {
         fn tick(&mut self) {
             self.now += LONGEST_PAUSE;
             for process in &mut self.processes {
-                for (line, Due::Place(call) | Due::Repeat(call), _) in process.board.due(self.now) {
+                for (route, Due::Start(call) | Due::Repeat(call), _) in
+                    process.manager.due(self.now)
+                {
                     process.call = Some(call);
-                    self.network.push((line.peer.rank as usize, Packet::Request(call)));
+                    self.network.push((route.peer.rank as usize, Packet::Request(call)));
                 }
             }
         }
@@ -209,7 +236,7 @@ mod tests {
             let it = &mut self.processes[to];
             match packet {
                 Packet::Request(call) => {
-                    let answer = match it.board.incoming(it.line, call) {
+                    let answer = match it.manager.incoming(it.route, call) {
                         Verdict::Refuse => return,
                         Verdict::Again(answer) => answer,
                         Verdict::Answer { serial, displaced } => {
@@ -220,11 +247,12 @@ mod tests {
                             serial
                         }
                     };
-                    self.network.push((it.line.peer.rank as usize, Packet::Reply { call, answer }));
+                    self.network
+                        .push((it.route.peer.rank as usize, Packet::Reply { call, answer }));
                 }
                 Packet::Reply { call, answer } if it.call == Some(call) => {
                     it.call = None;
-                    it.board.connected(it.line);
+                    it.manager.connected(it.route);
                     assert!(it.connected.replace((call, answer)).is_none());
                 }
                 Packet::Reply { .. } => {}
@@ -235,9 +263,11 @@ mod tests {
             let (size, waiting) = (self.processes.len(), self.network.len());
             let it = &mut self.processes[pick % size];
             match choice {
-                0 => _ = it.board.want(it.line, self.now),
+                0 => _ = it.manager.want(it.route, self.now),
                 1 => self.tick(),
-                2 if it.call.take().is_some() => assert!(it.board.failed(it.line, false)),
+                2 if it.call.take().is_some() => {
+                    assert!(it.manager.failed(it.route, Evidence::None, self.now))
+                }
                 _ if waiting == 0 => {}
                 3 => _ = self.network.swap_remove(pick % waiting),
                 4 => self.deliver(self.network[pick % waiting]),
@@ -275,19 +305,25 @@ mod tests {
             let callers: Vec<_> = all.iter().filter(|it| it.connected.is_some()).collect();
             prop_assert_eq!(callers.len(), 1);
             let answer = callers[0].connected.map(|(_, answer)| answer);
-            prop_assert_eq!(all[callers[0].line.peer.rank as usize].answer, answer);
+            prop_assert_eq!(all[callers[0].route.peer.rank as usize].answer, answer);
             prop_assert_eq!(all.iter().filter(|it| it.answer.is_some()).count(), 1);
-            prop_assert!(all.iter().all(|it| it.board.deadline().is_none()));
+            prop_assert!(all.iter().all(|it| it.manager.deadline().is_none()));
         }
     }
 
     #[test]
     fn only_repeated_evidence_ends_the_calls() {
-        let mut board = Switchboard::new(ProcName { job: 1, rank: 0 });
-        let line = Line { peer: ProcName { job: 1, rank: 1 }, lane: 0 };
-        board.want(line, Duration::ZERO);
-        assert!((0..1000).all(|_| board.failed(line, false)));
-        assert!((1..STRIKES).all(|_| board.failed(line, true)));
-        assert!(!board.failed(line, true));
+        let mut manager = ConnectionManager::new(ProcName { job: 1, rank: 0 });
+        let route = RouteId { peer: ProcName { job: 1, rank: 1 }, lane: 0 };
+        manager.want(route, Duration::ZERO);
+        let mut goes_on = |evidence, at| manager.failed(route, evidence, Duration::from_secs(at));
+        assert!((0..1000).all(|at| goes_on(Evidence::None, at)));
+        assert!((1..STRIKES).all(|_| goes_on(Evidence::Refused, 1000)));
+        assert!(!goes_on(Evidence::Refused, 1000));
+
+        assert!(goes_on(Evidence::None, 2000));
+        let end = 2000 + LONGEST_OUTAGE.as_secs();
+        assert!((2000..end).all(|at| goes_on(Evidence::Unreachable, at)));
+        assert!(!goes_on(Evidence::Unreachable, end));
     }
 }
