@@ -101,6 +101,15 @@ typedef struct FerruleShim {
    Packing contiguous data with a NULL `*buffer` stores the data's address there.
    */
   size_t (*convert)(void *convertor, uint8_t **buffer, size_t size, bool packing);
+  /*
+   Whether Open MPI has chosen an accelerator. This and the next two are NULL before 5.0.
+   */
+  bool (*has_devices)(void);
+  bool (*on_device)(size_t address);
+  /*
+   Copies between any two kinds of memory, and says whether that worked.
+   */
+  bool (*device_copy)(uint8_t *to, const uint8_t *from, size_t size);
   void (*set_bit)(void *bitmap, int bit);
   /*
    Has `watcher` told of memory that is being unmapped. A process has one watcher.

@@ -17,7 +17,7 @@ use ferrule_link::Link;
 use parking_lot::Mutex;
 
 use super::frag::{Frag, Pool};
-use super::{Setup, Tuning, send, transfer};
+use super::{Setup, Tuning, device, send, transfer};
 use crate::ompi::btl::{Endpoint, ModuleTable, OnError, OnReceive, Trigger};
 use crate::ompi::shim::shim;
 use crate::ompi::{self, RUNTIME, SUCCESS, entry, layout};
@@ -169,6 +169,7 @@ fn table<L: Link>(setup: &Setup, link: &L, tuning: Tuning) -> Result<ModuleTable
     let most_with_rendezvous = if cfg!(ompi5) { 0 } else { eager_limit };
     let limit = |limit: Option<usize>| limit.filter(|&limit| limit > 0).unwrap_or(usize::MAX);
     let registration_threshold = if tuning.pins { 0 } else { usize::MAX };
+    let devices = crate::ompi::device::present();
     Ok(ModuleTable {
         component: setup.handle,
         eager_limit,
@@ -203,8 +204,12 @@ fn table<L: Link>(setup: &Setup, link: &L, tuning: Tuning) -> Result<ModuleTable
         prepare_src: send::prepare_src::<L>,
         send: send::send::<L>,
         sendi: send::sendi::<L>,
-        put: transfer::put_or_get::<L, true>,
-        get: transfer::put_or_get::<L, false>,
+        put: if devices { device::put_or_get::<L, true> } else { transfer::put_or_get::<L, true> },
+        get: if devices {
+            device::put_or_get::<L, false>
+        } else {
+            transfer::put_or_get::<L, false>
+        },
         dump: dump::<L>,
         atomic_op: ptr::null(),
         atomic_fop: transfer::fetch_and_op::<L>,

@@ -3,6 +3,7 @@
 pub mod btl;
 mod convertor;
 pub mod datatype;
+pub mod device;
 pub mod layout;
 pub mod messages;
 pub mod mtl;

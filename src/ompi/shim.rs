@@ -72,6 +72,12 @@ pub struct Shim {
         size: usize,
         packing: bool,
     ) -> usize,
+    /// Whether Open MPI has chosen an accelerator. This and the next two are NULL before 5.0.
+    pub has_devices: Option<extern "C" fn() -> bool>,
+    pub on_device: Option<extern "C" fn(address: usize) -> bool>,
+    /// Copies between any two kinds of memory, and says whether that worked.
+    pub device_copy:
+        Option<unsafe extern "C" fn(to: *mut u8, from: *const u8, size: usize) -> bool>,
     pub set_bit: unsafe extern "C" fn(bitmap: *mut c_void, bit: c_int),
     /// Has `watcher` told of memory that is being unmapped. A process has one watcher.
     pub watch_memory: extern "C" fn(watcher: extern "C" fn(start: usize, size: usize)) -> bool,

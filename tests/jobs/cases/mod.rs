@@ -5,6 +5,7 @@
 //! ```
 
 mod datatypes;
+mod devices;
 mod matching;
 
 use crate::harness::*;
@@ -43,6 +44,7 @@ pub fn trials() -> Vec<Trial> {
     let areas = [
         matching::trials, // one line for each file
         datatypes::trials,
+        devices::trials,
     ];
     areas.iter().flat_map(|trials| trials()).collect()
 }
