@@ -18,10 +18,11 @@ pub enum Channel {
     Rma = 1,
     /// Matched messages, for the PML and the MTL.
     Tagged = 2,
+    Window = 3,
 }
 
 impl Channel {
-    pub const COUNT: usize = 3;
+    pub const COUNT: usize = 4;
 }
 
 /// A channel and a tag within it. Links carry it unchanged.
@@ -48,6 +49,7 @@ impl Label {
             0 => Channel::Btl,
             1 => Channel::Rma,
             2 => Channel::Tagged,
+            3 => Channel::Window,
             _ => return None,
         };
         Some(Self { channel, tag: bits as u8 })

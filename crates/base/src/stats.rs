@@ -74,6 +74,8 @@ counters! {
     registration_hits: "Registrations served by the cache",
     registration_misses: "Registrations that pinned memory",
     bytes_pinned: "Bytes of memory pinned at present",
+    windows: "Windows made",
+    operations: "Operations started on windows, by whatever way",
 }
 
 impl Stats {

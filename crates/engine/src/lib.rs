@@ -7,6 +7,7 @@ mod portals;
 pub mod rma;
 pub mod simulation;
 pub mod tagged;
+pub mod window;
 pub mod worker;
 
 /// The fuzzing scenarios of the engine.

@@ -56,6 +56,12 @@ impl Layout {
         Tree(&self.shape().loops)
     }
 
+    /// Whether the two are clones.
+    #[inline(always)]
+    pub fn is(&self, other: &Self) -> bool {
+        self.0 == other.0
+    }
+
     /// The packed bytes of one item.
     #[inline(always)]
     pub fn size(&self) -> usize {

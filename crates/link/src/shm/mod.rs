@@ -21,7 +21,7 @@ mod piece;
 mod processor;
 mod receive;
 mod ring;
-mod segment;
+pub mod segment;
 #[cfg(test)]
 mod tests;
 mod watch;

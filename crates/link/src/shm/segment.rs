@@ -24,7 +24,7 @@ const PREFIX: &str = "ferrule-";
 
 pub type Name = [u8; 16];
 
-fn path(name: Name) -> PathBuf {
+pub fn path(name: Name) -> PathBuf {
     Path::new(DIRECTORY).join(format!("{PREFIX}{:032x}", u128::from_le_bytes(name)))
 }
 
