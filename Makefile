@@ -12,7 +12,7 @@ PORTALS4 ?=
 OMPI_SOURCE ?=
 
 # Only bash expands the tilde in an argument such as MPICC=~/bin/mpicc.
-$(foreach name,MPICC OMPI_SOURCE PORTALS4 COMPONENT_DIR DESTDIR BENCH_PEER, \
+$(foreach name,MPICC OMPI_SOURCE PORTALS4 COMPONENT_DIR DESTDIR BENCH_PEER BENCH_INTEL BENCH_MPICH, \
 	$(if $(filter ~/%,$(firstword $($(name)))), \
 		$(eval export override $(name) := $$(HOME)$$(shell echo '$$($(name))' | cut -c2-))))
 $(foreach name,VERBS EDIT_CONFIG, \

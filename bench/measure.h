@@ -127,6 +127,19 @@ static inline char *patterned(size_t size) {
     return buffer;
 }
 
+/* The number on a line of one of the kernel's files. */
+static inline double kibibytes(const char *path, const char *field) {
+    FILE *file = fopen(path, "r");
+    char line[256];
+    double value = -1;
+    while (file && fgets(line, sizeof line, file))
+        if (!strncmp(line, field, strlen(field))) value = atof(line + strlen(field));
+    if (value < 0) fprintf(stderr, "%s in %s: ", field, path);
+    require(value >= 0, "this kernel does not give that");
+    fclose(file);
+    return value;
+}
+
 /* The runner starts the contenders' jobs side by side and lets one measure at a time. The others
  * sleep here, on a file that it has locked. */
 static inline void wait_at(const char *gate) {

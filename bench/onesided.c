@@ -3,9 +3,8 @@
  *   allocate_put_N, allocate_get_N, allocate_fadd_8   on one from MPI_Win_allocate
  * A figure whose window this MPI cannot make is left out. */
 #include "measure.h"
+#include "window.h"
 
-enum flavour { CREATE, ALLOCATE };
-static MPI_Win window;
 static long added;
 
 static void put(int size) { MPI_Put(out, size, MPI_BYTE, 1, 0, size, MPI_BYTE, window); }
@@ -23,14 +22,6 @@ static void (*operation)(int);
 static void operate(int size, long n) {
     for (long i = 0; rank == 0 && i < n; i++) operation(size), MPI_Win_flush(1, window);
     MPI_Barrier(MPI_COMM_WORLD);
-}
-
-static int open_window(enum flavour flavour, int size, char **memory) {
-    MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
-    int error = flavour == CREATE ? MPI_Win_create(*memory, size, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &window)
-                                  : MPI_Win_allocate(size, 1, MPI_INFO_NULL, MPI_COMM_WORLD, memory, &window);
-    MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_ARE_FATAL);
-    return error == MPI_SUCCESS;
 }
 
 static double on_window(enum flavour flavour, void (*chosen)(int), int size) {

@@ -46,17 +46,8 @@ static void all_to_all(void) {
     munmap(blocks, all), free(r);
 }
 
-/* A line of smaps_rollup. Pss divides each page among the processes that have touched it. */
-static double kibibytes(const char *field) {
-    FILE *file = fopen("/proc/self/smaps_rollup", "r");
-    char line[256];
-    double value = -1;
-    while (file && fgets(line, sizeof line, file))
-        if (!strncmp(line, field, strlen(field))) value = atof(line + strlen(field));
-    require(value >= 0, "/proc/self/smaps_rollup does not break Pss down; that needs Linux 5.3");
-    fclose(file);
-    return value;
-}
+/* Pss divides each page among the processes that have touched it. Linux 5.3 breaks it down. */
+static double share_of(const char *field) { return kibibytes("/proc/self/smaps_rollup", field); }
 
 /* The third best of nine timings, with naps between them for a virtual CPU to be placed anew. */
 static double typical(void (*work)(int, long), long n) {
@@ -97,7 +88,7 @@ int main(int argc, char **argv) {
     meet();
     all_to_all();
     meet();
-    own[1] = kibibytes("Pss_Anon:"), own[2] = kibibytes("Pss_Shmem:");
+    own[1] = share_of("Pss_Anon:"), own[2] = share_of("Pss_Shmem:");
     MPI_Ireduce(own, sum, 3, MPI_DOUBLE, MPI_SUM, 0, MPI_COMM_WORLD, &reduction);
     await(&reduction);
     meet();

@@ -1,5 +1,6 @@
 //! `make demo` and `make bench`: the shape of what they report, never its speed.
 
+use std::ffi::OsStr;
 use std::fs;
 use std::process::Command;
 
@@ -7,10 +8,15 @@ use crate::harness::*;
 
 /// Runs a target with the profile of the build that the other jobs use, so as not to replace it.
 pub fn make(arguments: &[&str]) -> Result<String> {
+    make_in("env", arguments)
+}
+
+/// The same, through a command that gives it its hosts.
+fn make_in(place: impl AsRef<OsStr>, arguments: &[&str]) -> Result<String> {
     let settings = fs::read_to_string(V4.components()?.join("settings"))?;
     let profile = format!("PROFILE={}", settings.split(' ').next().unwrap_or_default());
     let mut make = Command::new(in_checkout("tests/lab/limited"));
-    make.args(["600", "make", "-s", &profile, "-C"]).arg(in_checkout(""));
+    make.arg("600").arg(place).args(["make", "-s", &profile, "-C"]).arg(in_checkout(""));
     // Other jobs share the cores.
     make.args(arguments).env("OMPI_MCA_mpi_yield_when_idle", "1");
     output_of(make.env_remove("MAKEFLAGS").env_remove("LD_LIBRARY_PATH"))
@@ -35,7 +41,8 @@ fn demo() -> Result {
 fn bench(name: &str, options: &str) -> Result<(String, Vec<String>)> {
     let out = format!("target/jobs/bench-{name}-{}", std::process::id());
     let options = format!("BENCH=--rounds 1 --out {out} {options}");
-    let made = make(&["bench", "BENCH_PEER=", &options]);
+    let hosts = options.contains("--hosts").then(|| in_checkout("tests/lab/two-hosts"));
+    let made = make_in(hosts.unwrap_or("env".into()), &["bench", "BENCH_PEER=", &options]);
     let markdown = fs::read_to_string(in_checkout(&out).join("results.md"));
     let files = fs::read_dir(in_checkout(&out)).into_iter().flatten().flatten();
     let files = files.map(|file| file.file_name().display().to_string()).collect();
@@ -66,6 +73,27 @@ fn another_transport_is_noticed() -> Result {
     }
 }
 
+fn cluster() -> Result {
+    require_root("two-hosts")?;
+    let options = "--hosts a:2,b:1 --suites app --figures halo_256,alltoall_8,counter_8 \
+                   --contenders stock,mx,old-mx --baseline target";
+    let (text, _) = bench("cluster", options)?;
+    ensure!(text.contains("hosts: a:2, b:1; ranks: 3"), "the hosts are not named:\n{text}");
+    // Three values, then the ratios to stock, to the best peer and to the baseline.
+    ensure!(numbers_in_rows(&text, "| `counter_8` ") == [3; 2], "cells are missing:\n{text}");
+    Ok(())
+}
+
+/// They are fetched into the usual cache.
+fn other_mpis() -> Result {
+    let options = "BENCH=--rounds 1 --out target/jobs/bench-mpis --suites app --places shm \
+                   --contenders intel,mpich";
+    let peers = ["BENCH_INTEL=$(BENCH_CACHE)/intel", "BENCH_MPICH=$(BENCH_CACHE)/mpich"];
+    let text = make(&["bench", "BENCH_PEER=", peers[0], peers[1], options])?;
+    ensure!(numbers_in_rows(&text, "| `counter_8` ") == [2], "cells are missing:\n{text}");
+    Ok(())
+}
+
 fn every_suite() -> Result {
     require_root("two-hosts")?;
     let (text, _) = bench("all", "--contenders mx")?;
@@ -79,6 +107,8 @@ pub fn trials() -> Vec<Trial> {
         trial("bench::demo", demo),
         trial("bench::one_round", one_round),
         trial("bench::another_transport_is_noticed", another_transport_is_noticed),
+        trial("bench::cluster_with_a_baseline", cluster),
+        trial("soak::bench::other_mpis", other_mpis),
         trial("soak::bench::every_suite", every_suite),
     ]
 }

@@ -9,8 +9,15 @@ use crate::network::Place;
 use crate::results::{Column, Results, Table};
 
 /// By transport; told apart with the common forms of colour blindness too.
-const COLOURS: [RGBColor; 4] =
-    [RGBColor(110, 110, 110), RGBColor(0, 114, 178), RGBColor(230, 159, 0), RGBColor(200, 40, 40)];
+const COLOURS: [RGBColor; 7] = [
+    RGBColor(200, 40, 40),
+    RGBColor(110, 110, 110),
+    RGBColor(0, 114, 178),
+    RGBColor(86, 180, 233),
+    RGBColor(0, 158, 115),
+    RGBColor(230, 159, 0),
+    RGBColor(204, 121, 167),
+];
 const FONT: &str = "sans-serif";
 
 /// Latency is drawn up to this size, and bandwidth shows the rest.
@@ -24,7 +31,7 @@ enum Quantity {
 
 /// Draws each place from its curve, or else from the yardstick's few sizes.
 pub fn draw_all(results: &Results, dir: &Path) -> Result<()> {
-    for place in [Place::Shm, Place::Tcp] {
+    for place in [Place::Shm, Place::Tcp, Place::Cluster] {
         let find = |suite| results.tables.iter().find(|t| t.suite == suite && t.place == place);
         let table = find("curve").or_else(|| find("yardstick"));
         for (quantity, name) in [(Quantity::Latency, "latency"), (Quantity::Bandwidth, "bandwidth")]
@@ -60,7 +67,8 @@ fn span(values: impl Iterator<Item = f64>) -> (f64, f64) {
 }
 
 fn draw(table: &Table, quantity: Quantity, path: &Path) -> Result<()> {
-    let lines = table.columns.iter().map(|column| (column, points(column, quantity)));
+    let lines = table.columns.iter().filter(|column| !column.baseline);
+    let lines = lines.map(|column| (column, points(column, quantity)));
     let lines: Vec<_> = lines.filter(|(_, points)| points.len() > 1).collect();
     if lines.is_empty() {
         return Ok(());
@@ -114,7 +122,11 @@ fn draw(table: &Table, quantity: Quantity, path: &Path) -> Result<()> {
             colour.stroke_width(if lines.iter().any(|(other, _)| newer(other)) { 1 } else { 3 });
         chart
             .draw_series(LineSeries::new(points.iter().copied(), style))?
-            .label(column.label.replace('@', ", Open MPI "))
+            .label(
+                column
+                    .label
+                    .replace('@', if column.transport.is_foreign() { " " } else { ", Open MPI " }),
+            )
             .legend(move |(x, y)| PathElement::new([(x, y), (x + 22, y)], style));
     }
     chart

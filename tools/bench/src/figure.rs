@@ -13,6 +13,10 @@ const UNITS: &[(&str, &str, bool)] = &[
     ("shared", "KiB", false),
     ("poll", "ns", false),
     ("blocked", "% CPU", false),
+    ("put_memory", "MiB", false),
+    ("finalize", "ms", false),
+    ("run", "ms", false),
+    ("in_mpi", "%", false),
 ];
 
 pub fn number(figure: &str) -> Option<usize> {

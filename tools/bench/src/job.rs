@@ -1,105 +1,28 @@
-//! One contender's job: its command, its gates, and what it measured.
+//! One contender's job: its gates, and what it measured.
 //!
 //! A timed program prints `at start` when it is set up and `at leave` when it has measured, and
 //! each time sleeps until the runner unlocks the file of that name (see `bench/measure.h`).
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
-use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
-use crate::contender::{Contender, Transport, mca};
+use crate::contender::Contender;
 use crate::in_checkout;
-use crate::network::{Network, Place};
 use crate::outputs::{self, Values};
-use crate::suite::{Program, Suite};
-
-/// hpcc's input, a value for each line: HPL of order 256 on a 1 x 2 grid, which sizes the rest.
-const HPCC_INPUT: &str =
-    "- - out 8 1 256 1 32 0 1 1 2 16 1 2 1 4 1 2 1 1 1 1 1 1 2 64 0 0 1 8 - 0 0 0 0";
-
-const CALLGRIND: &str = "valgrind -q --tool=callgrind --instr-atstart=no --collect-atstart=no \
-    --compress-strings=no --compress-pos=no --callgrind-out-file=profile.%q{OMPI_COMM_WORLD_RANK}";
+use crate::suite::Program;
+use crate::task::Task;
 
 /// Seconds after which a job is killed even if the runner is gone.
 const LAST_RESORT: &str = "1800";
 
-/// What every contender is to run.
-pub struct Task<'a> {
-    pub suite: &'a Suite,
-    pub place: Place,
-    pub network: Option<&'a Network>,
-    pub ranks: usize,
-    pub figures: &'a [String],
-    pub verbose: bool,
-}
-
-fn words(text: &str) -> Vec<String> {
-    text.split_whitespace().map(String::from).collect()
-}
-
-fn text(path: impl AsRef<Path>) -> String {
-    path.as_ref().display().to_string()
-}
-
 impl Task<'_> {
-    pub fn has_gates(&self, contender: &Contender) -> bool {
-        matches!(self.suite.program, Program::Timed(..))
-            && contender.recipe.transport != Transport::Limit
-    }
-
-    /// How long a job may take to reach its next gate, or its end.
-    fn patience(&self) -> Duration {
-        let seconds = if matches!(self.suite.program, Program::Timed(..)) { 60 } else { 180 };
-        Duration::from_secs(seconds + self.ranks as u64)
-    }
-
-    fn program(&self, contender: &Contender) -> Vec<String> {
-        let own = |name| text(contender.ompi.program(name));
-        match self.suite.program {
-            Program::Timed(name, slice) => [&[own(name), slice.into()], self.figures].concat(),
-            Program::Instructions => [words(CALLGRIND), vec![own("instructions")]].concat(),
-            Program::Scale => vec![own("scale")],
-            Program::Netpipe => words("NPopenmpi -p 0 -n 100 -u 1048576 -o netpipe"),
-            Program::Hpcc => words("hpcc"),
-            Program::Lammps => {
-                [words("lmp -log none -in"), vec![text(in_checkout("bench/small-box.lammps"))]]
-                    .concat()
-            }
-        }
-    }
-
-    fn command(&self, contender: &Contender, dir: &Path) -> Vec<String> {
-        let pin = |cores: usize| vec![text(in_checkout("bench/pin")), cores.to_string()];
-        if contender.recipe.transport == Transport::Limit {
-            let limit = text(contender.ompi.program("limit"));
-            return [pin(2), vec![limit, self.place.name().into()]].concat();
-        }
-        let mut line = self.network.map(Network::prefix).unwrap_or_default();
-        line.extend(["env".into(), "-C".into(), text(dir), text(&contender.ompi.mpirun)]);
-        line.extend(words(&format!("--oversubscribe --bind-to none -n {}", self.ranks)));
-        if let Some(network) = self.network {
-            // Else 5.0's daemons start sessions, which the kernel schedules as separate groups.
-            line.extend(["--leave-session-attached".into(), "--host".into(), network.host_list()]);
-        }
-        // Settings go to the ranks only: 5.0's mpirun would hand the component path to PMIx too.
-        line.extend(words("env OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 FERRULE_BENCH_GATES=1"));
-        line.extend(contender.selection(self.place));
-        line.extend(self.suite.parameters.iter().map(|setting| mca(setting)));
-        line.extend(contender.recipe.settings.iter().cloned());
-        if self.suite.cores > 0 {
-            line.extend(pin(self.suite.cores));
-        }
-        line.extend(self.program(contender));
-        line
-    }
-
     pub fn start<'a>(&'a self, contender: &'a Contender) -> Result<Job<'a>> {
         let dir = TempDir::with_prefix_in("job-", in_checkout("target/bench"))
             .context("run `make bench`")?;
@@ -109,8 +32,8 @@ impl Task<'_> {
             Ok(Some(file))
         };
         let gates = [gate("start")?, gate("leave")?];
-        if self.suite.program == Program::Hpcc {
-            fs::write(dir.path().join("hpccinf.txt"), HPCC_INPUT.replace(' ', "\n") + "\n")?;
+        if let Program::Application(application) = self.suite.program {
+            application.prepare(dir.path(), self.ranks)?;
         }
         let command = self.command(contender, dir.path());
         if self.verbose {
@@ -218,8 +141,8 @@ impl Job<'_> {
             let telling = |line: &&str| line.contains(char::is_alphabetic) && !routine(line);
             bail!("{status}: {}", stderr.lines().find(telling).unwrap_or("no message").trim());
         }
-        let mut links = self.contender.links(self.task.place).into_iter();
-        links.try_for_each(|link| outputs::prove_traffic(&stderr, link, self.task.ranks))
+        let mut links = self.contender.recipe.transport.links(self.task.place).into_iter();
+        links.try_for_each(|any| outputs::prove_traffic(&stderr, any, self.task.ranks))
     }
 
     fn values(&self) -> Result<Values> {
@@ -227,8 +150,7 @@ impl Job<'_> {
         Ok(match self.task.suite.program {
             Program::Timed(..) | Program::Scale => printed,
             Program::Netpipe => outputs::netpipe(&self.file("netpipe")),
-            Program::Hpcc => outputs::hpcc(&self.file("hpccoutf.txt"))?,
-            Program::Lammps => outputs::lammps(&self.stdout),
+            Program::Application(it) => it.values(&self.stdout, |name| self.file(name))?,
             Program::Instructions => {
                 let messages = printed.get("messages").context("it sent no messages")?;
                 let profiles = self.file("profile.0") + &self.file("profile.1");

@@ -2,10 +2,12 @@
 
 #![forbid(unsafe_code)]
 
+mod application;
 mod chart;
 mod contender;
 mod figure;
 mod job;
+mod mpi;
 mod network;
 mod options;
 mod outputs;
@@ -13,6 +15,8 @@ mod report;
 mod results;
 mod suite;
 mod targets;
+mod task;
+mod transport;
 mod turns;
 
 use std::fs;

@@ -1,7 +1,9 @@
-//! Where a job's ranks are: on this host, or on hosts made of namespaces.
+//! Where a job's ranks are: on this host, on hosts made of namespaces, or on a cluster's.
 
+use std::fmt::{self, Display};
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
+use std::str::FromStr;
 
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
@@ -13,14 +15,26 @@ use crate::in_checkout;
 pub enum Place {
     Shm,
     Tcp,
+    /// The hosts that `--hosts` names.
+    #[value(skip)]
+    Cluster,
 }
 
 impl Place {
-    /// Also the name of the Ferrule link that has to carry the traffic.
     pub fn name(self) -> &'static str {
         match self {
             Self::Shm => "shm",
             Self::Tcp => "tcp",
+            Self::Cluster => "cluster",
+        }
+    }
+
+    /// One of these links of Ferrule's has to carry the traffic.
+    pub fn links(self) -> &'static [&'static str] {
+        match self {
+            Self::Shm => &["shm"],
+            Self::Tcp => &["tcp"],
+            Self::Cluster => &["shm", "rc", "ud", "tcp"],
         }
     }
 
@@ -28,7 +42,32 @@ impl Place {
         match self {
             Self::Shm => "shared memory",
             Self::Tcp => "TCP between hosts",
+            Self::Cluster => "the cluster",
         }
+    }
+}
+
+/// A host of a cluster, written `NAME:CORES` as for `mpirun`.
+#[derive(Clone)]
+pub struct Host {
+    name: String,
+    pub cores: usize,
+}
+
+impl FromStr for Host {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (name, cores) = text.split_once(':').unwrap_or((text, "1"));
+        let plain = !name.is_empty() && !name.contains(char::is_whitespace);
+        let cores = cores.parse().ok().filter(|&cores| cores > 0 && plain);
+        Ok(Self { name: name.into(), cores: cores.context("expected NAME:CORES, as in n01:64")? })
+    }
+}
+
+impl Display for Host {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{}:{}", self.name, self.cores)
     }
 }
 

@@ -1,16 +1,17 @@
 //! The command line.
 
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use anyhow::{Result, anyhow};
 use clap::Parser;
 use clap::builder::PossibleValuesParser;
 
 use crate::contender::Recipe;
-use crate::network::Place;
+use crate::network::{Host, Place};
 use crate::suite::SUITES;
 
-/// Measures Ferrule beside Open MPI's own transports and UCX. Lists take commas.
+/// Measures Ferrule beside Open MPI's own transports, UCX, Intel MPI and MPICH. Lists take commas.
 #[derive(Parser)]
 #[command(name = "ferrule-bench")]
 pub struct Options {
@@ -27,8 +28,12 @@ pub struct Options {
     #[arg(long, value_delimiter = ',', default_value = "shm,tcp")]
     pub places: Vec<Place>,
 
-    /// Run only these: a name (stock, ucx, mx, portals4, limit), the start of an Open MPI version
-    /// (@5), or both (ucx@5)
+    /// Measure on these hosts instead, which have to share this checkout
+    #[arg(long, value_delimiter = ',', value_name = "NAME:CORES", conflicts_with = "places")]
+    pub hosts: Vec<Host>,
+
+    /// Run only these: a name (ferrule, stock, ucx, intel, mpich, mx, portals4, limit), the start
+    /// of an Open MPI version (@5), or both (ucx@5)
     #[arg(long, value_delimiter = ',')]
     pub contenders: Vec<String>,
 
@@ -37,6 +42,14 @@ pub struct Options {
     #[arg(long, value_name = "NAME=BASE[:SETTING=VALUE...]")]
     pub add: Vec<Recipe>,
 
+    /// The target/ or target/ompi-VERSION directory to measure [default: target]
+    #[arg(long, value_name = "DIR", value_parser = existing)]
+    pub build: Option<PathBuf>,
+
+    /// Another such directory, whose components run as old-ferrule, old-mx and old-portals4
+    #[arg(long, value_name = "DIR", value_parser = existing)]
+    pub baseline: Option<PathBuf>,
+
     /// Turns for each contender, in place of each suite's own number
     #[arg(long)]
     pub rounds: Option<NonZeroUsize>,
@@ -44,6 +57,14 @@ pub struct Options {
     /// The mpirun of an Open MPI to measure; may be repeated
     #[arg(long, default_value = "/usr/bin/mpirun")]
     pub mpirun: Vec<PathBuf>,
+
+    /// The prefix of an Intel MPI to measure within this host
+    #[arg(long, value_name = "DIR")]
+    pub intel: Option<PathBuf>,
+
+    /// The prefix of an MPICH to measure within this host
+    #[arg(long, value_name = "DIR")]
+    pub mpich: Option<PathBuf>,
 
     /// Where the results go [default: target/bench/results]
     #[arg(long, value_name = "DIR")]
@@ -60,4 +81,8 @@ pub struct Options {
     /// Print each job's command
     #[arg(long)]
     pub verbose: bool,
+}
+
+pub fn existing(dir: &str) -> Result<PathBuf> {
+    Path::new(dir).canonicalize().map_err(|why| anyhow!("{dir}: {why}"))
 }

@@ -26,37 +26,13 @@ pub fn netpipe(file: &str) -> Values {
     file.lines().filter_map(row).collect()
 }
 
-pub fn hpcc(report: &str) -> Result<Values> {
-    let summary = pairs(&report.replace('=', " "));
-    ensure!(summary.get("Success") == Some(&1.0), "hpcc did not report Success=1");
-    let figures = [
-        ("random_access_gups", "MPIRandomAccess_GUPs", 1e3),
-        ("fft_gflops", "MPIFFT_Gflops", 1.0),
-        ("ring_lat", "RandomlyOrderedRingLatency_usec", 1.0),
-        ("ring_gbytes", "RandomlyOrderedRingBandwidth_GBytes", 1.0),
-    ];
-    let read =
-        |&(name, key, scale): &(&str, &str, f64)| Some((name.into(), summary.get(key)? * scale));
-    Ok(figures.iter().filter_map(read).collect())
-}
-
-/// Microseconds a step, from `Loop time of 0.1 on 2 procs for 5000 steps`.
-pub fn lammps(stdout: &str) -> Values {
-    let step = |line: &str| {
-        let words: Vec<_> = line.strip_prefix("Loop time of ")?.split(' ').collect();
-        let (seconds, steps): (f64, f64) = (words[0].parse().ok()?, words.get(5)?.parse().ok()?);
-        Some(("lammps_step".to_owned(), seconds / steps * 1e6))
-    };
-    stdout.lines().filter_map(step).collect()
-}
-
 /// All instructions in uncompressed callgrind profiles, and those in Ferrule's library and shims.
 pub fn callgrind(profiles: &str) -> (f64, f64) {
     let (mut total, mut ours, mut in_ferrule) = (0.0, 0.0, false);
     let mut lines = profiles.lines();
     while let Some(line) = lines.next() {
         if let Some(object) = line.strip_prefix("ob=") {
-            let names = ["/libferrule.so", "/mca_btl_mx.so", "/mca_mtl_portals4.so"];
+            let names = ["ferrule.so", "/mca_btl_mx.so", "/mca_mtl_portals4.so"];
             in_ferrule = names.iter().any(|name| object.ends_with(name));
         } else if line.starts_with("calls=") {
             lines.next(); // the callee's cost, which is listed again under its own name
@@ -69,14 +45,17 @@ pub fn callgrind(profiles: &str) -> (f64, f64) {
     (total, ours)
 }
 
-/// Checks by the summary lines that every rank both sent and received on a link.
-pub fn prove_traffic(stderr: &str, link: &str, ranks: usize) -> Result<()> {
+/// Checks by the summary lines that every rank both sent and received on one of these links.
+pub fn prove_traffic(stderr: &str, links: &[&str], ranks: usize) -> Result<()> {
     for rank in 0..ranks {
-        let head = format!("ferrule: summary rank={rank} link={link} ");
-        let line = stderr.split_once(&head).and_then(|(_, rest)| rest.lines().next());
-        let counters = pairs(&line.unwrap_or("").replace(' ', "\n").replace('=', " "));
-        let counted = |name| counters.get(name).is_some_and(|&count| count > 0.0);
-        ensure!(counted("sent") && counted("received"), "rank {rank} counted no traffic on {link}");
+        let busy = |link: &&str| {
+            let head = format!("ferrule: summary rank={rank} link={link} ");
+            let line = stderr.split_once(&head).and_then(|(_, rest)| rest.lines().next());
+            let counters = pairs(&line.unwrap_or("").replace(' ', "\n").replace('=', " "));
+            let counted = |name| counters.get(name).is_some_and(|&count| count > 0.0);
+            counted("sent") && counted("received")
+        };
+        ensure!(links.iter().any(busy), "rank {rank} counted no traffic on {}", links.join(" or "));
     }
     Ok(())
 }
@@ -89,9 +68,9 @@ mod tests {
     fn traffic_is_proved_only_by_every_ranks_counters() {
         let stderr = "ferrule: summary rank=0 link=shm sent=5 bytes_sent=9 received=4\n\
                       ferrule: summary rank=0 link=tcp sent=0 bytes_sent=9 received=4\n";
-        assert!(prove_traffic(stderr, "shm", 1).is_ok());
-        assert!(prove_traffic(stderr, "shm", 2).is_err());
-        assert!(prove_traffic(stderr, "tcp", 1).is_err());
+        assert!(prove_traffic(stderr, &["tcp", "shm"], 1).is_ok());
+        assert!(prove_traffic(stderr, &["shm"], 2).is_err());
+        assert!(prove_traffic(stderr, &["tcp"], 1).is_err());
     }
 
     #[test]
@@ -102,11 +81,7 @@ mod tests {
     }
 
     #[test]
-    fn the_real_programs_figures_are_read() {
+    fn netpipes_times_come_from_its_rates() {
         assert_eq!(netpipe("  131072 1000.0   0.00100000\n")["netpipe_131072"], 1000.0);
-        let log = "Loop time of 0.5 on 2 procs for 5000 steps with 108 atoms\n";
-        assert_eq!(lammps(log)["lammps_step"], 100.0);
-        assert_eq!(hpcc("Success=1\nMPIFFT_Gflops=2.5\n").unwrap()["fft_gflops"], 2.5);
-        assert!(hpcc("Success=0\nMPIFFT_Gflops=2.5\n").is_err());
     }
 }

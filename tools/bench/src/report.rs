@@ -1,10 +1,10 @@
 //! The results as Markdown, aligned so that it reads well in a terminal too.
 
-use crate::contender::Transport;
 use crate::figure;
 use crate::results::{Column, Results, Rival, Table};
 use crate::suite::{self, SUITES};
 use crate::targets::{ratio_checks, shape_checks, target};
+use crate::transport::Transport;
 
 pub fn markdown(results: &Results) -> String {
     let sections: String = results.tables.iter().map(|table| section(table) + "\n").collect();
@@ -13,24 +13,32 @@ pub fn markdown(results: &Results) -> String {
 
 pub fn heading(results: &Results) -> String {
     format!(
-        "{}, {} cores, Linux {}. A contender is named transport@Open MPI.\n\
+        "{}, {} cores, Linux {}. A contender is named transport@Open MPI, or MPI@release.\n\
          A ratio says how many times better it is than the stock transport of the same Open MPI,\n\
-         or than the best peer. ✓ and ✗ mark a target met or missed; n/a is what it could not run.\n",
+         than the best peer, or than the baseline. ✓ and ✗ mark a target met or missed; n/a is what\n\
+         it could not run.\n",
         results.cpu, results.cores, results.kernel
     )
 }
 
 pub fn section(table: &Table) -> String {
     let about = suite::position(&table.suite).map_or(table.suite.as_str(), |at| SUITES[at].about);
+    let list = |name, items: Vec<String>| {
+        if items.is_empty() { String::new() } else { format!("; {name}: {}", items.join(", ")) }
+    };
     let mut text = format!(
-        "### {about}: {}\n\nSuite `{}`; rounds: {}; measured in {} s.\n\n{}",
+        "### {about}: {}\n\nSuite `{}`{}{}; rounds: {}; measured in {} s.\n\n{}",
         table.place.title(),
         table.suite,
+        list("hosts", table.hosts.clone()),
+        list("ranks", table.ranks.iter().map(usize::to_string).collect()),
         table.rounds,
         table.seconds,
         values(table)
     );
-    if table.challengers().next().is_some() && table.columns.iter().any(Column::is_peer) {
+    if table.challengers().next().is_some()
+        && table.columns.iter().any(|it| it.is_peer() || it.baseline)
+    {
         text += &format!("\n{}", ratios(table));
     }
     let notes: String = table.columns.iter().flat_map(|column| notes(table, column)).collect();
@@ -74,7 +82,7 @@ fn notes(table: &Table, column: &Column) -> Vec<String> {
     if !column.settings.is_empty() {
         notes.push(format!("{} with `{}`", column.transport.name(), column.settings.join(" ")));
     }
-    if column.transport.is_ferrule() {
+    if column.transport.is_ferrule() && !column.baseline {
         notes.extend(
             shape_checks(table, column).iter().map(|c| format!("{} {}", mark(c.met), c.text)),
         );
@@ -109,11 +117,15 @@ fn values(table: &Table) -> String {
 
 fn ratios(table: &Table) -> String {
     let mut rows = vec![vec!["ratio".to_owned()]];
-    rows.extend(table.figures.iter().map(|name| vec![format!("`{name}`")]));
+    rows.extend(table.rows().map(|name| vec![format!("`{name}`")]));
+    let baseline = table.columns.iter().any(|column| column.baseline);
+    let rivals =
+        [Rival::Stock, Rival::BestPeer].into_iter().chain(baseline.then_some(Rival::Baseline));
     for column in table.challengers() {
         rows[0].extend([format!("{} to stock", column.label), "to best".into()]);
-        for (row, name) in rows[1..].iter_mut().zip(&table.figures) {
-            row.extend([Rival::Stock, Rival::BestPeer].map(|rival| {
+        rows[0].extend(baseline.then(|| "to old".into()));
+        for (row, name) in rows[1..].iter_mut().zip(table.rows()) {
+            row.extend(rivals.clone().map(|rival| {
                 match (table.ratio(column, name, rival), target(table, column, name, rival)) {
                     (Some(ratio), Some(goal)) => {
                         format!("{ratio:.2} ({} {goal})", mark(ratio >= goal))
@@ -167,5 +179,24 @@ mod tests {
         ] {
             assert!(text.contains(expected), "{expected} is not in\n{text}");
         }
+    }
+
+    #[test]
+    fn the_mean_counts_what_the_rival_ran_and_the_pml_meets_the_old_mtl() {
+        let figures = SUITES[suite::position("app").unwrap()].figures(crate::network::Place::Shm);
+        let figures: Vec<_> = figures.iter().map(String::as_str).collect();
+        let all = |transport, times: [f64; 3]| {
+            let named = ["halo_256", "poll_0", "leftover_8388608"].into_iter().zip(times);
+            column(transport, "4", &named.collect::<Vec<_>>())
+        };
+        let columns = vec![
+            all(Transport::Ferrule, [1.0, 1.0, 1.0]),
+            all(Transport::Stock, [4.0, 16.0, 900.0]),
+            Column { open_mpi: String::new(), ..all(Transport::Intel, [1.0, 99.0, 900.0]) },
+            Column { baseline: true, ..all(Transport::Portals4, [2.0, 2.0, 900.0]) },
+        ];
+        let text = ratios(&table("app", &figures, columns));
+        let last = text.lines().last().unwrap().split_whitespace().collect::<Vec<_>>().join(" ");
+        assert_eq!(last, "| `mean` | 8.00 | 4.00 (✓ 1.3) | 2.00 (✓ 0.92) |");
     }
 }

@@ -7,9 +7,10 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::contender::{Contender, Transport};
+use crate::contender::Contender;
 use crate::network::Place;
 use crate::outputs::Values;
+use crate::transport::Transport;
 use crate::{figure, suite};
 
 #[derive(Default, Serialize, Deserialize)]
@@ -25,6 +26,12 @@ pub struct Results {
 pub struct Table {
     pub suite: String,
     pub place: Place,
+    /// Those of a cluster, as `NAME:CORES`.
+    #[serde(default)]
+    pub hosts: Vec<String>,
+    /// The sizes of its jobs.
+    #[serde(default)]
+    pub ranks: Vec<usize>,
     pub rounds: usize,
     /// How long it took to measure.
     pub seconds: u64,
@@ -37,9 +44,13 @@ pub struct Table {
 pub struct Column {
     pub label: String,
     pub transport: Transport,
+    /// The release; empty for another MPI.
     pub open_mpi: String,
     /// Whether `--add` made it.
     pub added: bool,
+    /// Whether `--baseline` did.
+    #[serde(default)]
+    pub baseline: bool,
     pub settings: Vec<String>,
     /// The cargo profile of the Ferrule that it loaded.
     pub profile: Option<String>,
@@ -85,42 +96,81 @@ impl Results {
 pub enum Rival {
     /// The stock transport of the same Open MPI.
     Stock,
-    /// The best of the stock transports and UCX, on any Open MPI.
+    /// The best of the stock transports and UCX on any Open MPI, Intel MPI and MPICH.
     BestPeer,
+    /// The same component of the other build; for the PML, that build's MTL if it has no PML.
+    Baseline,
 }
 
+/// The name of a table's geometric mean, which stands beside its figures.
+pub const MEAN: &str = "mean";
+
 impl Table {
-    /// How many times better the column is than its rival.
+    fn rivals(&self, column: &Column, rival: Rival) -> Vec<&Column> {
+        let beside = || self.columns.iter().filter(|other| other.open_mpi == column.open_mpi);
+        let old = |transport| beside().find(|it| it.baseline && it.transport == transport);
+        match rival {
+            Rival::Stock => {
+                beside().filter(|it| it.is_peer() && it.transport == Transport::Stock).collect()
+            }
+            Rival::BestPeer => self.columns.iter().filter(|other| other.is_peer()).collect(),
+            Rival::Baseline => {
+                let mtl =
+                    old(Transport::Portals4).filter(|_| column.transport == Transport::Ferrule);
+                old(column.transport).or(mtl).into_iter().collect()
+            }
+        }
+    }
+
+    /// How many times better the column is than its rival, in a figure or in the mean.
     pub fn ratio(&self, column: &Column, name: &str, rival: Rival) -> Option<f64> {
-        let rivals = self.columns.iter().filter(|other| other.is_peer()).filter(|other| {
-            rival == Rival::BestPeer
-                || other.transport == Transport::Stock && other.open_mpi == column.open_mpi
-        });
-        let values = rivals.filter_map(|other| other.value(name)).collect();
+        if name == MEAN {
+            return self.mean(column, rival);
+        }
+        let values = self.rivals(column, rival).iter().filter_map(|it| it.value(name)).collect();
         let best = *figure::best_first(name, values).first()?;
         Some(figure::ratio(name, column.value(name)?, best)).filter(|ratio| !ratio.is_nan())
     }
 
+    /// Over all that the rival could run. `leftover` is left out, as it can fall to almost nothing.
+    fn mean(&self, column: &Column, rival: Rival) -> Option<f64> {
+        let rivals = self.rivals(column, rival);
+        let counts = |name: &&String| {
+            figure::family(name) != "leftover" && rivals.iter().any(|it| it.value(name).is_some())
+        };
+        let ratios = self.figures.iter().filter(counts).map(|name| self.ratio(column, name, rival));
+        let logs: Vec<f64> = ratios.map(|ratio| ratio.map(f64::ln)).collect::<Option<_>>()?;
+        (!logs.is_empty()).then(|| (logs.iter().sum::<f64>() / logs.len() as f64).exp())
+    }
+
+    /// The figures, and their mean if the suite has one and ran whole.
+    pub fn rows(&self) -> impl Iterator<Item = &str> {
+        let suite = suite::position(&self.suite).map(|at| &suite::SUITES[at]);
+        let whole = suite.is_some_and(|it| it.mean && it.figures(self.place) == self.figures);
+        self.figures.iter().map(String::as_str).chain(whole.then_some(MEAN))
+    }
+
     /// The columns that get ratios.
     pub fn challengers(&self) -> impl Iterator<Item = &Column> {
-        self.columns.iter().filter(|column| column.added || column.transport.is_ferrule())
+        self.columns.iter().filter(|it| it.added || it.transport.is_ferrule() && !it.baseline)
     }
 
     pub fn ferrule_failed(&self) -> bool {
-        self.columns.iter().any(|c| c.transport.is_ferrule() && !c.failures.is_empty())
+        self.challengers().any(|it| it.transport.is_ferrule() && !it.failures.is_empty())
     }
 }
 
 impl Column {
     pub fn new(contender: &Contender) -> Self {
-        let Contender { recipe, ompi } = contender;
+        let Contender { recipe, mpi } = contender;
         let build =
             contender.components().and_then(|dir| fs::read_to_string(dir.join("settings")).ok());
         Self {
             label: contender.label(),
             transport: recipe.transport,
-            open_mpi: ompi.version.clone(),
-            added: recipe.name != recipe.transport.name(),
+            open_mpi: mpi.open_mpi().unwrap_or_default().into(),
+            added: contender.is_added(),
+            baseline: recipe.baseline,
             settings: recipe.settings.clone(),
             profile: build.and_then(|settings| Some(settings.split(' ').next()?.into())),
             values: Values::new(),
@@ -142,7 +192,7 @@ impl Column {
     }
 
     pub fn is_peer(&self) -> bool {
-        !self.added && matches!(self.transport, Transport::Stock | Transport::Ucx)
+        !self.added && !self.transport.is_ferrule() && self.transport != Transport::Limit
     }
 
     /// The sizes that it has in a family, in ascending order.
@@ -157,18 +207,20 @@ impl Column {
 #[cfg(test)]
 pub mod testing {
     use super::*;
+    use crate::mpi::Mpi;
 
     /// A column of one round.
     pub fn column(transport: Transport, open_mpi: &str, values: &[(&str, f64)]) -> Column {
-        let ompi = crate::contender::OpenMpi { mpirun: "mpirun".into(), version: open_mpi.into() };
+        let mpi = Mpi { launcher: "mpirun".into(), version: open_mpi.into(), foreign: None };
         let recipe = crate::contender::Recipe::plain(transport);
-        let mut column = Column { profile: None, ..Column::new(&Contender { recipe, ompi }) };
+        let mut column = Column { profile: None, ..Column::new(&Contender { recipe, mpi }) };
         column.record(values.iter().map(|&(name, value)| (name.into(), value)).collect());
         column
     }
 
     pub fn table(suite: &str, figures: &[&str], columns: Vec<Column>) -> Table {
         let figures = figures.iter().map(|&name| name.into()).collect();
-        Table { suite: suite.into(), place: Place::Shm, rounds: 1, seconds: 0, figures, columns }
+        let (suite, hosts, ranks) = (suite.into(), Vec::new(), vec![2]);
+        Table { suite, place: Place::Shm, hosts, ranks, rounds: 1, seconds: 0, figures, columns }
     }
 }

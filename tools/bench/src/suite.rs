@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result};
 
+use crate::application::Application;
 use crate::figure::{family, number};
 use crate::network::Place;
 
@@ -13,22 +14,42 @@ pub enum Program {
     /// One job for each number among its figures.
     Scale,
     Netpipe,
-    Hpcc,
-    Lammps,
+    Application(Application),
 }
 
 impl Program {
-    /// The outside command that it needs, if that is not on `PATH`.
+    /// The outside command or file that it needs, if that is not there.
     pub fn missing(self) -> Option<&'static str> {
         let command = match self {
             Self::Timed(..) | Self::Scale => return None,
             Self::Instructions => "valgrind",
             Self::Netpipe => "NPopenmpi",
-            Self::Hpcc => "hpcc",
-            Self::Lammps => "lmp",
+            Self::Application(application) => application.needs(),
         };
         let path = std::env::var_os("PATH").unwrap_or_default();
         (!std::env::split_paths(&path).any(|dir| dir.join(command).exists())).then_some(command)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Ranks {
+    /// Two, with this many cores each.
+    Pair(usize),
+    /// Two with a core each, or one for each core of a cluster.
+    Any,
+    /// This many share each core, unpinned.
+    PerCore(usize),
+    /// This many share all cores.
+    Crowd(usize),
+}
+
+impl Ranks {
+    pub fn cores_each(self) -> Option<usize> {
+        match self {
+            Self::Pair(cores) => Some(cores),
+            Self::Any => Some(1),
+            Self::PerCore(_) | Self::Crowd(_) => None,
+        }
     }
 }
 
@@ -43,17 +64,32 @@ pub struct Suite {
     tcp: Option<&'static str>,
     /// MCA parameters for every contender.
     pub parameters: &'static [&'static str],
-    /// For each rank; with 0, five unpinned ranks share each core.
-    pub cores: usize,
+    pub ranks: Ranks,
+    /// Whether its figures also count as one, by the geometric mean of their ratios.
+    pub mean: bool,
 }
 
 const fn suite(name: &'static str, program: Program, rounds: usize, shm: &'static str) -> Suite {
-    Suite { name, about: "", program, rounds, shm, tcp: None, parameters: &[], cores: 1 }
+    let ranks = Ranks::Pair(1);
+    Suite { name, about: "", program, rounds, shm, tcp: None, parameters: &[], ranks, mean: false }
+}
+
+const fn application(name: &'static str, it: Application, figures: &'static str) -> Suite {
+    Suite { ranks: Ranks::Any, ..suite(name, Program::Application(it), 3, figures) }
+}
+
+/// `app.c` up to 4 KiB, on ranks that have to yield their cores.
+const fn crowded(name: &'static str, ranks: Ranks, rounds: usize) -> Suite {
+    let figures = "halo_256,4096 shift_1024 restart_256 barrier_0 allreduce_8,256,4096 \
+        iallreduce_8 bcast_8,4096 allgather_8,4096 alltoall_8,4096 solver_256 poll_0 counter_8";
+    let plain = suite(name, Program::Timed("app", "0.01"), rounds, figures);
+    Suite { tcp: Some(""), parameters: &["mpi_yield_when_idle=1"], ranks, mean: true, ..plain }
 }
 
 pub const SUITES: &[Suite] = &[
     Suite {
         about: "Latency, message rate and bandwidth",
+        mean: true,
         ..suite(
             "yardstick",
             Program::Timed("p2p", "0.005"),
@@ -85,7 +121,7 @@ pub const SUITES: &[Suite] = &[
     },
     Suite {
         about: "MPI_THREAD_MULTIPLE",
-        cores: 2,
+        ranks: Ranks::Pair(2),
         ..suite(
             "threads",
             Program::Timed("threads", "0.003"),
@@ -107,7 +143,7 @@ pub const SUITES: &[Suite] = &[
         about: "Collectives with five times more ranks than cores",
         tcp: Some(""),
         parameters: &["mpi_yield_when_idle=1"],
-        cores: 0,
+        ranks: Ranks::PerCore(5),
         ..suite(
             "crowd",
             Program::Timed("collectives", "0.005"),
@@ -116,16 +152,35 @@ pub const SUITES: &[Suite] = &[
         )
     },
     Suite {
-        about: "A blocked rank, with btl_mx_idle_sleep at 1000",
-        parameters: &["btl_mx_idle_sleep=1000"],
+        about: "A blocked rank, with idle_sleep at 1000",
+        parameters: &["btl_mx_idle_sleep=1000", "pml_ferrule_idle_sleep=1000"],
         ..suite("idle", Program::Timed("idle", "1"), 1, "blocked_200 wake_20")
     },
     Suite { about: "NetPIPE", ..suite("netpipe", Program::Netpipe, 3, NETPIPE) },
     Suite {
-        about: "HPC Challenge on two ranks",
-        ..suite("hpcc", Program::Hpcc, 3, "random_access_gups fft_gflops ring_lat ring_gbytes")
+        about: "HPC Challenge",
+        ..application(
+            "hpcc",
+            Application::Hpcc,
+            "random_access_gups fft_gflops ring_lat ring_gbytes hpcc_run hpcc_in_mpi",
+        )
     },
-    Suite { about: "LAMMPS with 108 atoms", ..suite("lammps", Program::Lammps, 3, "lammps_step") },
+    Suite {
+        about: "LAMMPS with 108 atoms",
+        ..application("lammps", Application::Lammps, "lammps_step lammps_in_mpi")
+    },
+    Suite {
+        about: "PETSc's conjugate gradients on a 64 by 64 grid",
+        ..application("petsc", Application::Petsc, "cg_step petsc_in_mpi")
+    },
+    Suite {
+        about: "GROMACS with a box of water",
+        ..application("gromacs", Application::Gromacs, "gromacs_step gromacs_in_mpi")
+    },
+    Suite {
+        about: "NWChem's coupled clusters for a water molecule",
+        ..application("nwchem", Application::Nwchem, "nwchem_run nwchem_in_mpi")
+    },
     Suite {
         about: "Costs by the number of ranks on a host, or of hosts",
         tcp: Some("init_2,20 private_2,20 poll_2,20 quiet_lat_2,20"),
@@ -135,6 +190,35 @@ pub const SUITES: &[Suite] = &[
             Program::Scale,
             1,
             "init_2,20,200 private_2,20,200 shared_2,20,200 poll_2,20,200 quiet_lat_2,20,200",
+        )
+    },
+    Suite {
+        about: "What applications do, with data that is written and read",
+        ranks: Ranks::Any,
+        mean: true,
+        ..suite(
+            "app",
+            Program::Timed("app", "0.003"),
+            21,
+            "halo_256,4096,65536,1048576 shift_1024 restart_256 barrier_0 \
+             allreduce_8,256,4096,65536,1048576 iallreduce_8 bcast_8,4096,1048576 \
+             allgather_8,4096,1048576 alltoall_8,4096,1048576 solver_256 poll_0 leftover_8388608 \
+             counter_8",
+        )
+    },
+    Suite {
+        about: "What applications do, with four ranks a core",
+        ..crowded("crowded", Ranks::PerCore(4), 5)
+    },
+    Suite { about: "What applications do, on 96 ranks", ..crowded("packed", Ranks::Crowd(96), 1) },
+    Suite {
+        about: "Costs that must stay in bounds",
+        ..suite(
+            "hazards",
+            Program::Timed("hazards", "1"),
+            3,
+            "put_memory_1000000 flood_10000,400000 held_500 wildcard_1000,20000 \
+             cancel_1000,20000 finalize_2000",
         )
     },
     Suite {
@@ -151,8 +235,19 @@ pub fn position(name: &str) -> Option<usize> {
 }
 
 impl Suite {
+    /// Whether a plain launcher can place its ranks: a core for each, and nothing else to set.
+    pub fn is_plain(&self) -> bool {
+        self.ranks.cores_each() == Some(1)
+            && self.parameters.is_empty()
+            && self.program != Program::Instructions
+    }
+
     pub fn figures(&self, place: Place) -> Vec<String> {
-        let words = self.tcp.filter(|_| place == Place::Tcp).unwrap_or(self.shm);
+        let words = match place {
+            Place::Tcp => self.tcp.unwrap_or(self.shm),
+            Place::Cluster if !self.is_plain() => "",
+            _ => self.shm,
+        };
         let expand = |word: &'static str| {
             let mut parts = word.split(',');
             let first = parts.next().unwrap_or(word);

@@ -11,13 +11,15 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::contender::{Contender, Transport};
+use crate::contender::Contender;
 use crate::figure;
-use crate::job::{Job, Task};
-use crate::network::{Network, Place};
+use crate::job::Job;
+use crate::network::{Host, Network, Place};
 use crate::options::Options;
 use crate::results::{Column, Table};
-use crate::suite::{self, Program, Suite};
+use crate::suite::{self, Program, Ranks, Suite};
+use crate::task::Task;
+use crate::transport::Transport;
 
 const LIMIT_FIGURES: [&str; 2] = ["lat_8", "gbytes_1048576"];
 
@@ -32,7 +34,9 @@ impl<'a> Plan<'a> {
     pub fn new(options: &'a Options) -> Result<Self> {
         let (contenders, mut notes) = Contender::chosen(options)?;
         let mut steps = Vec::new();
-        for &place in &options.places {
+        let cores: usize = options.hosts.iter().map(|host| host.cores).sum();
+        ensure!(cores != 1, "--hosts names one core, and a job needs two; write NAME:CORES");
+        for &place in if cores > 0 { &[Place::Cluster] } else { &options.places[..] } {
             let chosen = suite::choose(&options.suites, &options.figures, place)?;
             if place == Place::Tcp && !rustix::process::geteuid().is_root() {
                 notes.push("Absent: TCP between hosts, whose namespaces need root".into());
@@ -58,7 +62,7 @@ impl<'a> Plan<'a> {
         self.notes.iter().for_each(|note| println!("{note}.\n"));
         for (index, (suite, place, figures)) in self.steps.iter().enumerate() {
             let entrants: Vec<_> =
-                self.contenders.iter().filter(|c| enters(c, suite, figures)).collect();
+                self.contenders.iter().filter(|c| enters(c, suite, *place, figures)).collect();
             if !entrants.is_empty() {
                 let title =
                     format!("[{}/{}] {} {}", index + 1, self.steps.len(), suite.name, place.name());
@@ -78,15 +82,15 @@ impl<'a> Plan<'a> {
     ) -> Result<Table> {
         let began = Instant::now();
         let rounds = self.options.rounds.map_or(suite.rounds, NonZeroUsize::get);
-        let sizes = job_sizes(suite, figures);
+        let sizes = job_sizes(suite, &self.options.hosts, figures);
         let progress = progress(title, sizes.len() * rounds * entrants.len())?;
         let mut columns: Vec<_> = entrants.iter().map(|contender| Column::new(contender)).collect();
         // Figures for several numbers of hosts compare only on one kind of network.
         let bridge = sizes.iter().any(|&ranks| ranks > 2);
-        for ranks in sizes {
+        for &ranks in &sizes {
             let network = (place == Place::Tcp).then(|| Network::new(ranks, bridge)).transpose()?;
-            let verbose = self.options.verbose;
-            let task = Task { suite, place, network: network.as_ref(), ranks, figures, verbose };
+            let (network, Options { hosts, verbose, .. }) = (network.as_ref(), self.options);
+            let task = Task { suite, place, network, hosts, ranks, figures, verbose: *verbose };
             let mut field: Vec<_> = entrants.iter().copied().zip(&mut columns).collect();
             for _ in 0..rounds {
                 round(&task, &mut field, &progress)?;
@@ -94,28 +98,35 @@ impl<'a> Plan<'a> {
         }
         progress.finish_and_clear();
         let (suite, figures) = (suite.name.into(), figures.to_vec());
-        Ok(Table { suite, place, rounds, seconds: began.elapsed().as_secs(), figures, columns })
+        let (seconds, ranks) = (began.elapsed().as_secs(), sizes.into_iter().collect());
+        let hosts = self.options.hosts.iter().map(Host::to_string).collect();
+        Ok(Table { suite, place, hosts, ranks, rounds, seconds, figures, columns })
     }
 }
 
-fn enters(contender: &Contender, suite: &Suite, figures: &[String]) -> bool {
-    match suite.program {
-        _ if contender.recipe.transport == Transport::Limit => {
-            suite.name == "yardstick" && figures.iter().any(|f| LIMIT_FIGURES.contains(&f.as_str()))
+fn enters(contender: &Contender, suite: &Suite, place: Place, figures: &[String]) -> bool {
+    match (contender.recipe.transport, suite.program) {
+        (Transport::Limit, _) => {
+            let known = figures.iter().any(|figure| LIMIT_FIGURES.contains(&figure.as_str()));
+            suite.name == "yardstick" && place != Place::Cluster && known
         }
-        Program::Netpipe | Program::Hpcc | Program::Lammps => contender.ompi.is_the_systems(),
-        _ => true,
+        (_, Program::Netpipe | Program::Application(_)) => contender.mpi.is_the_systems(),
+        (transport, _) => !transport.is_foreign() || suite.is_plain() && place == Place::Shm,
     }
 }
 
 /// The numbers of ranks that the figures need.
-fn job_sizes(suite: &Suite, figures: &[String]) -> BTreeSet<usize> {
-    match suite.program {
-        Program::Scale => figures.iter().filter_map(|name| figure::number(name)).collect(),
-        _ if suite.cores == 0 => {
-            [5 * std::thread::available_parallelism().map_or(1, usize::from)].into()
+fn job_sizes(suite: &Suite, hosts: &[Host], figures: &[String]) -> BTreeSet<usize> {
+    match suite.ranks {
+        _ if suite.program == Program::Scale => {
+            figures.iter().filter_map(|name| figure::number(name)).collect()
         }
-        _ => [2].into(),
+        Ranks::Any if !hosts.is_empty() => [hosts.iter().map(|host| host.cores).sum()].into(),
+        Ranks::Any | Ranks::Pair(_) => [2].into(),
+        Ranks::PerCore(each) => {
+            [each * std::thread::available_parallelism().map_or(1, usize::from)].into()
+        }
+        Ranks::Crowd(ranks) => [ranks].into(),
     }
 }
 
