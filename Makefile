@@ -35,7 +35,8 @@ FEATURES := $(if $(filter 0,$(VERBS)),--no-default-features) \
 	$(if $(PORTALS4),--features system-portals)
 BTLS := mx mvapi ofud
 MTLS := portals4 ferrule
-SHIMS := $(BTLS:%=$(OUT)/mca_btl_%.so) $(MTLS:%=$(OUT)/mca_mtl_%.so)
+SHIMS := $(BTLS:%=$(OUT)/mca_btl_%.so) $(MTLS:%=$(OUT)/mca_mtl_%.so) \
+	$(OUT)/mca_pml_ferrule.so
 RUST_SOURCES := Cargo.toml Cargo.lock build.rs ompi-shim/layout.h $(shell find src crates -type f)
 SHIM_SOURCES := ompi-shim/fit.c ompi-shim/host.c
 SHIM_HEADERS := $(wildcard ompi-shim/*.h) include/ferrule.h
@@ -80,6 +81,9 @@ $(OUT)/mca_btl_%.so: ompi-shim/btl.c $(SHIM_NEEDS)
 	$(BUILD_SHIM)
 
 $(OUT)/mca_mtl_%.so: ompi-shim/mtl.c ompi-shim/messages.c $(SHIM_NEEDS)
+	$(BUILD_SHIM)
+
+$(OUT)/mca_pml_%.so: ompi-shim/pml.c ompi-shim/messages.c $(SHIM_NEEDS)
 	$(BUILD_SHIM)
 
 includes:

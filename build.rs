@@ -8,10 +8,11 @@ use std::process::Command;
 use std::{env, fs};
 
 /// The files whose items C sees.
-const C_INTERFACE: [&str; 5] = [
+const C_INTERFACE: &[&str] = &[
     "src/exports.rs",
     "src/ompi/mtl.rs",
     "src/ompi/messages.rs",
+    "src/ompi/pml.rs",
     "src/ompi/shim.rs",
     "crates/base/src/ids.rs",
 ];

@@ -68,13 +68,14 @@ typedef struct FerruleShim {
   void **(*known_procs)(size_t *count);
   /*
    Registers a text parameter unless it exists. Open MPI keeps its value at `storage`.
+   Returns 0 if that is the default, and more for a source that overrides more.
    */
-  void (*param)(const char *framework,
-                const char *component,
-                const char *name,
-                const char *initial,
-                const char *help,
-                char **storage);
+  uint8_t (*param)(const char *framework,
+                   const char *component,
+                   const char *name,
+                   const char *initial,
+                   const char *help,
+                   char **storage);
   /*
    The parameter files that Open MPI read, with commas or colons between them; or NULL.
    */
@@ -217,6 +218,35 @@ typedef struct FerruleMtlShim {
 } FerruleMtlShim;
 
 /*
+ Open MPI's services for a PML.
+ */
+typedef struct FerrulePmlShim {
+  /*
+   Fails, after a message, if one of the procs has chosen another PML.
+   */
+  int (*check_selected)(const void *const *procs, size_t count);
+  /*
+   Takes part of the buffer that the program attached, or returns NULL.
+   */
+  uint8_t *(*take_buffered)(size_t size);
+  void (*release_buffered)(uint8_t *space);
+  /*
+   Takes or drops a reference.
+   */
+  void (*hold_datatype)(const void *datatype, bool hold);
+  /*
+   Whether a buffer can be device memory.
+   */
+  const bool *devices;
+  /*
+   A convertor that holds its datatype, if the buffer is device memory; or NULL.
+   */
+  void *(*device_convertor)(uint8_t *buffer, size_t count, const void *datatype, bool sending);
+  void (*drop_convertor)(void *convertor);
+  const struct FerruleMessageShim *messages;
+} FerrulePmlShim;
+
+/*
  Gives the library Open MPI's services. Returns false if the two come from different builds.
 
  # Safety
@@ -253,6 +283,14 @@ void **ferrule_btl_init(const void *handle,
 void ferrule_btl_started(const char *name, const char *pml, const char *mtl);
 
 /*
+ Says that the user named the MTL `name`, and whether its framework is to be `verbose`.
+
+ # Safety
+ As for `ferrule_register`, and `handle` stays valid for the life of the process.
+ */
+void ferrule_mtl_named(const void *handle, const char *name, bool verbose);
+
+/*
  The priority with which the MTL `name`, which the user named, competes.
 
  # Safety
@@ -280,5 +318,38 @@ void ferrule_mtl_init(void *module,
  `ferrule_attach` succeeded, and the arguments are C strings.
  */
 void ferrule_mtl_started(const char *name, const char *pml);
+
+/*
+ Says that the PML is open, and whether it `is_free` to compete because the user named no PML.
+ */
+void ferrule_pml_opened(bool is_free);
+
+/*
+ Whether the PML does the work of the MTL that the user named, which then does not start.
+ */
+bool ferrule_pml_stands_in(void);
+
+/*
+ Starts the PML if it is `named` or stands in for the MTL, fills in `module` and `priority`, and
+ returns true. An error ends the job with a message.
+
+ # Safety
+ `ferrule_attach` succeeded, `module` is an `mca_pml_base_module_t`, `priority` is writable, and
+ `services` stays valid for the life of the process. No other thread is starting MPI.
+ */
+bool ferrule_pml_init(void *module,
+                      const struct FerrulePmlShim *services,
+                      bool named,
+                      bool threads,
+                      bool verbose,
+                      int *priority);
+
+/*
+ Ends the PML.
+
+ # Safety
+ `ferrule_pml_init` returned true, and no other thread is inside MPI.
+ */
+void ferrule_pml_finalize(void);
 
 #endif  /* FERRULE_H */

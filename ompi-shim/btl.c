@@ -37,9 +37,30 @@ static int register_component(void)
     return OPAL_SUCCESS;
 }
 
+/* 4.1 starts the BTLs before it has read the choice of PML. */
+static bool pml_is_ferrule(void)
+{
+    static char *early;
+    int index = mca_base_var_find("ompi", "pml", NULL, NULL);
+    if (index < 0)
+        index = mca_base_var_register("ompi", "pml", NULL, NULL, "The PMLs to choose from",
+                                      MCA_BASE_VAR_TYPE_STRING, NULL, 0, MCA_BASE_VAR_FLAG_SETTABLE,
+                                      OPAL_INFO_LVL_2, MCA_BASE_VAR_SCOPE_ALL_EQ, &early);
+    const char **list = NULL;
+    return mca_base_var_get_value(index, &list, NULL, NULL) == OPAL_SUCCESS
+        && shim_names(*list, "ferrule");
+}
+
 static int open_component(void)
 {
     named = shim_is_named(&opal_btl_base_framework, NAME);
+    /* osc/rdma needs one BTL that reaches every rank. So unless the user chose BTLs, mx comes with
+     * the PML, and the others open no port or segment. */
+    if (fits && strcmp(NAME, "mx") == 0 && mca_btl_base_include == NULL
+        && shim_names_none(opal_btl_base_framework.framework_selection) && pml_is_ferrule()) {
+        named = true;
+        mca_btl_base_include = strdup("self,mx");
+    }
     if (named && fits)
         ompi_hook_base_register_callbacks(&hook);
     else if (named)

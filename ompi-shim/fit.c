@@ -16,10 +16,14 @@
 
 static char misfit[200];
 
-bool shim_is_named(const mca_base_framework_t *framework, const char *component)
+bool shim_names_none(const char *list)
 {
-    const char *list = framework->framework_selection;
-    if (list == NULL || list[0] == '^')
+    return list == NULL || list[0] == '\0' || list[0] == '^';
+}
+
+bool shim_names(const char *list, const char *component)
+{
+    if (shim_names_none(list))
         return false;
     while (*list != '\0') {
         size_t length = strcspn(list, ",");
@@ -28,6 +32,11 @@ bool shim_is_named(const mca_base_framework_t *framework, const char *component)
         list += length + (list[length] == ',');
     }
     return false;
+}
+
+bool shim_is_named(const mca_base_framework_t *framework, const char *component)
+{
+    return shim_names(framework->framework_selection, component);
 }
 
 static bool same_series(void)

@@ -90,17 +90,33 @@ static FerruleProcess process(void)
     };
 }
 
-static void param(const char *framework, const char *component, const char *name,
-                  const char *initial, const char *help, char **storage)
+static uint8_t param(const char *framework, const char *component, const char *name,
+                     const char *initial, const char *help, char **storage)
 {
-    if (mca_base_var_find(NULL, framework, component, name) >= 0)
-        return;
-    const char *project = strcmp(framework, "btl") == 0 ? "opal" : "ompi";
-    *storage = (char *)initial;
-    if (mca_base_var_register(project, framework, component, name, help, MCA_BASE_VAR_TYPE_STRING,
-                              NULL, 0, MCA_BASE_VAR_FLAG_DWG | MCA_BASE_VAR_FLAG_SETTABLE,
-                              OPAL_INFO_LVL_4, MCA_BASE_VAR_SCOPE_LOCAL, storage) < 0)
+    int index = mca_base_var_find(NULL, framework, component, name);
+    if (index < 0) {
+        const char *project = strcmp(framework, "btl") == 0 ? "opal" : "ompi";
+        *storage = (char *)initial;
+        index = mca_base_var_register(project, framework, component, name, help,
+                                      MCA_BASE_VAR_TYPE_STRING, NULL, 0,
+                                      MCA_BASE_VAR_FLAG_DWG | MCA_BASE_VAR_FLAG_SETTABLE,
+                                      OPAL_INFO_LVL_4, MCA_BASE_VAR_SCOPE_LOCAL, storage);
+    }
+    mca_base_var_source_t source = MCA_BASE_VAR_SOURCE_DEFAULT;
+    if (index < 0)
         *storage = NULL;
+    else
+        mca_base_var_get_value(index, NULL, &source, NULL);
+    switch (source) {
+    case MCA_BASE_VAR_SOURCE_DEFAULT:
+        return 0;
+    case MCA_BASE_VAR_SOURCE_FILE:
+        return 1;
+    case MCA_BASE_VAR_SOURCE_OVERRIDE:
+        return 3;
+    default:
+        return 2;
+    }
 }
 
 static const char *param_files(void)

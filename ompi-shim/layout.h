@@ -8,6 +8,8 @@
 #include "ompi/communicator/communicator.h"
 #include "ompi/mca/mtl/mtl.h"
 #include "ompi/mca/pml/base/pml_base_request.h"
+#include "ompi/mca/pml/pml.h"
+#include "ompi/message/message.h"
 #include "ompi/request/request.h"
 #include "opal/datatype/opal_convertor.h"
 #include "opal/datatype/opal_datatype_internal.h"
@@ -16,7 +18,7 @@
 #if OMPI_MAJOR_VERSION == 4 && OMPI_MINOR_VERSION == 1
 #define SERIES_ROWS(ROW)                                                                           \
     ROW(CONVERTOR_ON_DEVICE, CONVERTOR_CUDA | CONVERTOR_CUDA_UNIFIED)                              \
-    ROW(MTL_EXTENDED_IDS, 0)                                                                       \
+    ROW(MTL_EXTENDED_IDS, 0) ROW(PML_EXTENDED_IDS, 0)                                              \
     ROW(BTL_FLAG_REMOTE_COMPLETION, 0)                                                             \
     ROW(BTL_DEVICE_FIELDS, 2 * OPAL_CUDA_GDR_SUPPORT + OPAL_CUDA_SUPPORT)                          \
     MODULE(ROW, ft_event)
@@ -24,6 +26,7 @@
 #define SERIES_ROWS(ROW)                                                                           \
     ROW(CONVERTOR_ON_DEVICE, CONVERTOR_ACCELERATOR | CONVERTOR_ACCELERATOR_UNIFIED)                \
     ROW(MTL_EXTENDED_IDS, MCA_MTL_BASE_FLAG_SUPPORTS_EXT_CID)                                      \
+    ROW(PML_EXTENDED_IDS, MCA_PML_BASE_FLAG_SUPPORTS_EXT_CID)                                      \
     ROW(BTL_FLAG_REMOTE_COMPLETION, MCA_BTL_FLAGS_RDMA_REMOTE_COMPLETION)                          \
     ROW(BTL_DEVICE_FIELDS, 2 * OPAL_CUDA_GDR_SUPPORT + 1)                                          \
     ROW(RECEIVED_SIZE, sizeof(mca_btl_base_receive_descriptor_t))                                  \
@@ -133,7 +136,17 @@
     ROW(ERR_ACCESS, MPI_ERR_ACCESS)
 
 #define REQUEST(ROW, field) ROW(request_##field, offsetof(ompi_request_t, field))
+#define PML(ROW, field) ROW(pml_##field, offsetof(mca_pml_base_module_t, pml_##field))
 #define PML_ROWS(ROW)                                                                              \
+    ROW(PML_SIZE, sizeof(mca_pml_base_module_t))                                                   \
+    PML(ROW, add_procs) PML(ROW, del_procs) PML(ROW, enable) PML(ROW, progress) PML(ROW, add_comm) \
+    PML(ROW, del_comm) PML(ROW, irecv_init) PML(ROW, irecv) PML(ROW, recv) PML(ROW, isend_init)    \
+    PML(ROW, isend) PML(ROW, send) PML(ROW, iprobe) PML(ROW, probe) PML(ROW, start)                \
+    PML(ROW, improbe) PML(ROW, mprobe) PML(ROW, imrecv) PML(ROW, mrecv) PML(ROW, dump)             \
+    PML(ROW, max_contextid) PML(ROW, max_tag) PML(ROW, flags)                                      \
+    ROW(PML_REQUIRE_WORLD, MCA_PML_BASE_FLAG_REQUIRE_WORLD)                                        \
+    ROW(message_comm, offsetof(ompi_message_t, comm)) ROW(REQUEST_INACTIVE, OMPI_REQUEST_INACTIVE) \
+    REQUEST(ROW, req_persistent) REQUEST(ROW, req_start)                                           \
     ROW(REQUEST_SIZE, sizeof(ompi_request_t)) REQUEST(ROW, req_complete) REQUEST(ROW, req_state)   \
     REQUEST(ROW, req_f_to_c_index) REQUEST(ROW, req_free) REQUEST(ROW, req_cancel)                 \
     REQUEST(ROW, req_complete_cb) REQUEST(ROW, req_mpi_object)                                     \
@@ -150,6 +163,7 @@
     ROW(RELEASE, OMPI_RELEASE_VERSION)                                                             \
     ROW(ERR_OUT_OF_RESOURCE, OPAL_ERR_OUT_OF_RESOURCE) ROW(ERR_UNREACH, OPAL_ERR_UNREACH)          \
     ROW(ERR_NOT_SUPPORTED, OPAL_ERR_NOT_SUPPORTED)                                                 \
+    ROW(component_type_name, offsetof(mca_base_component_t, mca_type_name))                        \
     SERIES_ROWS(ROW) CONVERTOR_ROWS(ROW) DATATYPE_ROWS(ROW)                                        \
     BTL_ROWS(ROW) ATOMIC_ROWS(ROW) MTL_ROWS(ROW) PML_ROWS(ROW)
 

@@ -73,17 +73,19 @@ static ompi_hook_base_component_t hook = {.hookm_mpi_init_bottom = started};
 static int open_component(void)
 {
     named = shim_is_named(&ompi_mtl_base_framework, NAME);
-    if (named && fits)
+    if (named && fits) {
         ompi_hook_base_register_callbacks(&hook);
-    else if (named)
+        ferrule_mtl_named(&SYMBOL(COMPONENT), NAME, ompi_mtl_base_framework.framework_verbose > 0);
+    } else if (named) {
         shim_explain_misfit(NAME);
+    }
     return OMPI_SUCCESS;
 }
 
 static int query(mca_base_module_t **found, int *priority)
 {
     *found = NULL;
-    if (!named || !fits)
+    if (!named || !fits || ferrule_pml_stands_in())
         return OMPI_ERR_NOT_AVAILABLE;
     *found = (mca_base_module_t *)&module;
     *priority = ferrule_mtl_priority(NAME);

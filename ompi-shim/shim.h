@@ -22,6 +22,10 @@ const mca_pml_base_component_t *shim_chosen_pml(void);
 /* What the PML and the MTL need for matched messages. */
 extern const FerruleMessageShim shim_messages;
 
+/* Whether a selection of components, which may be NULL, names none, or names this one. */
+bool shim_names_none(const char *list);
+bool shim_names(const char *list, const char *component);
+
 /* Whether the user's selection for the framework names the component. */
 bool shim_is_named(const mca_base_framework_t *framework, const char *component);
 

@@ -4,15 +4,23 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr;
 
 use crate::ompi::mtl::{MtlShim, MtlTable};
+use crate::ompi::pml::{PmlShim, PmlTable};
 use crate::ompi::shim::Shim;
 use crate::ompi::{self, entry};
-use crate::{btl, component, mtl};
+use crate::{btl, component, mtl, pml};
 
 /// # Safety
 /// `text` is a C string that outlives the result.
 unsafe fn text<'a>(text: *const c_char) -> &'a str {
     // SAFETY: the caller's promise.
     unsafe { CStr::from_ptr(text) }.to_str().unwrap_or_default()
+}
+
+/// # Safety
+/// `handle` is an `mca_base_component_t` that outlives the result.
+unsafe fn framework<'a>(handle: *const c_void) -> &'a str {
+    // SAFETY: the caller's promise, and the offset comes from the headers.
+    unsafe { text(handle.byte_add(ompi::layout::component_type_name).cast()) }
 }
 
 /// Gives the library Open MPI's services. Returns false if the two come from different builds.
@@ -32,7 +40,7 @@ pub unsafe extern "C" fn ferrule_attach(shim: *const Shim) -> bool {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferrule_register(handle: *const c_void, name: *const c_char) {
     // SAFETY: the caller's promise.
-    entry(|| unsafe { ompi::register(handle, component::named(text(name))) })
+    entry(|| unsafe { ompi::register(handle, component::named(framework(handle), text(name))) })
 }
 
 /// Starts the BTL `name`. Returns its modules in an array from `malloc`, or NULL after a message.
@@ -78,6 +86,27 @@ pub unsafe extern "C" fn ferrule_btl_started(
     entry(|| unsafe { btl::started(text(name), text(pml), text(mtl)) })
 }
 
+/// Says that the user named the MTL `name`, and whether its framework is to be `verbose`.
+///
+/// # Safety
+/// As for `ferrule_register`, and `handle` stays valid for the life of the process.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferrule_mtl_named(
+    handle: *const c_void,
+    name: *const c_char,
+    verbose: bool,
+) {
+    entry(|| {
+        // SAFETY: the caller's promise.
+        let (component, address) =
+            (component::named("mtl", unsafe { text(name) }), handle.expose_provenance());
+        // SAFETY: the caller's promise.
+        let register =
+            move || unsafe { ompi::register(ptr::with_exposed_provenance(address), component) };
+        mtl::component::name(component.owner, register, verbose);
+    })
+}
+
 /// The priority with which the MTL `name`, which the user named, competes.
 ///
 /// # Safety
@@ -85,7 +114,7 @@ pub unsafe extern "C" fn ferrule_btl_started(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferrule_mtl_priority(name: *const c_char) -> c_int {
     // SAFETY: the caller's promise.
-    entry(|| mtl::component::priority(component::named(unsafe { text(name) }).owner))
+    entry(|| mtl::component::priority(component::named("mtl", unsafe { text(name) }).owner))
 }
 
 /// Starts the MTL `name` and fills in `module`, or ends the job with a message.
@@ -103,7 +132,7 @@ pub unsafe extern "C" fn ferrule_mtl_init(
 ) {
     // SAFETY: the caller's promise.
     entry(|| unsafe {
-        let owner = component::named(text(name)).owner;
+        let owner = component::named("mtl", text(name)).owner;
         module.cast::<MtlTable>().write(mtl::component::start(owner, &*services, threads, verbose));
     })
 }
@@ -115,7 +144,56 @@ pub unsafe extern "C" fn ferrule_mtl_init(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferrule_mtl_started(name: *const c_char, pml: *const c_char) {
     // SAFETY: the caller's promise.
-    entry(|| unsafe { mtl::component::started(component::named(text(name)).owner, text(pml)) })
+    entry(|| unsafe {
+        mtl::component::started(component::named("mtl", text(name)).owner, text(pml))
+    })
+}
+
+/// Says that the PML is open, and whether it `is_free` to compete because the user named no PML.
+#[unsafe(no_mangle)]
+pub extern "C" fn ferrule_pml_opened(is_free: bool) {
+    pml::component::opened(is_free);
+}
+
+/// Whether the PML does the work of the MTL that the user named, which then does not start.
+#[unsafe(no_mangle)]
+pub extern "C" fn ferrule_pml_stands_in() -> bool {
+    entry(|| pml::component::stands_in_for().is_some())
+}
+
+/// Starts the PML if it is `named` or stands in for the MTL, fills in `module` and `priority`, and
+/// returns true. An error ends the job with a message.
+///
+/// # Safety
+/// `ferrule_attach` succeeded, `module` is an `mca_pml_base_module_t`, `priority` is writable, and
+/// `services` stays valid for the life of the process. No other thread is starting MPI.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferrule_pml_init(
+    module: *mut c_void,
+    services: *const PmlShim,
+    named: bool,
+    threads: bool,
+    verbose: bool,
+    priority: *mut c_int,
+) -> bool {
+    // SAFETY: the caller's promise.
+    entry(|| unsafe {
+        let Some(started) = pml::component::start(&*services, named, threads, verbose) else {
+            return false;
+        };
+        (*module.cast::<PmlTable>(), *priority) = started;
+        true
+    })
+}
+
+/// Ends the PML.
+///
+/// # Safety
+/// `ferrule_pml_init` returned true, and no other thread is inside MPI.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferrule_pml_finalize() {
+    // SAFETY: the caller's promise.
+    entry(|| unsafe { pml::finalize() })
 }
 
 #[cfg(test)]

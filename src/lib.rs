@@ -6,6 +6,7 @@ mod exports;
 mod matching;
 pub mod mtl;
 pub mod ompi;
+pub mod pml;
 #[cfg(all(test, feature = "verbs"))]
 mod reference;
 pub mod worker;

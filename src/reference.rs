@@ -4,6 +4,7 @@ use ferrule_base::params::{Param, Rule};
 use ferrule_base::stats::Stats;
 
 use crate::component::{self, Component};
+use crate::pml;
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/parameters.md");
 
@@ -15,22 +16,25 @@ Ferrule's settings are MCA parameters. These three do the same:
 
 | Where | Form |
 |---|---|
-| Command line | `mpirun --mca btl_mx_eager_limit 8k ...` |
-| Environment | `export OMPI_MCA_btl_mx_eager_limit=8k` |
-| `~/.openmpi/mca-params.conf` | `btl_mx_eager_limit = 8k` |
+| Command line | `mpirun --mca pml_ferrule_short_limit 8k ...` |
+| Environment | `export OMPI_MCA_pml_ferrule_short_limit=8k` |
+| `~/.openmpi/mca-params.conf` | `pml_ferrule_short_limit = 8k` |
 
-`ompi_info --param btl mx --level 9` shows the values in force. In a value, letter case (but for
+`ompi_info --param pml ferrule --level 9` shows the values in force. In a value, letter case (but for
 the names of devices), quotes, spaces, a trailing comma, a trailing `# comment` and a Windows line
 end make no difference. Sizes take `k`, `M` and `G`, as powers of 1024; switches also take `true`,
 `yes` and `on`. A bad value ends the job with what is allowed, and a misspelt name gets a warning.
 Give all ranks of a job the same values.
+
+A heading gives the prefixes of the names below it. Those of the PML, the MTLs and a link's BTL are
+synonyms: any of them sets the parameter, and one set for the job beats one in a file.
 ";
 
 const COUNTERS: &str = "
 ## Counters
 
 Each link keeps these, and `summary` prints them. As MPI_T performance variables they are named
-`<framework>_<component>_<link>_<counter>`, such as `btl_mx_shm_bytes_sent`. Those that do not apply
+`<framework>_<component>_<link>_<counter>`, such as `pml_ferrule_shm_bytes_sent`. Those that do not apply
 to a link stay at zero.
 
 | Counter | Meaning |
@@ -50,7 +54,9 @@ fn row(param: &Param) -> String {
 /// The components that have this very table.
 fn owners(table: &[Param]) -> Vec<String> {
     let has = |each: &&Component| each.tables.contains(&table);
-    component::ALL.iter().filter(has).map(|each| each.owner.full_name("")).collect()
+    let borrowed = component::LINKS.iter().filter(|link| link.table == table);
+    let in_pml = borrowed.map(|link| pml::component::OWNER.full_name(link.prefix));
+    in_pml.chain(component::ALL.iter().filter(has).map(|each| each.owner.full_name(""))).collect()
 }
 
 fn page() -> String {
@@ -63,7 +69,6 @@ fn page() -> String {
             None => sections.push((owners, vec![table])),
         }
     }
-    sections.sort_by_key(|(owners, _)| std::cmp::Reverse(owners.len().max(2)));
     let mut page = INTRODUCTION.to_owned();
     for (owners, tables) in sections {
         page += &format!("\n## `{}`\n\n", owners.join("`, `"));

@@ -121,7 +121,7 @@ pub fn ended(outcome: Result<(), Failure>, cancelled: bool) -> RawStatus {
 fn error_class(failure: Failure) -> c_int {
     ompi::warn(&format!("ferrule: a message failed: {failure}"));
     let class = match failure {
-        Failure::BadBuffer => layout::ERR_BUFFER,
+        Failure::BadBuffer | Failure::NoBuffer => layout::ERR_BUFFER,
         Failure::NoSpace => layout::ERR_NO_MEM,
         Failure::Forbidden => layout::ERR_ACCESS,
         Failure::Undeliverable | Failure::Dropped | Failure::Disabled => layout::ERR_OTHER,

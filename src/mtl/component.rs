@@ -37,6 +37,26 @@ pub(super) fn services() -> &'static MtlShim {
     SERVICES.get().expect("the MTL has started")
 }
 
+/// The MTL that the user named, and how to register its parameters and counters.
+static NAMED: OnceCell<(Owner, Box<dyn Fn() + Send + Sync>)> = OnceCell::new();
+
+pub fn name(owner: Owner, register: impl Fn() + Send + Sync + 'static, verbose: bool) {
+    NAMED.get_or_init(|| (owner, Box::new(register)));
+    if verbose {
+        RUNTIME.set_verbose();
+    }
+}
+
+pub fn named() -> Option<Owner> {
+    NAMED.get().map(|(owner, _)| *owner)
+}
+
+/// Open MPI forgets a component's variables when it closes that. Programs still read them while
+/// the PML stands in.
+pub fn register_again() {
+    NAMED.get().inspect(|(_, register)| register());
+}
+
 pub fn priority(owner: Owner) -> i32 {
     or_end(owner, Config::load(&RUNTIME, owner)).priority
 }
@@ -93,7 +113,7 @@ pub(super) fn stop() {
 
 /// `MPI_Init` is ending with this MTL named, and `pml` chosen.
 pub fn started(owner: Owner, pml: &str) {
-    if pml != "cm" {
+    if !matches!(pml, "cm" | "ferrule") {
         ompi::warn(&format!(
             "{}: named, but Open MPI chose pml/{pml}, which uses no MTL; raise {}, or add \
              --mca pml cm",

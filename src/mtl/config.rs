@@ -19,8 +19,8 @@ ferrule_base::params! {
         use_logical: bool = "0", Flag,
             "Address peers by rank, resolving the whole job at start and admitting no other job";
         shortcut: bool = "1", Flag,
-            "Take sends and receives of contiguous data and vectors straight from the MPI call, \
-             ahead of pml/cm";
+            "Let pml/ferrule, which is faster, do the work of pml/cm and the MTL, where no PML is \
+             named and the provider is builtin";
         test_faults: usize = "0", Number(0, i64::MAX),
             "For tests: the built-in provider disables its portal after this many puts, and \
              drops a get after this many gets; 0 is never";
@@ -32,6 +32,13 @@ impl Config {
     pub fn links(&self) -> Links {
         let is = |name| self.link == name;
         Links { shm: true, rc: is("rc"), ud: is("ud"), tcp: is("tcp") }
+    }
+
+    /// Whether the PML can do all that these settings ask for.
+    pub fn suits_the_pml(&self) -> bool {
+        let is_builtin =
+            self.provider.map_or(!cfg!(feature = "system-portals"), |it| it == "builtin");
+        self.shortcut && is_builtin && self.test_faults == 0
     }
 
     pub fn builtin(&self) -> tagged::builtin::Settings {

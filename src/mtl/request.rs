@@ -7,10 +7,10 @@ use std::ptr::NonNull;
 use ferrule_engine::tagged::{self, Failure, Slot, Status};
 
 use crate::matching::{ended, received};
+use crate::ompi::Walk;
 use crate::ompi::messages::RawStatus;
 use crate::ompi::mtl::{RawRequest, RequestHead};
 use crate::ompi::request::{OwnRequest, RequestRoom};
-use crate::ompi::{Walk, layout};
 
 /// An `mca_mtl_request_t` and the bytes that Open MPI reserves after it, which arrive dirty.
 #[repr(C)]
@@ -59,11 +59,10 @@ impl Request {
 
     #[inline(always)]
     fn finish(self, status: RawStatus) {
-        // SAFETY: `new`'s caller keeps the request valid up to this callback, and the offset comes
-        // from the headers.
+        // SAFETY: `new`'s caller keeps the request valid up to this callback.
         unsafe {
             let RequestHead { ompi_request, on_complete } = (*self.0.as_ptr()).head;
-            ompi_request.byte_add(layout::request_req_status).cast::<RawStatus>().write(status);
+            OwnRequest::new(ompi_request.cast()).set_status(status);
             on_complete(self.0.as_ptr().cast());
         }
     }

@@ -91,7 +91,7 @@ pub fn services() -> &'static MessageShim {
 /// # Safety
 /// `object` is live and has a field of type `T` at `offset`.
 #[inline(always)]
-pub(super) unsafe fn field<T>(object: *const c_void, offset: usize) -> *mut T {
+pub unsafe fn field<T>(object: *const c_void, offset: usize) -> *mut T {
     // SAFETY: the caller's promise.
     unsafe { object.byte_add(offset) }.cast_mut().cast()
 }

@@ -7,6 +7,7 @@ pub mod device;
 pub mod layout;
 pub mod messages;
 pub mod mtl;
+pub mod pml;
 mod report;
 pub mod request;
 mod runtime;

@@ -14,6 +14,7 @@ use super::{SUCCESS, layout};
 pub struct RequestRoom(MaybeUninit<[u8; layout::REQUEST_SIZE]>);
 
 pub type FreeRequest = unsafe extern "C" fn(*mut *mut c_void) -> c_int;
+pub type StartRequests = unsafe extern "C" fn(usize, *mut *mut c_void) -> c_int;
 pub type CancelRequest = unsafe extern "C" fn(*mut c_void, c_int) -> c_int;
 
 /// An `ompi_request_t` in Ferrule's memory.
@@ -50,15 +51,39 @@ impl OwnRequest {
         }
     }
 
+    /// Makes a constructed request persistent and inactive.
+    pub fn make_persistent(self, start: StartRequests) {
+        // SAFETY: the promise of `new`'s caller, and the offsets come from the headers.
+        unsafe {
+            field::<usize>(self.0, layout::request_req_complete).write(layout::REQUEST_IS_COMPLETE);
+            field::<u32>(self.0, layout::request_req_state).write(layout::REQUEST_INACTIVE as u32);
+            field::<bool>(self.0, layout::request_req_persistent).write(true);
+            field::<StartRequests>(self.0, layout::request_req_start).write(start);
+        }
+    }
+
     /// Writes what completing it and waiting for it read, which is all that a blocking call needs.
     #[inline(always)]
     pub fn begin(self) {
         // SAFETY: the promise of `new`'s caller, and the offsets come from the headers.
+        unsafe { field::<usize>(self.0, layout::request_req_complete_cb).write(0) };
+        self.activate();
+    }
+
+    /// Makes it pending, and keeps its callback.
+    #[inline(always)]
+    pub fn activate(self) {
+        // SAFETY: the promise of `new`'s caller, and the offsets come from the headers.
         unsafe {
             field::<usize>(self.0, layout::request_req_complete).write(layout::REQUEST_IS_PENDING);
-            field::<usize>(self.0, layout::request_req_complete_cb).write(0);
             field::<u32>(self.0, layout::request_req_state).write(layout::REQUEST_ACTIVE as u32);
         }
+    }
+
+    #[inline(always)]
+    pub fn set_status(self, status: RawStatus) {
+        // SAFETY: the promise of `new`'s caller, and the offset comes from the headers.
+        unsafe { field::<RawStatus>(self.0, layout::request_req_status).write(status) };
     }
 
     /// When one of several requests fails, Open MPI frees all that show an error, pending or not.

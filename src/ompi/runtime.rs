@@ -88,7 +88,11 @@ fn record_prefix() -> ([u8; 2], [u8; 4]) {
 
 impl Source for OmpiRuntime {
     fn text(&self, owner: Owner, param: &Param) -> String {
-        settings::text(owner, param)
+        settings::setting(owner, param).text
+    }
+
+    fn name_in_force(&self, owner: Owner, param: &Param) -> String {
+        settings::setting(owner, param).name
     }
 
     fn warn(&self, message: &str) {

@@ -20,18 +20,33 @@ pub(super) fn c_string(text: &str) -> CString {
     CString::new(text).expect("the text has no NUL")
 }
 
-/// The parameter's text. It is registered first if need be, so that one front end can read the
-/// parameters of a link whose own component is not loaded.
-pub(super) fn text(owner: Owner, param: &Param) -> String {
-    let mut storage = STORAGE.lock();
-    let cell = storage.entry(owner.full_name(param.name)).or_default();
+/// A parameter as it is set under one of its names.
+pub(super) struct Setting {
+    pub name: String,
+    pub text: String,
+    /// 0 for the default, and more for what overrides more.
+    precedence: u8,
+}
+
+/// The setting in force, among all the names of `owner`'s `param`.
+pub(super) fn setting(owner: Owner, param: &Param) -> Setting {
+    let spellings = component::spellings(owner, param).into_iter().rev();
+    let settings = spellings.map(|(owner, name)| read(owner, &name, param));
+    settings.max_by_key(|setting| setting.precedence).expect("it has its own name")
+}
+
+/// It is registered first if need be, so that one front end can read the parameters of a component
+/// that is not loaded.
+fn read(owner: Owner, short_name: &str, param: &Param) -> Setting {
+    let (mut storage, full_name) = (STORAGE.lock(), owner.full_name(short_name));
+    let cell = storage.entry(full_name.clone()).or_default();
     let [framework, component, name, default, help] =
-        [owner.framework, owner.component, param.name, param.default, &param.explanation()]
+        [owner.framework, owner.component, short_name, param.default, &param.explanation()]
             .map(c_string);
     // SAFETY: Open MPI copies the strings, and leaves NULL or its own C string in the cell, which
     // lives for good.
     unsafe {
-        (shim().param)(
+        let precedence = (shim().param)(
             framework.as_ptr(),
             component.as_ptr(),
             name.as_ptr(),
@@ -40,11 +55,12 @@ pub(super) fn text(owner: Owner, param: &Param) -> String {
             cell.as_ptr(),
         );
         let value = cell.load(Ordering::Relaxed);
-        if value.is_null() {
+        let text = if value.is_null() {
             param.default.into()
         } else {
             CStr::from_ptr(value).to_string_lossy().into()
-        }
+        };
+        Setting { name: full_name, text, precedence }
     }
 }
 
@@ -67,7 +83,8 @@ fn names_set() -> Vec<String> {
 
 /// Warns of each setting that was meant for `owner` and is none of its parameters.
 pub fn check_spelling(owner: Owner) {
-    let known: Vec<_> = component::named(owner.component).params().map(|it| it.name).collect();
+    let params = component::named(owner.framework, owner.component).params();
+    let known: Vec<_> = params.iter().map(|(name, _)| name.as_str()).collect();
     let warnings =
         names_set().into_iter().filter_map(|it| spelling::misspelling(owner, &known, &it));
     warnings.for_each(|warning| super::warn(&warning));
@@ -78,8 +95,8 @@ pub fn check_spelling(owner: Owner) {
 /// # Safety
 /// `handle` is that component's `mca_base_component_t`.
 pub unsafe fn register(handle: *const c_void, component: &Component) {
-    for param in component.params() {
-        text(component.owner, param);
+    for (name, param) in component.params() {
+        read(component.owner, &name, param);
     }
     for stats in component.stats.iter().map(|stats| stats()) {
         let link = if component.owner.framework == "mtl" { COUNTERS } else { stats.name };

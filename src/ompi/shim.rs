@@ -39,6 +39,7 @@ pub struct Shim {
     /// The procs of this job that exist so far, those of this host among them, from `malloc`.
     pub known_procs: unsafe extern "C" fn(count: *mut usize) -> *mut *mut c_void,
     /// Registers a text parameter unless it exists. Open MPI keeps its value at `storage`.
+    /// Returns 0 if that is the default, and more for a source that overrides more.
     pub param: unsafe extern "C" fn(
         framework: *const c_char,
         component: *const c_char,
@@ -46,7 +47,7 @@ pub struct Shim {
         initial: *const c_char,
         help: *const c_char,
         storage: *mut *mut c_char,
-    ),
+    ) -> u8,
     /// The parameter files that Open MPI read, with commas or colons between them; or NULL.
     pub param_files: extern "C" fn() -> *const c_char,
     /// Registers an MPI_T variable.

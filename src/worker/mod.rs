@@ -15,7 +15,7 @@ use ferrule_base::sync;
 use ferrule_engine::worker::Worker;
 pub use options::Options;
 use parking_lot::Mutex;
-pub use progress::progress;
+pub use progress::{dump, progress};
 
 use crate::ompi::shim::shim;
 use crate::ompi::{self, RUNTIME};

@@ -32,6 +32,12 @@ pub fn stop() {
     POLLED.set(ptr::null());
 }
 
+#[inline(always)]
+fn polled<'a>() -> Option<&'a Worker> {
+    // SAFETY: the promise of `start`'s caller, and this module keeps the reference for one call.
+    unsafe { POLLED.get().as_ref() }
+}
+
 pub fn configure(options: &Options) {
     extern "C" fn ask_for_dump(_: c_int) {
         DUMP_WANTED.store(true, Ordering::Relaxed);
@@ -54,24 +60,28 @@ pub fn configure(options: &Options) {
 
 pub extern "C" fn progress() -> c_int {
     entry(|| {
-        // SAFETY: the promise of `start`'s caller.
-        let Some(worker) = (unsafe { POLLED.get().as_ref() }) else { return 0 };
-        let events = worker.progress();
+        let events = polled().map_or(0, Worker::progress);
         if ATTENTIVE.load(Ordering::Relaxed) {
-            attend(worker, events);
+            attend(events);
         }
         events as c_int
     })
 }
 
+/// Prints what this rank waits for, unless another thread is polling. Returns whether it did.
+pub fn dump() -> bool {
+    let rank = RUNTIME.me().rank;
+    let state = polled().and_then(Worker::dump);
+    state.map(|state| ompi::print(&format!("ferrule: state of rank {rank}\n{state}"))).is_some()
+}
+
 #[cold]
-fn attend(worker: &Worker, events: usize) {
-    if DUMP_WANTED.load(Ordering::Relaxed)
-        && let Some(state) = worker.dump()
-        && DUMP_WANTED.swap(false, Ordering::Relaxed)
-    {
-        ompi::print(&format!("ferrule: state of rank {}\n{state}", RUNTIME.me().rank));
-        (shim().dump_matching)();
+fn attend(events: usize) {
+    if DUMP_WANTED.load(Ordering::Relaxed) && DUMP_WANTED.swap(false, Ordering::Relaxed) {
+        match dump() {
+            true => (shim().dump_matching)(),
+            false => DUMP_WANTED.store(true, Ordering::Relaxed),
+        }
     }
     let longest = LONGEST_NAP_US.load(Ordering::Relaxed);
     if longest > 0 {

@@ -26,8 +26,8 @@ fn ompi_info_explains_every_parameter(ompi: OpenMpi) -> Result {
     command.env("OMPI_MCA_mca_base_component_path", path);
     let listing = output_of(command.args(["--all", "--parsable"]))?;
     for component in ferrule::component::ALL {
-        for param in component.params() {
-            let key = format!(":param:{}:help:", component.owner.full_name(param.name));
+        for (name, param) in component.params() {
+            let key = format!(":param:{}:help:", component.owner.full_name(&name));
             let help = listing.lines().find(|line| line.contains(&key));
             ensure!(help.is_some_and(|line| line.contains(param.help)), "{key} is {help:?}");
         }

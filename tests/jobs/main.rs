@@ -10,9 +10,11 @@ mod compatibility;
 mod diagnostics;
 mod install;
 mod lab;
+mod matched;
 mod mvapi;
 mod mx;
 mod ofud;
+mod pml;
 mod portals4;
 mod survive;
 mod tcp;
@@ -29,6 +31,7 @@ fn main() {
         ofud::trials,
         mx::trials,
         tcp::trials,
+        pml::trials,
         portals4::trials,
         survive::trials,
     ];

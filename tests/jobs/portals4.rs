@@ -1,15 +1,7 @@
-//! mtl/portals4 with its built-in provider.
+//! mtl/portals4 with its built-in provider: under pml/cm, and with the PML standing in.
 
 use crate::harness::*;
-
-/// So little memory that nearly every message waits for its receive, and is fetched in parts.
-const TINY: &[(&str, &str)] = &[
-    ("mtl_portals4_short_recv_num", "2"),
-    ("mtl_portals4_short_recv_size", "4k"),
-    ("mtl_portals4_short_limit", "1000"),
-    ("mtl_portals4_eager_limit", "100"),
-    ("mtl_portals4_max_msg_size", "30000"),
-];
+use crate::matched::*;
 
 /// The portal is disabled again and again, and gets are dropped.
 const FAULTS: &[(&str, &str)] = &[
@@ -19,84 +11,41 @@ const FAULTS: &[(&str, &str)] = &[
     ("mtl_portals4_get_retransmit_timeout", "100000000"),
 ];
 
-/// A burst cannot arrive by itself where its sender has to be asked for it, or to repeat it.
-const NO_BURST: &[&str] = &["--skip", "burst"];
-const BRIEF: &[&str] = &["--scale", "0.1"];
-
 fn job() -> Job {
-    Job::new(Portals4)
+    Job::new(Portals4).mca("pml", "cm")
 }
 
-fn counted(job: Job, counter: &'static str) -> Job {
-    job.check(move |outcome| {
-        ensure!(outcome.total("portals4", counter) > 0, "the MTL counted no {counter}");
+const STANDS_IN: &str = "pml/ferrule serves --mca mtl portals4";
+
+/// A job that names no PML, and that the PML has to serve or to leave alone.
+fn unnamed(settings: &[(&str, &str)], stands_in: bool) -> Job {
+    let job = ring(Job::new(Portals4)).mcas(settings).mca("mtl_portals4_verbose", 1);
+    job.says("ferrule: rank").check(move |outcome| {
+        ensure!(outcome.stderr.contains(STANDS_IN) == stands_in, "the wrong PML served the job");
         Ok(())
     })
-}
-
-fn long_protocol(job: Job, protocol: &str) -> Job {
-    let job = job.mca("mtl_portals4_long_protocol", protocol);
-    counted(job.mca("mtl_portals4_short_limit", "3k"), "transfers")
-}
-
-fn tiny(job: Job) -> Job {
-    counted(suite(job.mcas(TINY), BRIEF).args(NO_BURST), "stalls")
 }
 
 fn faulty(job: Job) -> Job {
     counted(suite(job.mcas(FAULTS), &["--scale", "0.03"]).args(NO_BURST), "retransmissions")
 }
 
-fn truncation(job: Job) -> Job {
-    suite(job, &["truncate.short", "truncate.long"])
-}
-
-fn flow(job: Job) -> Job {
-    let job = job.ranks(4).mca("mtl_portals4_short_recv_num", 4).program("flow");
-    counted(job.prints("passed"), "stalls")
-}
-
-/// The cases for one place and one Open MPI.
-fn conformance(job: &Job) -> Vec<(&'static str, Job)> {
-    let job = || job.clone();
-    vec![
-        ("suite", suite(job(), &[])),
-        ("threads", suite(job().ranks(4), BRIEF).args(&["--threads"])),
-        ("eager", suite(long_protocol(job(), "eager"), BRIEF)),
-        ("rndv", suite(long_protocol(job(), "rndv"), BRIEF)),
-        ("tiny_queues", tiny(job().ranks(3))),
-        ("disabled_portal", faulty(job().ranks(3))),
-        ("truncation", truncation(job())),
-        ("truncation_eager", truncation(long_protocol(job(), "eager").mcas(TINY))),
-        ("flow_control", flow(job())),
-        ("contexts", job().program("contexts").prints("passed")),
-        ("requests", job().program("requests").prints("passed")),
-        ("through_cm", suite(job().mca("mtl_portals4_shortcut", 0), BRIEF)),
-    ]
-}
-
-fn ring(job: Job) -> Job {
-    suite(job, &["modes.standard"])
-}
-
-fn refused(job: Job, message: &str) -> Job {
-    job.program("conformance").args(&["sizes"]).fails_with(message)
-}
-
-/// A PML that wraps cm sees every message.
-fn monitored() -> Job {
-    let settings = [("pml_monitoring_enable", "1"), ("pml_monitoring_enable_output", "1")];
-    let job = job().mcas(&settings).program("everyone").args(&["1", "1000"]);
-    job.prints("E\t0\t1\t")
-}
-
 fn settings() -> Vec<(&'static str, Job)> {
     let alias = job().mca("mtl", "ferrule").without_mca("mtl_portals4_summary");
     let verbose = ring(job()).mca("mtl_portals4_verbose", 1).mca("mtl_portals4_max_msg_size", "4k");
     let impatient = job().mcas(FAULTS).mca("mtl_portals4_get_retransmit_timeout", 0);
-    let outranked = ring(job()).mca("mtl_portals4_priority", 1).links(&["shm"]);
+    let outranked = ring(Job::new(Portals4)).mca("mtl_portals4_priority", 1).links(&["shm"]);
     vec![
         ("named_ferrule", ring(alias).mca("mtl_ferrule_summary", 1)),
+        ("named_ferrule_with_the_old_names", ring(job()).mca("mtl", "ferrule")),
+        ("pml_stands_in", unnamed(&[], true)),
+        ("pml_stands_in_on_ompi5", unnamed(&[], true).ompi(V5)),
+        ("pml_stands_in_for_the_suite", suite(Job::new(Portals4).ranks(3), BRIEF)),
+        ("pml_leaves_cm_alone", unnamed(&[("pml", "cm")], false)),
+        ("no_shortcut", unnamed(&[("mtl_portals4_shortcut", "0")], false)),
+        ("faults_need_cm", unnamed(&[("mtl_portals4_test_faults", "7")], false)),
+        ("sessions", job().ompi(V5).ranks(3).program("session").args(&["1"]).prints("passed")),
+        ("fault_tolerance_is_refused", without_fault_tolerance(job())),
         ("without_a_btl", ring(job()).without_mca("btl")),
         ("long_copy_ring", suite(job().ranks(3), &[]).mca("btl_mx_long_copy", "ring")),
         ("long_copy_direct", suite(job().ranks(3), &[]).mca("btl_mx_long_copy", "direct")),
@@ -107,10 +56,10 @@ fn settings() -> Vec<(&'static str, Job)> {
             verbose
                 .says("in force: short_limit=4096 max_msg_size=4096")
                 .says("interface limits")
-                .says("portals4 reaches rank 1")
+                .says("messages reach rank 1")
                 .says("ferrule: rank"),
         ),
-        ("monitored", monitored()),
+        ("monitored", monitored(Job::new(Portals4))),
         ("get_times_out", refused(impatient, "the peer had no entry for it")),
         ("outranked", outranked.says("portals4: named, but Open MPI chose pml/ob1")),
         (
@@ -130,7 +79,9 @@ fn settings() -> Vec<(&'static str, Job)> {
 fn over_verbs() -> Vec<Trial> {
     let mut guest = Guest::new();
     for (link, btl) in [("rc", "self,mvapi"), ("ud", "self,ofud")] {
-        let job = job().mca("mtl_portals4_link", link).mca("btl", btl).mca("btl_mx_shared_mem", 0);
+        // The PML stands in over one link, and the MTL itself runs over the other.
+        let job = if link == "rc" { Job::new(Portals4) } else { job() };
+        let job = job.mca("mtl_portals4_link", link).mca("btl", btl).mca("btl_mx_shared_mem", 0);
         let job = long_protocol(job, "rndv").links(&["portals4", link]).limit(400);
         let cases = ["--scale", "0.01", "sizes", "modes", "probe", "datatypes", "windows.create"];
         guest = guest.job(format!("portals4::{link}::suite"), suite(job, &cases));
@@ -139,15 +90,8 @@ fn over_verbs() -> Vec<Trial> {
 }
 
 pub fn trials() -> Vec<Trial> {
-    let mut jobs = Vec::new();
-    for ompi in OpenMpi::BOTH {
-        // From 4.1.1 to 4.1.4, osc/rdma deadlocks on a dynamic window that spans hosts.
-        let skipped: &[&str] = if ompi == V4 { &["--skip", "windows.dynamic"] } else { &[] };
-        for (place, job) in [("shm", job()), ("tcp", job().two_hosts("").args(skipped))] {
-            let named = |(name, job)| (format!("{ompi}::{place}::{name}"), job);
-            jobs.extend(conformance(&job.ompi(ompi)).into_iter().map(named));
-        }
-    }
+    let mut jobs =
+        everywhere(&job(), |job| vec![("disabled_portal", faulty(job.clone().ranks(3)))]);
     let programs = [
         ("netpipe", netpipe(job(), 4 << 20)),
         ("hpcc", hpcc(job().limit(300), 256)),

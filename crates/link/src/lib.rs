@@ -33,6 +33,8 @@ mod verbs;
 
 use ferrule_base::stats::Stats;
 use ferrule_base::{Access, Atomics, Label, Outgoing, PeerId, Pin, Runtime, Sink, Span, Transfer};
+#[cfg(feature = "verbs")]
+pub use verbs::has_active_port;
 
 /// Every link carries messages of at least this many bytes.
 pub const MIN_MESSAGE: usize = 512;

@@ -1,5 +1,5 @@
 //! The choice among the links between hosts: an adapter for the peers that it reaches, and TCP for
-//! the rest. Both ends choose alike, since both get one answer from [`Link::reach`].
+//! the rest. Both ends choose alike, from what both have published.
 //!
 //! It only sends. Frames arrive through the links, which are polled by themselves.
 
@@ -8,14 +8,17 @@
 use std::sync::Arc;
 
 use ferrule_base::sync::Lock;
-use ferrule_base::{Access, Label, Outgoing, PeerId, Pin, Sink, Span, Transfer};
+use ferrule_base::{Access, Label, Outgoing, PeerId, Pin, Runtime, Sink, Span, Transfer};
 
 use crate::Link;
 use crate::tcp::Tcp;
 
+/// The record that names the kind of link on a rank's adapter.
+const RECORD: &str = "network";
+
 /// One type for every choice keeps the layers above to one copy of their code.
-#[derive(Default)]
 pub struct Network {
+    runtime: &'static dyn Runtime,
     adapter: Option<Adapter>,
     tcp: Option<Arc<Tcp>>,
     /// Whether the adapter reaches each peer that has been asked about, by id.
@@ -54,8 +57,13 @@ macro_rules! routed {
 }
 
 impl Network {
-    pub fn new(adapter: Option<Adapter>, tcp: Option<Arc<Tcp>>) -> Self {
-        Self { adapter, tcp, by_adapter: Lock::default() }
+    pub fn new(
+        runtime: &'static dyn Runtime,
+        adapter: Option<Adapter>,
+        tcp: Option<Arc<Tcp>>,
+    ) -> Self {
+        runtime.publish(RECORD, adapter.as_ref().map_or("", Adapter::kind).as_bytes());
+        Self { runtime, adapter, tcp, by_adapter: Lock::default() }
     }
 
     /// The adapter, if it serves `peer`.
@@ -71,7 +79,7 @@ impl Network {
 
     #[cold]
     fn choose(&self, adapter: &Adapter, peer: PeerId) -> bool {
-        let (index, reaches) = (peer.0 as usize, adapter.reach(peer).is_ok());
+        let (index, reaches) = (peer.0 as usize, adapter.reach(self.runtime, peer).is_ok());
         let mut by_adapter = self.by_adapter.lock();
         if by_adapter.len() <= index {
             by_adapter.resize(index + 1, None);
@@ -82,7 +90,27 @@ impl Network {
 
 #[cfg_attr(not(feature = "verbs"), allow(unused_variables))]
 impl Adapter {
-    fn reach(&self, peer: PeerId) -> Result<String, String> {
+    fn kind(&self) -> &'static str {
+        match *self {
+            #[cfg(feature = "verbs")]
+            Self::Rc(_) => "rc",
+            #[cfg(feature = "verbs")]
+            Self::Ud(_) => "ud",
+        }
+    }
+
+    /// A peer that does not use this kind of link may have published nothing for it, and asking
+    /// the launcher for a record that does not exist can take long.
+    fn reach(&self, runtime: &dyn Runtime, peer: PeerId) -> Result<String, String> {
+        let is_me = runtime.name(peer) == runtime.me();
+        if !is_me && runtime.lookup(peer, RECORD).is_none_or(|it| it != self.kind().as_bytes()) {
+            return Err(format!("it has no {} link", self.kind()));
+        }
+        #[cfg(feature = "verbs")]
+        if let Self::Rc(rc) = self {
+            // Each end registers memory with its first port alone.
+            return rc.reach_first_port(peer);
+        }
         on_adapter!(self, link => link.reach(peer))
     }
 }
@@ -95,7 +123,7 @@ impl Link for Network {
     }
 
     fn reach(&self, peer: PeerId) -> Result<String, String> {
-        match (self.adapter.as_ref().map(|adapter| adapter.reach(peer)), &self.tcp) {
+        match (self.adapter.as_ref().map(|adapter| adapter.reach(self.runtime, peer)), &self.tcp) {
             (Some(Err(why)), Some(tcp)) => Ok(format!("{} (no RDMA: {why})", tcp.reach(peer)?)),
             (Some(by_adapter), _) => by_adapter,
             (None, Some(tcp)) => tcp.reach(peer),

@@ -6,6 +6,7 @@
 
 mod datatypes;
 mod devices;
+mod lifetimes;
 mod matching;
 
 use crate::harness::*;
@@ -13,6 +14,7 @@ use crate::harness::*;
 /// The three ways in which a user selects Ferrule for a host and for TCP.
 pub fn front_ends() -> Vec<(&'static str, Job)> {
     vec![
+        ("pml", Job::new(Pml)),
         ("mtl", Job::new(Portals4).mca("pml", "cm")),
         ("mx", Job::new(Mx).mca("pml", "ob1")), // one line for each
     ]
@@ -45,6 +47,7 @@ pub fn trials() -> Vec<Trial> {
         matching::trials, // one line for each file
         datatypes::trials,
         devices::trials,
+        lifetimes::trials,
     ];
     areas.iter().flat_map(|trials| trials()).collect()
 }

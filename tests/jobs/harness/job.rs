@@ -12,7 +12,9 @@ pub enum Transport {
     Mx,
     Mvapi,
     Ofud,
-    /// The MTL, with mx beside it for windows.
+    /// `--mca pml ferrule`, and nothing else.
+    Pml,
+    /// The MTL, with mx beside it for windows. The PML stands in for it, unless the job names cm.
     Portals4,
     /// Open MPI's own shared memory, or its TCP on two hosts, with no Ferrule on the component path.
     Stock,

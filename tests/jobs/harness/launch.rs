@@ -99,6 +99,7 @@ impl Job {
             (Transport::Mx, _) => &[("btl", "self,mx"), ("btl_mx_summary", "1")],
             (Transport::Mvapi, _) => &[("btl", "self,mvapi"), ("btl_mvapi_summary", "1")],
             (Transport::Ofud, _) => &[("btl", "self,ofud"), ("btl_ofud_summary", "1")],
+            (Transport::Pml, _) => &[("pml", "ferrule"), ("pml_ferrule_summary", "1")],
             (Transport::Portals4, _) => {
                 &[("mtl", "portals4"), ("btl", "self,mx"), ("mtl_portals4_summary", "1")]
             }

@@ -144,6 +144,7 @@ impl Job {
             Transport::Mx => vec![by_place],
             Transport::Mvapi => vec!["rc"],
             Transport::Ofud => vec!["ud"],
+            Transport::Pml => vec!["pml", by_place],
             Transport::Portals4 => vec!["portals4", by_place],
             Transport::Stock => vec![],
         }

@@ -209,6 +209,11 @@ pub fn trials() -> Vec<Trial> {
             trials.push(job.trial(format!("soak::survive::{name}::{case}")));
         }
     }
+    for (ompi, times) in [(V4, 2), (V5, 3)] {
+        trials.push(
+            spawn(&Job::new(Pml), ompi, times).trial(format!("survive::pml_shm::spawn_{ompi}")),
+        );
+    }
     let settings = [
         "OMPI_MCA_btl=self,mx OMPI_MCA_btl_mx_summary=1",
         "OMPI_MCA_mtl=portals4 OMPI_MCA_mtl_portals4_summary=1",

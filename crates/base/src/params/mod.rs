@@ -49,6 +49,11 @@ pub trait Source {
     /// What the user set, or else the default.
     fn text(&self, owner: Owner, param: &Param) -> String;
 
+    /// The full name under which [`text`](Self::text) was set, as a parameter may have several.
+    fn name_in_force(&self, owner: Owner, param: &Param) -> String {
+        owner.full_name(param.name)
+    }
+
     /// Prints a message for the user, once for each distinct text.
     fn warn(&self, message: &str);
 }
@@ -79,22 +84,24 @@ fn resolve_one<S: Source + ?Sized>(
     table: &[Param],
     param: &Param,
 ) -> Result<Value, String> {
-    let (mut name, mut text) = (param.name, source.text(owner, param));
+    let (mut set_as, mut text) = (param, source.text(owner, param));
     if text == param.default {
         let old_names = table.iter().filter(|old| old.rule == Rule::OldName(param.name));
-        let mut set = old_names.map(|old| (old.name, source.text(owner, old)));
-        (name, text) = set.find(|(_, text)| !text.is_empty()).unwrap_or((name, text));
+        let mut set = old_names.map(|old| (old, source.text(owner, old)));
+        (set_as, text) = set.find(|(_, text)| !text.is_empty()).unwrap_or((set_as, text));
     }
-    let name = owner.full_name(name);
+    let name = || source.name_in_force(owner, set_as);
     if param.rule == Rule::NoEffect && !text.is_empty() {
         source.warn(&format!(
-            "{}: {name} has no effect and can be removed: {}",
-            owner.component, param.help
+            "{}: {} has no effect and can be removed: {}",
+            owner.component,
+            name(),
+            param.help
         ));
     }
     param.rule.parse(&text, param.default).ok_or_else(|| {
         let allowed = param.rule.allowed(param.default);
-        format!("{name} is \"{}\", which is not allowed; set it to {allowed}", text.trim())
+        format!("{} is \"{}\", which is not allowed; set it to {allowed}", name(), text.trim())
     })
 }
 

@@ -191,6 +191,8 @@ pub enum Failure {
     Forbidden,
     #[error("a buffer is not mapped; check its address and size")]
     BadBuffer,
+    #[error("the attached buffer has no room for it; attach a larger one")]
+    NoBuffer,
     #[error("the interface is out of resources")]
     NoSpace,
 }

@@ -113,8 +113,7 @@ impl<P: Provider, R: Request> Tagged<P, R> {
     pub fn meet<'a>(&self, comm: &'a Comm, rank: i32, id: PeerId) -> &'a Peer {
         let (process, route) = self.provider.resolve(id).unwrap_or_else(|why| self.broken(&why));
         if self.runtime.is_verbose() && !self.peers.lock().contains(process) {
-            self.runtime
-                .trace(&format!("portals4 reaches {} by {route}", self.runtime.describe(id)));
+            self.runtime.trace(&format!("messages reach {} by {route}", self.runtime.describe(id)));
         }
         comm.remember(rank, process, &self.budget)
     }
@@ -205,6 +204,6 @@ impl<P: Provider, R: Request> Events for Tagged<P, R> {
 
     #[cold]
     fn broken(&self, report: &str) -> ! {
-        self.runtime.fatal(&format!("portals4: {report}"))
+        self.runtime.fatal(&format!("ferrule: {report}"))
     }
 }

@@ -143,9 +143,10 @@ impl<P: Provider, R: Request> Tagged<P, R> {
             && self.provider.prefers_get(envelope.process, data.len())
     }
 
-    /// [`try_send`](Self::try_send), for data with gaps that makes one fragment.
+    /// [`try_send`](Self::try_send), for data with gaps that makes one fragment. The walk may
+    /// have moved on even if it returns false.
     #[inline(never)]
-    pub fn try_send_packed(&self, comm: &Comm, to: &Peer, tag: i32, mut walk: impl Walk) -> bool {
+    pub fn try_send_packed(&self, comm: &Comm, to: &Peer, tag: i32, walk: &mut R::Walk) -> bool {
         let mut packed = MaybeUninit::<[u8; NEAR_FRAGMENT.0]>::uninit();
         // SAFETY: the span covers the array, and is not used after it.
         let room = unsafe { Span::new(packed.as_mut_ptr().cast(), NEAR_FRAGMENT.0) };

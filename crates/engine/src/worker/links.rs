@@ -21,10 +21,12 @@ pub struct Links {
 impl Worker {
     /// Opens what `links` allows. The error is a message for the user.
     pub fn route(&self, links: &Links) -> Result<Route<Network>, String> {
+        let (runtime, shm) = (self.runtime(), self.first(links.shm)?);
+        // Pinned memory and polls would be wasted on a job that shared memory serves whole.
+        let is_served = shm.is_some() && links.tcp && runtime.local_size() == runtime.job_size();
         // Open MPI's memory hooks have to be in place before TCP's thread starts.
-        let adapter = self.adapter(links)?;
-        let network = Network::new(adapter, self.first(links.tcp)?);
-        Ok(Route::new(self.first(links.shm)?, network.into()))
+        let adapter = if is_served { None } else { self.adapter(links)? };
+        Ok(Route::new(shm, Network::new(runtime, adapter, self.first(links.tcp)?).into()))
     }
 
     fn first<L: Open>(&self, wanted: bool) -> Result<Option<Arc<L>>, String> {
@@ -33,6 +35,10 @@ impl Worker {
 
     #[cfg(feature = "verbs")]
     fn adapter(&self, links: &Links) -> Result<Option<Adapter>, String> {
+        // A host with no adapter is no cause for a warning, unless it has nothing else.
+        if !(links.rc || links.ud) || links.tcp && !ferrule_link::has_active_port() {
+            return Ok(None);
+        }
         match self.first(links.rc)? {
             Some(rc) => Ok(Some(Adapter::Rc(rc))),
             None => Ok(self.first(links.ud)?.map(Adapter::Ud)),

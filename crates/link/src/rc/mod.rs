@@ -69,6 +69,18 @@ impl Rc {
         self.common.port.caps.bandwidth
     }
 
+    /// [`Link::reach`], if this port talks to the first of `peer`'s.
+    pub(crate) fn reach_first_port(&self, peer: PeerId) -> Result<String, String> {
+        let (way, (partner, _)) = (self.reach(peer)?, self.partner(peer)?);
+        match self.runtime.lookup(peer, RECORD) {
+            Some(theirs) if !theirs.starts_with(partner.as_bytes()) => Err(format!(
+                "{} pairs with {}, not its first port",
+                self.common.port.name, partner.port
+            )),
+            _ => Ok(way),
+        }
+    }
+
     /// The port of `peer` that this one talks to, and how they connect.
     fn partner(&self, peer: PeerId) -> Result<(Listing, &'static str), String> {
         let name = self.runtime.name(peer);

@@ -24,7 +24,7 @@ pub use device::{Caps, Port};
 pub use event::Event;
 pub use fabric::{Fabric, PortRecord, partner};
 pub use memory::{Buffers, PinError, Region, locked_memory_limit, page_size};
-pub use ports::{Selection, open_ports};
+pub use ports::{Selection, has_active_port, open_ports};
 pub use queue_pair::{AddressHandle, Path, Qp, QpSizes, RcTuning, Srq};
 pub use receives::Receives;
 pub use work::{Sge, Work};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use ferrule_base::Runtime;
 use ferrule_base::params::Owner;
 
-use super::device::{Devices, Port};
+use super::device::{Device, Devices, Port};
 
 /// A component's `if_include`, `if_exclude` and `max_btls`.
 pub struct Selection<'a> {
@@ -23,6 +23,15 @@ fn names(entry: &str, device: &str, number: u8) -> bool {
         Some((name, port)) => name == device && port.trim().parse() == Ok(number),
         None => entry == device,
     }
+}
+
+/// Whether this host has a port that is up.
+pub fn has_active_port() -> bool {
+    let is_active = |device: Device| {
+        let ports = device.open().map_or(0, |open| open.port_count());
+        (1..=ports).any(|number| Port::open(device, number).is_ok())
+    };
+    Devices::list().iter().any(is_active)
 }
 
 /// Opens the chosen active ports in the order of their names, and has `build` make a link of each.

@@ -1,0 +1,49 @@
+//! How a blocking call waits.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use ferrule_base::sync::{this_thread, threaded};
+
+use crate::ompi::messages::services;
+use crate::ompi::request::OwnRequest;
+use crate::ompi::shim::shim;
+use crate::worker;
+
+/// One poll in this many is Open MPI's, which serves every other component too. The count runs on
+/// from call to call, so that a stream of short waits does not starve those.
+const PERIOD: usize = 128;
+
+#[inline(always)]
+pub fn until_complete(request: OwnRequest) {
+    static POLLS: AtomicUsize = AtomicUsize::new(0);
+    if !may_spin() {
+        return request.wait();
+    }
+    while !request.is_complete() {
+        let polls = POLLS.load(Relaxed).wrapping_add(1);
+        POLLS.store(polls, Relaxed);
+        if !polls.is_multiple_of(PERIOD) {
+            worker::progress();
+        } else if threaded() {
+            return request.wait();
+        } else {
+            (shim().progress)();
+        }
+    }
+}
+
+/// Spinning holds up whoever shares the core: another rank, or a thread that waits too.
+#[inline(always)]
+fn may_spin() -> bool {
+    static LAST_THREAD: AtomicUsize = AtomicUsize::new(0);
+    let is_alone = || {
+        let me = this_thread();
+        LAST_THREAD.load(Relaxed) == me || {
+            LAST_THREAD.store(me, Relaxed);
+            false
+        }
+    };
+    // SAFETY: the flag is a static of Open MPI's, which is set when MPI starts.
+    unsafe { !*services().yields && (!threaded() || is_alone()) }
+}
