@@ -99,6 +99,7 @@
     ROW(BTL_FLAG_SEND, MCA_BTL_FLAGS_SEND) ROW(BTL_FLAG_PUT, MCA_BTL_FLAGS_PUT)                    \
     ROW(BTL_FLAG_GET, MCA_BTL_FLAGS_GET) ROW(BTL_FLAG_INPLACE, MCA_BTL_FLAGS_SEND_INPLACE)         \
     ROW(BTL_FLAG_FETCHING, MCA_BTL_FLAGS_ATOMIC_FOPS)                                              \
+    ROW(TAG_PML, MCA_BTL_TAG_PML)                                                                  \
     ROW(DESCRIPTOR_PRIORITY, MCA_BTL_DES_FLAGS_PRIORITY)                                           \
     ROW(DESCRIPTOR_OWNED, MCA_BTL_DES_FLAGS_BTL_OWNERSHIP)                                         \
     ROW(BTL_ERROR_FATAL, MCA_BTL_ERROR_FLAGS_FATAL) ROW(NO_ORDER, MCA_BTL_NO_ORDER)                \

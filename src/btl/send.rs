@@ -14,6 +14,8 @@ use crate::ompi::{Convertor, SUCCESS, entry, layout};
 /// The length of the header that pml/ob1 puts before a short message. Knowing it shortens the
 /// straight line of [`sendi`]; any other, such as a debug build's, goes the general way.
 const MATCH_HEADER: usize = 14;
+/// The tags of pml/ob1's ACK, PUT and FIN, which it takes in any order.
+const ANSWERS: [usize; 3] = [layout::TAG_PML + 4, layout::TAG_PML + 8, layout::TAG_PML + 9];
 
 #[inline(never)]
 fn descriptor(front: &Front, size: usize, flags: u32) -> *mut Descriptor {
@@ -102,7 +104,10 @@ pub(super) unsafe extern "C" fn send<L: Link>(
             // SAFETY: Open MPI leaves the segments alone until the callback, which this token brings.
             body: unsafe { SendBuffer::new(body, Some(frag.into_token(endpoint, None))) },
         };
-        module.link.send(peer_of(endpoint), frame);
+        match ANSWERS.contains(&usize::from(tag)) {
+            true => module.link.send_ack(peer_of(endpoint), frame),
+            false => module.link.send(peer_of(endpoint), frame),
+        }
         SUCCESS
     })
 }

@@ -11,13 +11,13 @@ extern crate self as ferrule_base;
 #[path = "../../crates/link/src/shm/claim.rs"]
 mod claim;
 mod explore;
+#[path = "../../crates/link/src/shm/fragment.rs"]
+mod fragment;
 #[path = "../../crates/link/src/shm/inbox.rs"]
 mod inbox;
 #[path = "../../crates/link/src/shm/layout.rs"]
 mod layout;
 mod memory;
-#[path = "../../crates/link/src/shm/piece.rs"]
-mod piece;
 mod primitives;
 #[path = "../../crates/link/src/rc/released.rs"]
 mod released;
@@ -29,16 +29,17 @@ mod threads;
 
 use std::collections::VecDeque;
 
+use fragment::{Fragment, Kind, LINE};
 use inbox::Inbox;
 use layout::{Geometry, View};
 use loom::thread;
 use memory::{Model, Shared};
-use piece::{Kind, LINE, Piece};
-use ring::{Consumer, Dimensions, Producer, Stores};
+use ring::{Consumer, Dimensions, Producer, Style};
 
 const RING: Dimensions = Dimensions { slots: 2, data: 512 };
-const SEGMENT: Geometry = Geometry { blocks: 1, rings: 1, slots: RING.slots, data: RING.data };
-/// Short and long pieces, enough to use a slot a second time.
+const SEGMENT: Geometry =
+    Geometry { blocks: 1, reserve: 0, rings: 1, slots: RING.slots, data: RING.data };
+/// Short and long fragments, enough to use a slot a second time.
 const LENGTHS: [usize; 3] = [8, 100, 56];
 
 fn retry<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
@@ -52,10 +53,14 @@ fn retry<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
 
 fn ring_traffic(memory: Shared) {
     let sender = thread::spawn(move || {
-        let mut producer = Producer::new(memory, RING, Stores::Cached);
+        let mut producer = Producer::new(memory, RING);
         for len in LENGTHS {
             let body = vec![len as u8; len];
-            retry(|| producer.push(Piece::new(Kind::Message, 0, &[], &body)).then_some(()));
+            retry(|| {
+                producer
+                    .push(Fragment::new(Kind::Message, 0, &[], &body), Style::default())
+                    .then_some(())
+            });
         }
     });
     let consumer = Consumer::new(memory, RING);
@@ -66,12 +71,12 @@ fn ring_traffic(memory: Shared) {
     sender.join().unwrap();
 }
 
-/// A second sender wants the only ring while the receiver finishes with the first one's piece.
+/// A second sender wants the only ring while the receiver finishes with the first one's fragment.
 fn hand_over(memory: Shared) {
     let view = View { memory, geometry: SEGMENT };
     let send = move |byte: u8| {
-        let mut producer = Producer::new(view.ring(view.take_ring()?), RING, Stores::Cached);
-        assert!(producer.push(Piece::new(Kind::Message, 0, &[], &[byte])));
+        let mut producer = Producer::new(view.ring(view.take_ring()?), RING);
+        assert!(producer.push(Fragment::new(Kind::Message, 0, &[], &[byte]), Style::default()));
         Some(vec![byte])
     };
     let consumer = Consumer::new(view.ring(0), RING);
@@ -87,22 +92,22 @@ fn hand_over(memory: Shared) {
 
 /// Two senders, one of which sends twice, so that cells can be used again.
 fn inbox_traffic(memory: Shared) {
-    let inbox = Inbox::new(memory, 1);
+    let inbox = Inbox::new(memory, 1, 0);
     let send = move |sender: u32, count: u8| {
         thread::spawn(move || {
             for serial in 0..count {
-                assert!(inbox.push(sender, Piece::new(Kind::Message, 0, &[], &[serial])));
+                assert!(inbox.push(sender, Fragment::new(Kind::Message, 0, &[], &[serial])));
             }
         })
     };
     let senders = [send(0, 2), send(1, 1)];
     let mut seen = [Vec::new(), Vec::new()];
     let mut read = || {
-        let mut letters = VecDeque::new();
-        inbox.collect(&mut letters);
-        for letter in letters {
-            seen[letter.sender as usize].extend(letter.bytes.read());
-            inbox.discard(letter);
+        let mut entries = VecDeque::new();
+        inbox.collect(&mut entries);
+        for entry in entries {
+            seen[entry.sender as usize].extend(entry.bytes.read());
+            inbox.discard(entry);
         }
     };
     read();
@@ -112,7 +117,7 @@ fn inbox_traffic(memory: Shared) {
 }
 
 #[test]
-fn a_ring_delivers_whole_pieces_in_order() {
+fn a_ring_delivers_whole_fragments_in_order() {
     Model::check("ring/", RING.size(), ring_traffic);
 }
 
@@ -122,15 +127,15 @@ fn a_ring_has_one_sender_at_a_time() {
 }
 
 #[test]
-fn an_inbox_delivers_each_piece_once_and_in_its_senders_order() {
-    Model::check("inbox.rs", Inbox::size(1), inbox_traffic);
+fn an_inbox_delivers_each_fragment_once_and_in_its_senders_order() {
+    Model::check("inbox.rs", Inbox::size(1, 0, 0), inbox_traffic);
 }
 
 #[test]
 fn each_unit_of_a_get_is_taken_once_and_none_by_a_stale_request() {
     Model::check("claim.rs", LINE, |memory| {
         let (stale, claim) = (claim::Claim::new(memory, 1), claim::Claim::new(memory, 2));
-        claim.offer(4);
+        claim.open(4);
         let owner = thread::spawn(move || {
             assert_eq!(stale.take_first(1), None);
             let returned = claim.take_first(2).inspect(|units| claim.give_back(units.len()));
@@ -149,7 +154,7 @@ fn each_unit_of_a_get_is_taken_once_and_none_by_a_stale_request() {
 fn a_confirmed_unit_has_been_written() {
     Model::check("claim.rs", 2 * LINE, |memory| {
         let (claim, unit) = (claim::Claim::new(memory, 1), memory.part(LINE, 1));
-        claim.offer(1);
+        claim.open(1);
         let target = thread::spawn(move || {
             if let Some(units) = claim.take_first(1) {
                 unit.write(0, &[7]);

@@ -6,7 +6,7 @@ use loom::cell::UnsafeCell;
 use loom::sync::atomic::AtomicU64;
 
 use super::explore::{granted, needs_each_ordering};
-use super::piece::LINE;
+use super::fragment::LINE;
 
 struct Line {
     /// Only the first two words of a line are ever used as atomics.
@@ -131,7 +131,7 @@ impl Shared {
         }
     }
 
-    pub fn stream(self, at: usize, runs: [&[[u8; LINE]]; 3]) {
+    pub fn write_non_temporal(self, at: usize, runs: [&[[u8; LINE]]; 3]) {
         self.write(at, runs.concat().as_flattened());
     }
 

@@ -4,7 +4,7 @@
 
 use std::ops::Deref;
 
-use crate::{PeerId, ReceiveBuffer, SendBuffer, Token};
+use crate::{PeerId, ReceiveBuffer, SendBuffer, Token, Transfer};
 
 /// The most bytes in a frame's head. Open MPI's largest header has 80.
 pub const MAX_HEAD: usize = 96;
@@ -59,10 +59,7 @@ impl Label {
 /// Why an operation failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Fault {
-    #[error(
-        "a buffer is not mapped, or not with the needed rights; check its address and size, \
-             and for a driver's memory set btl_mx_single_copy to 0"
-    )]
+    #[error("a buffer is not mapped, or not with the needed rights; check its address and size")]
     BadBuffer,
     #[error("the target has not registered that memory for that use; check the window's bounds")]
     Refused,
@@ -145,6 +142,14 @@ pub trait Sink {
 
     /// A send, a transfer or the filling of a receive buffer is over, and its memory is the owner's again.
     fn done(&self, token: Token, outcome: Result<(), Fault>);
+
+    /// Takes back a put or get that the link began and cannot finish by its own means, to do all of
+    /// it over frames. A sink that cannot has it refused.
+    fn emulate(&self, _peer: PeerId, transfer: Transfer) {
+        if let Some(token) = transfer.local.finish() {
+            self.done(token, Err(Fault::Refused));
+        }
+    }
 
     /// There is evidence that `peer` is gone or cannot be reached; `cause` is for the user.
     ///

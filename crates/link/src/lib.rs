@@ -3,7 +3,8 @@
 //! What every link promises:
 //! - Each frame arrives exactly once and intact, or [`Sink::lost`] names the peer.
 //! - Frames to one peer reach [`Sink::message`] or [`Sink::place`] in the order they were handed
-//!   over, except that any later frame may overtake a background one.
+//!   over, except that any later frame may overtake a background one, and that
+//!   acknowledgements keep no order.
 //! - It never refuses or blocks: it connects at the first send and queues without limit.
 //! - A frame is complete only when it needs no further call by this process, other than the polls
 //!   in which the datagram link repeats a lost packet.
@@ -71,6 +72,12 @@ pub trait Link: Send + Sync + 'static {
     /// Sends or queues a frame. The token of its body reaches [`Sink::done`] in a later poll.
     fn send(&self, peer: PeerId, frame: Outgoing);
 
+    /// [`send`](Self::send), for a short message that a peer waits for and nobody here does. So that
+    /// it needs no further call by this process, it may pass earlier frames, and later ones may pass it.
+    fn send_ack(&self, peer: PeerId, frame: Outgoing) {
+        self.send(peer, frame);
+    }
+
     /// Does a bounded amount of work without blocking, and returns the number of events.
     fn poll<S: Sink>(&self, sink: &S) -> usize;
 
@@ -86,7 +93,8 @@ pub trait Link: Send + Sync + 'static {
 
     /// Starts a put, get or atomic by the link's own means, or hands it back to be emulated.
     ///
-    /// Its token reaches [`Sink::done`] once the effect is visible at the target.
+    /// Its token reaches [`Sink::done`] once the effect is visible at the target. A link that
+    /// finds out later that it cannot do it calls [`Sink::emulate`].
     fn transfer(&self, _peer: PeerId, transfer: Transfer) -> Result<(), Transfer> {
         Err(transfer)
     }

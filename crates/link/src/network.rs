@@ -144,6 +144,10 @@ impl Link for Network {
         routed!(self.send(peer, frame));
     }
 
+    fn send_ack(&self, peer: PeerId, frame: Outgoing) {
+        routed!(self.send_ack(peer, frame));
+    }
+
     fn poll<S: Sink>(&self, _: &S) -> usize {
         0
     }

@@ -86,6 +86,10 @@ impl<R: Link> Link for Route<R> {
         routed!(self.send(peer, frame));
     }
 
+    fn send_ack(&self, peer: PeerId, frame: Outgoing) {
+        routed!(self.send_ack(peer, frame));
+    }
+
     fn poll<S: Sink>(&self, _: &S) -> usize {
         0
     }

@@ -8,6 +8,7 @@ mod datatypes;
 mod devices;
 mod lifetimes;
 mod matching;
+mod shared_memory;
 
 use crate::harness::*;
 
@@ -48,6 +49,7 @@ pub fn trials() -> Vec<Trial> {
         datatypes::trials,
         devices::trials,
         lifetimes::trials,
+        shared_memory::trials,
     ];
     areas.iter().flat_map(|trials| trials()).collect()
 }

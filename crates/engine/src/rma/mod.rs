@@ -71,6 +71,13 @@ fn send_control<L: Link>(link: &L, peer: PeerId, tag: u8, head: &(impl IntoBytes
     }
 }
 
+fn send_answer<L: Link>(link: &L, peer: PeerId, answer: &Answer) {
+    let label = Label::new(Channel::Rma, DONE);
+    if !link.try_send(peer, label, answer.as_bytes(), &[]) {
+        link.send_ack(peer, Outgoing::control(label, answer.as_bytes()));
+    }
+}
+
 fn data_frame(tag: u8, head: &[u8], body: SendBuffer) -> Outgoing {
     Outgoing {
         label: Label::new(Channel::Rma, tag),

@@ -31,9 +31,14 @@ pub struct Origin {
 impl Origin {
     /// Starts a put, get or atomic. Its token reaches the sink of the link that carries it.
     pub fn start<L: Link>(&self, link: &L, peer: PeerId, transfer: Transfer) {
-        let Err(Transfer { local, remote, .. }) = link.transfer(peer, transfer) else {
-            return;
-        };
+        if let Err(transfer) = link.transfer(peer, transfer) {
+            self.emulate(link, peer, transfer);
+        }
+    }
+
+    /// [`start`](Self::start), for what the link has handed back.
+    pub(crate) fn emulate<L: Link>(&self, link: &L, peer: PeerId, transfer: Transfer) {
+        let Transfer { local, remote, .. } = transfer;
         let (action, memory) = (local.action(), local.span());
         let lent = action == Action::Put;
         let operation = Operation { peer, local, answered: false, lent, outcome: Ok(()) };

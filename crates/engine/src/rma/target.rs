@@ -13,12 +13,12 @@ use ferrule_base::{
     RemoteAddress, SendBuffer, Span,
 };
 use ferrule_link::Link;
-use ferrule_proto::rma::{Answer, DATA, DONE, Range, Update};
+use ferrule_proto::rma::{Answer, DATA, Range, Update};
 use slab::Slab;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::{Step, Table, data_frame, mapping, send_control, store_old};
+use super::{Step, Table, data_frame, mapping, send_answer, store_old};
 
 struct Region {
     memory: Span,
@@ -127,7 +127,7 @@ impl Target {
     pub(super) fn get<L: Link>(&self, link: &L, from: PeerId, range: Range) {
         let data = self.permitted(range, Access::REMOTE_READ);
         let answer = Answer::new(range.operation, data.map(|_| 0));
-        let Some(data) = data else { return send_control(link, from, DONE, &answer) };
+        let Some(data) = data else { return send_answer(link, from, &answer) };
         let step = Step::Target(self.serving.lock().insert(None));
         // SAFETY: the region has this right, and its owner keeps it while peers use it.
         link.send(
@@ -141,13 +141,13 @@ impl Target {
         // SAFETY: the region has this right, and its owner keeps it while peers use it.
         let old =
             word.zip(update.atomic()).and_then(|(word, atomic)| unsafe { apply(word, atomic) });
-        send_control(link, from, DONE, &Answer::new(update.word.operation, old));
+        send_answer(link, from, &Answer::new(update.word.operation, old));
     }
 
     pub(super) fn released<L: Link>(&self, link: &L, index: usize, outcome: Result<(), Fault>) {
         let owed = self.serving.lock().remove(index);
         if let (Some((peer, answer)), Ok(())) = (owed, outcome) {
-            send_control(link, peer, DONE, &answer);
+            send_answer(link, peer, &answer);
         }
     }
 }

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use ferrule_base::{Channel, Fault, Label, PeerId, ReceiveBuffer, Sink, Token};
+use ferrule_base::{Channel, Fault, Label, PeerId, ReceiveBuffer, Sink, Token, Transfer};
 use ferrule_link::Link;
 use once_cell::sync::OnceCell;
 
@@ -63,6 +63,11 @@ impl<L: Link> Sink for Port<L> {
             }
             None => unreachable!("a channel that sends has a receiver"),
         }
+    }
+
+    #[cold]
+    fn emulate(&self, peer: PeerId, transfer: Transfer) {
+        self.shared.rma.origin.emulate(&*self.link, peer, transfer);
     }
 
     #[cold]

@@ -19,7 +19,7 @@ const COPIED_AT: usize = 8;
 
 const FIELD: u32 = 20;
 pub const MOST_UNITS: usize = (1 << FIELD) - 1;
-/// A claim is reused only with another serial, which leaves a stale piece nothing to take.
+/// A claim is reused only with another serial, which leaves a stale fragment nothing to take.
 pub const SERIALS: u64 = 1 << (64 - FIELD);
 
 /// One transfer's use of [`SIZE`] bytes in its origin's segment.
@@ -48,7 +48,7 @@ impl Claim {
         (word >> FIELD == self.serial).then_some(word as usize & MOST_UNITS)
     }
 
-    pub fn offer(self, units: usize) {
+    pub fn open(self, units: usize) {
         self.memory.store(COPIED_AT, self.serial << FIELD, Relaxed);
         self.memory.store(LEFT_AT, self.encode(0..units), Relaxed);
     }

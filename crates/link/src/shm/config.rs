@@ -1,11 +1,8 @@
 //! The parameters of the shared-memory link, and the sizes that follow from them.
 
-#![forbid(unsafe_code)]
-
 use super::inbox::BLOCK;
 use super::layout::{Geometry, MOST_RINGS};
-use super::processor::{Habits, has_slow_lines, is_crowded};
-use super::ring::Stores;
+use super::tuning::{CpuProfile, Stores, has_slow_cache_lines};
 
 ferrule_base::params! {
     /// The shared-memory link.
@@ -19,8 +16,9 @@ ferrule_base::params! {
              single copies; auto is direct on Intel's processors, and one rank's single copy with \
              over two ranks a processor";
         stores: Option<&'static str> = "auto", Choice(&["cached", "streamed"]),
-            "Whether long pieces are written to a ring through the caches or past them; auto is past \
-             them between cores that share no cache, on x86-64 processors other than Intel's";
+            "Whether long fragments are written to a ring through the caches, or by non-temporal \
+             stores (streamed); auto is the latter between cores that share no cache, on x86-64 \
+             processors other than Intel's";
         max_posted_recv: Option<u32> = "auto", Number(1, 16384),
             "Receive slots in the ring of each busy peer, rounded up to a power of two; auto is \
              256, or 128 above 64 ranks on a host";
@@ -33,21 +31,26 @@ ferrule_base::params! {
         inbox_size: Option<u32> = "auto", Size(BLOCK as i64, 64 << 20),
             "The queue that all other peers of a rank share; auto is 4k for each rank on a host up \
              to 128k, or 64k above 64 ranks";
+        ack_reserve: Option<u32> = "auto", Size(0, 64 << 20),
+            "Room for acknowledgements to a rank that find its ring and inbox full, 128 bytes each, \
+             which takes memory only when used; auto is 1M, or 256k above 64 ranks on a host";
     }
 }
 
 impl Config {
-    pub(super) fn habits(&self, ranks: usize) -> Habits {
-        let (slow_lines, is_crowded) = (has_slow_lines(), is_crowded(ranks));
+    pub(super) fn profile(&self, ranks: usize) -> CpuProfile {
+        let (slow_cache_lines, is_crowded) = (has_slow_cache_lines(), is_crowded(ranks));
         // valgrind would take what a peer wrote into a receive buffer for uninitialised.
         let is_watched = std::env::var("LD_PRELOAD").is_ok_and(|it| it.contains("vgpreload"));
-        Habits {
-            slow_lines,
-            copies_directly: self.long_copy.map_or(slow_lines && !is_watched, |it| it == "direct"),
-            copies_alone: self.long_copy.is_none() && is_crowded && !is_watched,
+        CpuProfile {
+            slow_cache_lines,
+            prefers_single_copy: self
+                .long_copy
+                .map_or(slow_cache_lines && !is_watched, |it| it == "direct"),
+            origin_copies_all: self.long_copy.is_none() && is_crowded && !is_watched,
             stores: match self.stores {
-                Some("streamed") => Stores::Streamed,
-                None if cfg!(target_arch = "x86_64") && !slow_lines && !is_crowded => {
+                Some("streamed") => Stores::NonTemporal,
+                None if cfg!(target_arch = "x86_64") && !slow_cache_lines && !is_crowded => {
                     Stores::Measured
                 }
                 _ => Stores::Cached,
@@ -65,12 +68,15 @@ impl Config {
         // A line is written fastest once it has left its reader's own cache, so long rings are best.
         let data = match ranks {
             65.. => 32 << 10,
-            _ if has_slow_lines() => 256 << 10,
+            _ if has_slow_cache_lines() => 256 << 10,
             _ => (4 << 20) / rings.min(ranks as u32).next_power_of_two(),
         };
         let inbox = self.inbox_size.unwrap_or(inbox).min((budget / 2).try_into().unwrap_or(!0));
+        let reserve = self.ack_reserve.unwrap_or(if ranks <= 64 { 1 << 20 } else { 256 << 10 });
+        let reserve = (reserve as usize).min(budget / 16 / BLOCK * BLOCK);
         let mut geometry = Geometry {
-            blocks: inbox.div_ceil(BLOCK as u32).max(1),
+            blocks: inbox.div_ceil(BLOCK as u32).max(1) as u16,
+            reserve: reserve.div_ceil(BLOCK) as u16,
             rings: self.max_rings.unwrap_or(rings).min(ranks as u32),
             slots: self.max_posted_recv.unwrap_or(slots).max(2).next_power_of_two(),
             data: self.ring_size.unwrap_or(data).next_power_of_two(),
@@ -84,4 +90,11 @@ impl Config {
         }
         geometry
     }
+}
+
+/// Whether most of a host's `ranks` have to wait for a processor at any time.
+fn is_crowded(ranks: usize) -> bool {
+    // SAFETY: the call has no requirements. It counts the host's, as this rank may be bound to one.
+    let processors = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) };
+    usize::try_from(processors).is_ok_and(|processors| ranks > 2 * processors)
 }

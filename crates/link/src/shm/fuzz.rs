@@ -14,13 +14,18 @@ use ferrule_base::{
 use once_cell::sync::Lazy;
 use zerocopy::IntoBytes;
 
+use super::fragment::LINE;
 use super::layout::View;
-use super::piece::LINE;
 use super::{KEY, Record, Shm};
 use crate::{Link, Open};
 
-const TINY: &[(&str, &str)] =
-    &[("max_posted_recv", "4"), ("ring_size", "4k"), ("inbox_size", "8k"), ("max_rings", "1")];
+const TINY: &[(&str, &str)] = &[
+    ("max_posted_recv", "4"),
+    ("ring_size", "4k"),
+    ("inbox_size", "8k"),
+    ("max_rings", "1"),
+    ("ack_reserve", "8k"),
+];
 const PEERS: [PeerId; 2] = [PeerId(0), PeerId(1)];
 
 static HOSTS: Lazy<Vec<&TestRuntime>> = Lazy::new(|| TestRuntime::job(2, TINY));

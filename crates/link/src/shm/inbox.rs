@@ -3,22 +3,25 @@
 //! A sender claims cells in a bitmap, fills them, and pushes them on a list, each with one atomic
 //! step. So one that stops or dies at any point holds up nobody. The receiver takes the whole
 //! list at once and reverses it, and an idle poll is one load however many senders there are.
+//!
+//! Behind the blocks for any fragment lies a reserve for acknowledgements. It has no memory until a
+//! sender needs it.
 
 #![forbid(unsafe_code)]
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use super::fragment::{Fragment, Header, LINE};
 use super::memory::Shared;
-use super::piece::{Header, LINE, Piece};
 
 const CELL: usize = 2 * LINE;
-/// The bytes that one word of the bitmap stands for. A piece lies within one block.
+/// The bytes that one word of the bitmap stands for. A fragment lies within one block.
 pub const BLOCK: usize = 64 * CELL;
-/// A piece's first cell starts with its header, its sender and the piece pushed before it.
+/// A fragment's first cell starts with its header, its sender and the fragment pushed before it.
 const PREAMBLE: usize = 16;
-/// Half a block, which short pieces, packed from the other end, mostly leave free.
-pub const LONGEST_PIECE: usize = BLOCK / 2 - LINE;
+/// Half a block, which short fragments, packed from the other end, mostly leave free.
+pub const LONGEST_FRAGMENT: usize = BLOCK / 2 - LINE;
 const LIST_AT: usize = 0;
 const BITMAP_AT: usize = 2 * LINE;
 
@@ -26,10 +29,12 @@ const BITMAP_AT: usize = 2 * LINE;
 pub struct Inbox {
     memory: Shared,
     blocks: usize,
+    /// The blocks of the reserve.
+    reserve: usize,
 }
 
-/// A piece in the inbox.
-pub struct Letter {
+/// A fragment in the inbox.
+pub struct Entry {
     pub sender: u32,
     pub header: Header,
     pub bytes: Shared,
@@ -37,16 +42,22 @@ pub struct Letter {
 }
 
 impl Inbox {
-    pub fn size(blocks: usize) -> usize {
-        Self::cell_at(blocks, 64 * blocks)
+    /// The bytes up to the end of the first `used` blocks of the reserve.
+    pub fn size(blocks: usize, reserve: usize, used: usize) -> usize {
+        (BITMAP_AT + blocks * LINE + reserve * 8).next_multiple_of(CELL) + (blocks + used) * BLOCK
     }
 
-    pub fn new(memory: Shared, blocks: usize) -> Self {
-        Self { memory, blocks }
+    pub fn new(memory: Shared, blocks: usize, reserve: usize) -> Self {
+        Self { memory, blocks, reserve }
     }
 
-    fn cell_at(blocks: usize, cell: usize) -> usize {
-        (BITMAP_AT + blocks * LINE).next_multiple_of(CELL) + cell * CELL
+    fn cell_at(&self, cell: usize) -> usize {
+        Self::size(self.blocks, self.reserve, 0) - self.blocks * BLOCK + cell * CELL
+    }
+
+    /// The words of the reserve are seldom used, and share their cache lines.
+    fn bitmap_at(&self, block: usize) -> usize {
+        BITMAP_AT + block.min(self.blocks) * LINE + block.saturating_sub(self.blocks) * 8
     }
 
     /// The bits of as many cells as hold `len` bytes.
@@ -54,17 +65,26 @@ impl Inbox {
         (1 << (PREAMBLE + len).div_ceil(CELL)) - 1
     }
 
-    /// Adds a piece, unless it is too long or there is no room.
-    pub fn push(&self, sender: u32, piece: Piece) -> bool {
-        if piece.len() > LONGEST_PIECE {
+    /// Adds a fragment, unless it is too long or there is no room.
+    pub fn push(&self, sender: u32, fragment: Fragment) -> bool {
+        (0..self.blocks)
+            .any(|step| self.push_to((sender as usize + step) % self.blocks, sender, fragment))
+    }
+
+    /// [`push`](Self::push), to a block of the reserve that has memory behind it.
+    pub fn push_reserved(&self, block: usize, sender: u32, fragment: Fragment) -> bool {
+        self.push_to(self.blocks + block, sender, fragment)
+    }
+
+    #[inline]
+    fn push_to(&self, block: usize, sender: u32, fragment: Fragment) -> bool {
+        if fragment.len() > LONGEST_FRAGMENT {
             return false;
         }
-        let mut blocks = (0..self.blocks).map(|step| (sender as usize + step) % self.blocks);
-        let run = Self::run(piece.len());
-        let Some(cell) = blocks.find_map(|block| self.claim(block, run)) else { return false };
-        let at = Self::cell_at(self.blocks, cell);
-        piece.write(self.memory, at + PREAMBLE);
-        self.memory.store(at, piece.header.0, Relaxed);
+        let Some(cell) = self.claim(block, Self::run(fragment.len())) else { return false };
+        let at = self.cell_at(cell);
+        fragment.write(self.memory, at + PREAMBLE);
+        self.memory.store(at, fragment.header.0, Relaxed);
         let mut last = self.memory.load(LIST_AT, Relaxed);
         loop {
             self.memory.store(at + 8, u64::from(sender) << 32 | last, Relaxed);
@@ -77,7 +97,7 @@ impl Inbox {
     }
 
     fn claim(&self, block: usize, run: u64) -> Option<usize> {
-        let at = BITMAP_AT + block * LINE;
+        let at = self.bitmap_at(block);
         let mut used = self.memory.load(at, Relaxed);
         loop {
             // A bit stays set if a long enough run of free cells starts there.
@@ -96,28 +116,29 @@ impl Inbox {
         self.memory.load(LIST_AT, Relaxed) == 0
     }
 
-    /// Moves all pieces to `letters`, which is empty, oldest first.
-    pub fn collect(&self, letters: &mut VecDeque<Letter>) {
+    /// Moves all fragments to `entries`, which is empty, oldest first.
+    pub fn collect(&self, entries: &mut VecDeque<Entry>) {
         // Pairs with the Release in `push`; earlier pushes are part of its release sequence.
         let mut next = self.memory.swap(LIST_AT, 0, Acquire) as u32;
         while let Some(cell) = (next as usize).checked_sub(1) {
-            let at = Self::cell_at(self.blocks, cell);
+            let at = self.cell_at(cell);
             let (header, links) =
                 (Header(self.memory.load(at, Relaxed)), self.memory.load(at + 8, Relaxed));
             assert!(
-                header.len() <= LONGEST_PIECE && letters.len() < 64 * self.blocks,
+                header.len() <= LONGEST_FRAGMENT
+                    && entries.len() < 64 * (self.blocks + self.reserve),
                 "a stray write has damaged the shared memory"
             );
             let bytes = self.memory.part(at + PREAMBLE, header.len());
-            letters.push_front(Letter { sender: (links >> 32) as u32, header, bytes, cell });
+            entries.push_front(Entry { sender: (links >> 32) as u32, header, bytes, cell });
             next = links as u32;
         }
     }
 
-    /// Frees a piece's cells.
-    pub fn discard(&self, letter: Letter) {
-        let cells = Self::run(letter.header.len()) << (letter.cell % 64);
+    /// Frees a fragment's cells.
+    pub fn discard(&self, entry: Entry) {
+        let cells = Self::run(entry.header.len()) << (entry.cell % 64);
         // Pairs with the Acquire in `claim`.
-        self.memory.fetch_and(BITMAP_AT + letter.cell / 64 * LINE, !cells, Release);
+        self.memory.fetch_and(self.bitmap_at(entry.cell / 64), !cells, Release);
     }
 }

@@ -7,9 +7,9 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::claim::{self, Claim};
+use super::fragment::LINE;
 use super::inbox::Inbox;
 use super::memory::Shared;
-use super::piece::LINE;
 use super::ring::Dimensions;
 
 pub const MOST_RINGS: usize = 64;
@@ -23,6 +23,7 @@ const WANTS_AT: usize = LINE;
 const TAKEN_AT: usize = 2 * LINE;
 /// Says which process owns the segment, while it runs.
 const OWNER_AT: usize = 3 * LINE;
+const PTRACER_AT: usize = OWNER_AT + 8;
 const CLAIMS_AT: usize = 4 * LINE;
 const INBOX_AT: usize = CLAIMS_AT + claim::SIZE * CLAIMS;
 
@@ -30,8 +31,9 @@ const INBOX_AT: usize = CLAIMS_AT + claim::SIZE * CLAIMS;
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Geometry {
-    /// Of the inbox.
-    pub blocks: u32,
+    /// Of the inbox, and of its reserve for acknowledgements.
+    pub blocks: u16,
+    pub reserve: u16,
     pub rings: u32,
     pub slots: u32,
     pub data: u32,
@@ -40,6 +42,7 @@ pub struct Geometry {
 impl Geometry {
     pub fn is_valid(self) -> bool {
         (1..=1 << 13).contains(&self.blocks)
+            && self.reserve <= 1 << 13
             && self.rings as usize <= MOST_RINGS
             && self.slots.is_power_of_two()
             && (2..1 << 16).contains(&self.slots)
@@ -51,16 +54,32 @@ impl Geometry {
         Dimensions { slots: self.slots, data: self.data }
     }
 
+    /// Where the first `used` blocks of the inbox's reserve end.
+    pub fn inbox_end(self, used: usize) -> usize {
+        INBOX_AT + Inbox::size(self.blocks.into(), self.reserve.into(), used)
+    }
+
     /// Rings start on pages, so that each can be given memory as it is needed.
     pub fn ring_at(self, ring: u32) -> usize {
         let page = rustix::param::page_size();
-        (INBOX_AT + Inbox::size(self.blocks as usize)).next_multiple_of(page)
+        self.inbox_end(self.reserve.into()).next_multiple_of(page)
             + ring as usize * self.ring().size().next_multiple_of(page)
     }
 
     pub fn size(self) -> usize {
         self.ring_at(self.rings)
     }
+}
+
+/// What a segment's owner has done about who may trace it.
+#[derive(Clone, Copy)]
+pub enum Ptracer {
+    Undecided,
+    /// It has left that as it was.
+    Kept,
+    Setting,
+    /// It has admitted its launcher's children.
+    Set,
 }
 
 /// A mapped segment.
@@ -72,8 +91,17 @@ pub struct View {
 
 impl View {
     pub fn inbox(self) -> Inbox {
-        let blocks = self.geometry.blocks as usize;
-        Inbox::new(self.memory.part(INBOX_AT, Inbox::size(blocks)), blocks)
+        let (blocks, reserve) = (self.geometry.blocks.into(), self.geometry.reserve.into());
+        Inbox::new(
+            self.memory.part(INBOX_AT, Inbox::size(blocks, reserve, reserve)),
+            blocks,
+            reserve,
+        )
+    }
+
+    /// The start of the segment, up to the end of the first `used` blocks of the inbox's reserve.
+    pub fn up_to_reserve(self, used: usize) -> Shared {
+        self.memory.part(0, self.geometry.inbox_end(used))
     }
 
     pub fn ring(self, ring: u32) -> Shared {
@@ -95,6 +123,16 @@ impl View {
 
     pub fn set_owner(self, owner: u64) {
         self.memory.store(OWNER_AT, owner, Relaxed);
+    }
+
+    /// The word tells of system calls, which order it.
+    pub fn ptracer(self) -> Ptracer {
+        use Ptracer::{Kept, Set, Setting, Undecided};
+        [Undecided, Kept, Setting, Set][self.memory.load(PTRACER_AT, Relaxed) as usize % 4]
+    }
+
+    pub fn set_ptracer(self, ptracer: Ptracer) {
+        self.memory.store(PTRACER_AT, ptracer as u64, Relaxed);
     }
 
     /// Takes a free ring, or asks the holders of idle ones to return them.

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use ferrule_base::Span;
 
-use super::piece::LINE;
+use super::fragment::LINE;
 
 /// Part of a mapped segment, aligned to 8 bytes.
 #[derive(Clone, Copy)]
@@ -62,11 +62,11 @@ impl Shared {
     }
 
     /// # Safety
-    /// This is a piece that was received. It is not released, and its bytes are not asked for again,
+    /// This is a fragment that was received. It is not released, and its bytes are not asked for again,
     /// while the slice lives.
     #[inline(always)]
     pub unsafe fn bytes<'a>(self) -> &'a mut [u8] {
-        // SAFETY: the caller's promise. A sender stays out of a piece until it is released.
+        // SAFETY: the caller's promise. A sender stays out of a fragment until it is released.
         unsafe { std::slice::from_raw_parts_mut(self.0.start(), self.0.len()) }
     }
 
@@ -131,14 +131,14 @@ impl Shared {
 
     #[inline(always)]
     pub fn write(self, at: usize, bytes: &[u8]) {
-        // SAFETY: the memory is mapped for writing, and only a received piece is ever borrowed.
+        // SAFETY: the memory is mapped for writing, and only a received fragment is ever borrowed.
         unsafe { self.range(at, bytes.len()).write(bytes) };
     }
 
-    /// Writes runs of lines one after the other, past the caches where the processor can. `at` is
+    /// Writes runs of lines one after the other, by non-temporal stores where there are such. `at` is
     /// the start of a line. A later store with `Release` covers them, as it does other writes.
     #[inline(always)]
-    pub fn stream(self, mut at: usize, runs: [&[[u8; LINE]]; 3]) {
+    pub fn write_non_temporal(self, mut at: usize, runs: [&[[u8; LINE]]; 3]) {
         for bytes in runs.map(<[_]>::as_flattened) {
             #[cfg(target_arch = "x86_64")]
             {

@@ -2,41 +2,43 @@
 //!
 //! Each rank owns a segment that holds all that is sent to it: an [`inbox`] that any rank can
 //! write to, and a few [`ring`]s that busy senders take for themselves. So memory and the cost of
-//! a poll do not grow with the number of ranks, and a rank that sleeps holds up only its own mail.
+//! a poll do not grow with the number of ranks, and a rank that sleeps holds up only its own traffic.
+//!
+//! The [`transport`] carries frames over those. The [`rendezvous`] above it does puts, gets and long
+//! bodies. What only speed depends on is in [`tuning`].
 
-mod assist;
 mod claim;
 mod config;
-mod direct;
-mod errand;
-mod fabric;
+mod endpoint;
+mod fragment;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod inbox;
 mod layout;
 mod memory;
-mod outlet;
-mod pending;
-mod piece;
-mod processor;
 mod receive;
+mod rendezvous;
 mod ring;
 pub mod segment;
+mod single_copy;
 #[cfg(test)]
 mod tests;
+mod transport;
+mod tuning;
 mod watch;
 
 pub use config::Config;
-use direct::{Direct, Identity};
-use fabric::{Fabric, Neighbour};
+use endpoint::Frame;
 use ferrule_base::params::Owner;
 use ferrule_base::stats::Stats;
 use ferrule_base::{Label, Outgoing, PeerId, Runtime, Shape, Sink, Transfer};
 use layout::Geometry;
 use once_cell::sync::OnceCell;
-use outlet::Frame;
-use processor::Habits;
+use rendezvous::Rendezvous;
 use segment::{Domain, Name, Segment};
+use single_copy::{Identity, SingleCopy};
+use transport::{Neighbour, Transport};
+use tuning::CpuProfile;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::{Link, Open};
@@ -57,11 +59,11 @@ struct Record {
 
 pub struct Shm {
     /// Points into the segments, and so is dropped before them.
-    fabric: OnceCell<Fabric>,
+    layers: OnceCell<Rendezvous>,
     others: OnceCell<Vec<Segment>>,
     own: Segment,
     record: Record,
-    habits: Habits,
+    profile: CpuProfile,
     runtime: &'static dyn Runtime,
 }
 
@@ -76,13 +78,13 @@ impl Shm {
         watch::sign_in(own.view);
         let identity = if config.single_copy { Identity::mine() } else { Identity::default() };
         let record = Record { domain, name: own.name, geometry, identity };
-        let (fabric, others) = (OnceCell::new(), OnceCell::new());
+        let (layers, others) = (OnceCell::new(), OnceCell::new());
         Ok(Self {
-            fabric,
+            layers,
             others,
             own,
             record,
-            habits: config.habits(runtime.local_size()),
+            profile: config.profile(runtime.local_size()),
             runtime,
         })
     }
@@ -107,9 +109,9 @@ impl Shm {
     }
 
     #[inline(always)]
-    fn find(&self, peer: PeerId) -> Option<(&Fabric, usize)> {
-        let fabric = self.fabric.get()?;
-        Some((fabric, fabric.place(peer)?))
+    fn find(&self, peer: PeerId) -> Option<(&Rendezvous, usize)> {
+        let layers = self.layers.get()?;
+        Some((layers, layers.transport.local_rank(peer)?))
     }
 
     /// [`Link::try_send`] or its bulk form, or `None` for a peer that this link does not serve.
@@ -122,16 +124,15 @@ impl Shm {
         head: &[u8],
         body: &[u8],
     ) -> Option<bool> {
-        let (fabric, place) = self.find(peer)?;
-        Some(fabric.try_send(place, Frame { shape, label: label.to_wire(), head, body }))
+        let (layers, rank) = self.find(peer)?;
+        Some(layers.transport.try_send(rank, Frame { shape, label: label.to_wire(), head, body }))
     }
 
     /// Whether `peer` does better to get a body of `len` bytes than to be sent it.
     #[inline]
     pub fn prefers_get(&self, peer: PeerId, len: usize) -> bool {
-        self.habits.copies_alone
-            && len >= assist::SHORTEST
-            && self.find(peer).is_some_and(|(fabric, at)| fabric.neighbours[at].direct.is_allowed())
+        self.profile.origin_copies_all
+            && self.find(peer).is_some_and(|(layers, rank)| layers.is_worth_single_copy(rank, len))
     }
 
     /// Whether this link carries the frames for `peer`.
@@ -164,9 +165,9 @@ impl Open for Shm {
         let records = local.iter().filter_map(|&peer| Some((peer, self.record_of(peer).ok()?)));
         let records: Vec<(PeerId, Record)> = records.collect();
         let (mut others, mut neighbours, mut me) = (Vec::new(), Vec::new(), 0);
-        for (place, &(peer, record)) in records.iter().enumerate() {
+        for (rank, &(peer, record)) in records.iter().enumerate() {
             let view = if record.name == self.own.name {
-                me = place;
+                me = rank;
                 self.own.view
             } else {
                 let segment = Segment::open(record.name, record.geometry).map_err(|error| {
@@ -182,11 +183,15 @@ impl Open for Shm {
                 segment::unlink(record.name);
             }
             let wanted = self.record.identity.is_offered();
-            let direct = Direct::new(if wanted { record.identity } else { Identity::default() });
-            neighbours.push(Neighbour { peer, view, direct });
+            let single_copy =
+                SingleCopy::new(if wanted { record.identity } else { Identity::default() }, view);
+            neighbours.push(Neighbour { peer, view, single_copy });
         }
+        let siblings = neighbours[..me].iter().chain(neighbours.iter().skip(me + 1));
+        single_copy::admit_siblings(self.own.view, siblings.map(|each| &each.single_copy));
         self.others.get_or_init(|| others);
-        self.fabric.get_or_init(|| Fabric::new(neighbours.into(), me, self.habits));
+        let transport = Transport::new(neighbours.into(), me, self.profile);
+        self.layers.get_or_init(|| Rendezvous::new(transport, self.profile));
         Ok(())
     }
 }
@@ -212,8 +217,8 @@ impl Link for Shm {
     /// Takes a usual head and a body that share a line, if there is one thread and a ring with room.
     #[inline(always)]
     fn try_send_in_line(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool {
-        match self.fabric.get() {
-            Some(fabric) => fabric.try_send_in_line(peer, label.to_wire(), head, body),
+        match self.layers.get() {
+            Some(layers) => layers.transport.try_send_in_line(peer, label.to_wire(), head, body),
             None => false,
         }
     }
@@ -224,26 +229,34 @@ impl Link for Shm {
     }
 
     fn send(&self, peer: PeerId, frame: Outgoing) {
-        let (fabric, place) = self.find(peer).expect("frames go only to peers that are reached");
-        fabric.send(place, frame);
+        let (layers, rank) = self.find(peer).expect("frames go only to peers that are reached");
+        layers.send(rank, frame.into());
+    }
+
+    fn send_ack(&self, peer: PeerId, frame: Outgoing) {
+        let (layers, rank) = self.find(peer).expect("frames go only to peers that are reached");
+        layers.transport.send_ack(rank, frame.into());
     }
 
     #[inline(always)]
     fn poll<S: Sink>(&self, sink: &S) -> usize {
-        self.fabric.get().map_or(0, |fabric| fabric.poll(sink))
+        self.layers.get().map_or(0, |layers| layers.poll(sink))
     }
 
     fn transfer(&self, peer: PeerId, transfer: Transfer) -> Result<(), Transfer> {
-        let Some((fabric, place)) = self.find(peer) else { return Err(transfer) };
-        fabric.transfer(place, transfer)
+        let Some((layers, rank)) = self.find(peer) else { return Err(transfer) };
+        layers.transfer(rank, transfer)
     }
 
     fn is_drained(&self) -> bool {
-        self.fabric.get().is_none_or(Fabric::is_drained)
+        self.layers.get().is_none_or(Rendezvous::is_drained)
     }
 
     fn dump(&self, peer: Option<PeerId>) -> String {
-        self.fabric.get().map(|fabric| fabric.dump(self.runtime, peer)).unwrap_or_default()
+        self.layers
+            .get()
+            .map(|it| it.dump() + &it.transport.dump(self.runtime, peer))
+            .unwrap_or_default()
     }
 }
 

@@ -84,10 +84,10 @@ impl Segment {
         let fill = || {
             retry_on_intr(|| rustix::fs::flock(&file, FlockOperation::LockShared))?;
             file.set_len(size)?;
-            reserve(geometry.ring_at(0) as u64)?;
+            reserve(geometry.inbox_end(0) as u64)?;
             let segment = Self::map(&file, name, geometry)?;
             // Before Linux 5.14, rings cannot be given memory later.
-            if advise(segment.view.memory.part(0, geometry.ring_at(0))).is_err() {
+            if advise(segment.view.up_to_reserve(0)).is_err() {
                 reserve(size)?;
             }
             Ok(segment)
@@ -148,7 +148,7 @@ fn advise(pages: Shared) -> io::Result<()> {
     }
 }
 
-/// Puts memory behind a ring and maps it in. Returns false if the file system is full.
+/// Puts memory behind a ring, or the inbox's reserve, and maps it in. Returns false if the file system is full.
 pub fn populate(ring: Shared) -> bool {
     // A kernel that lacks the call made the owner reserve everything.
     advise(ring).err().is_none_or(|error| error.raw_os_error() == Some(libc::EINVAL))

@@ -7,9 +7,9 @@ use ferrule_base::{
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use super::fragment::{Fragment, Kind};
 use super::memory::Shared;
-use super::piece::{Kind, Piece};
-use super::ring::{Consumer, Dimensions, Producer, Stores};
+use super::ring::{Consumer, Dimensions, Producer, Style};
 use super::{Shm, segment};
 use crate::{Link, Open};
 
@@ -134,22 +134,22 @@ proptest! {
 proptest! {
     #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
-    /// Each step sends a frame of some pieces, alone or in a burst, and may then read all.
+    /// Each step sends a frame of some fragments, padded or not, and may then read all.
     #[test]
-    fn a_ring_with_gaps_has_the_room_that_it_promises(
+    fn a_ring_with_padding_has_the_room_that_it_promises(
         data in prop::sample::select(&[4u32 << 10, 16 << 10, 64 << 10][..]),
         steps in prop::collection::vec((1..5usize, 1..1024usize, any::<bool>(), any::<bool>()), 1..400),
     ) {
         let dimensions = Dimensions { slots: 16, data };
         // SAFETY: the allocator aligns it, and it is never freed.
         let memory = unsafe { Shared::new(leak_span(vec![0; dimensions.size()])) };
-        let mut producer = Producer::new(memory, dimensions, Stores::Cached);
+        let mut producer = Producer::new(memory, dimensions);
         let (consumer, mut unread) = (Consumer::new(memory, dimensions), Vec::new());
-        for (serial, (pieces, len, is_lone, reads)) in steps.into_iter().enumerate() {
-            producer.space_unless_in_burst(is_lone.into());
-            let is_promised = producer.has_room(pieces, len, pieces * len);
-            for bytes in (0..pieces).map(|part| pattern(serial + part, len)) {
-                if producer.push(Piece::new(Kind::Message, 0, &[], &bytes)) {
+        for (serial, (fragments, len, is_padded, reads)) in steps.into_iter().enumerate() {
+let style = Style { is_padded, is_non_temporal: false };
+            let is_promised = producer.has_room(fragments, len, fragments * len, is_padded);
+            for bytes in (0..fragments).map(|part| pattern(serial + part, len)) {
+                if producer.push(Fragment::new(Kind::Message, 0, &[], &bytes), style) {
                     unread.push(bytes);
                 } else {
                     prop_assert!(!is_promised && !unread.is_empty());
@@ -158,7 +158,7 @@ proptest! {
             if reads {
                 for expected in unread.drain(..) {
                     let (_, got) = consumer.next().unwrap();
-                    // SAFETY: the piece is released after this.
+                    // SAFETY: the fragment is released after this.
                     prop_assert_eq!(&*unsafe { got.bytes() }, &expected[..]);
                 }
                 consumer.release();
@@ -255,7 +255,7 @@ fn a_first_transfer_of_any_length_streams_through_a_new_ring() {
 }
 
 #[test]
-fn a_sleeping_receiver_holds_up_only_its_own_mail() {
+fn a_sleeping_receiver_holds_up_only_its_own_traffic() {
     let ranks = job(3, TINY);
     while ranks[0].say(1, b"unread") {}
     assert!(ranks[0].say(2, b"read"));
@@ -278,7 +278,7 @@ fn a_transfer_finishes_whether_or_not_its_target_helps() {
                 ranks[0].poll();
             }
             assert!(copy.read() == source.read());
-            // Pieces that outlive their transfer find nothing left to do.
+            // Fragments that outlive their transfer find nothing left to do.
             source.write(&vec![0; len]);
             copy.write(&pattern(2, len));
             while ranks.iter().map(Rank::poll).sum::<usize>() > 0 {}
@@ -300,7 +300,7 @@ fn a_target_that_polls_writes_a_put_itself() {
 }
 
 #[test]
-fn an_offered_body_arrives_while_its_sender_computes() {
+fn a_body_that_its_receiver_gets_arrives_while_its_sender_computes() {
     let ranks = job(2, DIRECT);
     let send = |seed| {
         let body = numbered(pattern(seed, 1 << 20).leak(), 0);
@@ -345,4 +345,19 @@ fn an_unmapped_buffer_is_a_bad_buffer_and_not_a_lost_peer() {
         assert_eq!(*ranks[0].sink.done.borrow(), [(0, Err(Fault::BadBuffer))]);
         assert!(ranks[0].sink.lost.borrow().is_empty());
     }
+}
+
+#[test]
+fn acknowledgements_pass_a_full_ring_and_a_backlog_until_the_reserve_is_spent() {
+    let ranks = job(2, &[("ring_size", "4k"), ("inbox_size", "8k"), ("ack_reserve", "64k")]);
+    let (link, to) = (&ranks[0].link, PeerId(1));
+    while ranks[0].say(1, b"data") {}
+    let body = numbered(pattern(1, 100_000).leak(), 0);
+    link.send(to, Outgoing { shape: Shape::Bulk, body, ..Outgoing::control(LABEL, &[]) });
+    let acks = || ranks[1].sink.frames.borrow().iter().filter(|it| it.2 == b"ack").count();
+    (0..1000).for_each(|_| link.send_ack(to, Outgoing::control(LABEL, b"ack")));
+    while ranks[1].poll() > 0 {}
+    assert!((512..=576).contains(&acks()), "{} left at once", acks());
+    while ranks.iter().map(Rank::poll).sum::<usize>() > 0 {}
+    assert_eq!(acks(), 1000);
 }

@@ -2,15 +2,16 @@
 //!
 //! A launcher usually ends the job first, but not where a wrapper script outlives its rank. Each
 //! segment bears its owner's process id until the owner closes; an id that is still there and
-//! names no process is the evidence. Ranks in another PID namespace cannot be watched.
+//! names no running process is the evidence. Ranks in another PID namespace cannot be watched.
 
 #![forbid(unsafe_code)]
 
 use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::process::{Pid, test_kill_process};
+use rustix::process::{Pid, PidfdFlags, pidfd_open, test_kill_process};
 
 use super::layout::View;
 
@@ -31,6 +32,7 @@ pub fn sign_out(own: View) {
     own.set_owner(0);
 }
 
+#[derive(Clone, Copy)]
 pub struct Watch {
     namespace: u32,
     due: Instant,
@@ -41,13 +43,12 @@ impl Watch {
         Self { namespace: namespace(), due: Instant::now() + INTERVAL }
     }
 
-    /// Whether it is time for another look at the neighbours.
-    pub fn is_due(&mut self, now: Instant) -> bool {
-        let due = now >= self.due;
-        if due {
+    /// A copy, if it is time for another look at the neighbours.
+    pub fn if_due(&mut self, now: Instant) -> Option<Self> {
+        (now >= self.due).then(|| {
             self.due = now + INTERVAL;
-        }
-        due
+            *self
+        })
     }
 
     pub fn has_vanished(&self, segment: View) -> bool {
@@ -55,6 +56,16 @@ impl Watch {
         let visible = self.namespace != 0 && (owner >> 32) as u32 == self.namespace;
         let pid = Pid::from_raw(owner as i32 & i32::MAX).filter(|_| visible);
         // The second look tells a death from an orderly end since the first.
-        pid.is_some_and(|pid| test_kill_process(pid) == Err(Errno::SRCH)) && segment.owner() != 0
+        pid.is_some_and(has_ended) && segment.owner() != 0
+    }
+}
+
+/// A process that nobody has reaped still takes signals, but its descriptor is readable.
+fn has_ended(pid: Pid) -> bool {
+    match pidfd_open(pid, PidfdFlags::empty()) {
+        Ok(process) => {
+            poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+        }
+        Err(_) => test_kill_process(pid) == Err(Errno::SRCH),
     }
 }

@@ -215,7 +215,11 @@ impl<L: Link, const FAULTY: bool> Provider for Builtin<L, FAULTY> {
     }
 
     fn signal(&self, to: Process, signal: Signal) {
-        self.control(to, SIGNAL, signal.to_wire());
+        let Signal::Finished(_) = signal else { return self.control(to, SIGNAL, signal.to_wire()) };
+        let head: Pair = signal.to_wire().map(U64::new);
+        if !self.link.try_send(peer(to), label(SIGNAL), head.as_bytes(), &[]) {
+            self.link.send_ack(peer(to), Outgoing::control(label(SIGNAL), head.as_bytes()));
+        }
     }
 
     #[inline(always)]

@@ -3,24 +3,18 @@
 use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::{
-    Dimensions, GAP, Header, INLINE, LINE, LONGEST_PREFETCH, Lines, Position, Shared, room_for,
-};
+use super::{Dimensions, Header, INLINE, Lines, PADDING, Position, Shared, room_for};
 
-/// Watching more takes lines from a sender that is still writing them.
-const LONGEST_WATCHED: usize = 5 * LINE;
 /// A report within a poll covers this much data.
 const REPORTED_DATA: u32 = 16 << 10;
 
-/// It works through `&self`, because handling a piece may poll again.
+/// It works through `&self`, because handling a fragment may poll again.
 pub struct Consumer {
     memory: Shared,
     slots: Lines,
     dimensions: Dimensions,
     read: Cell<Position>,
     reported: Cell<Position>,
-    /// The length of the last piece, if another like it is worth watching for, and else 0.
-    watched: Cell<usize>,
 }
 
 impl Consumer {
@@ -31,28 +25,23 @@ impl Consumer {
             dimensions,
             read: Cell::default(),
             reported: Cell::default(),
-            watched: Cell::new(0),
         }
     }
 
-    /// Whether [`next`](Self::next) has a piece.
+    /// Whether [`next`](Self::next) has a fragment.
     #[inline(always)]
     pub fn is_ready(&self) -> bool {
         let count = self.read.get().slots;
         self.slots.get(count).load(0, Relaxed) as u16 == count.wrapping_add(1) as u16
     }
 
-    /// Watches the lines that another piece like the last would fill, while waiting for it. They
-    /// then arrive together with its flag and not after it.
+    /// Prefetches the next `len` bytes of the data area.
     #[inline(always)]
-    pub fn anticipate(&self) {
-        let len = self.watched.get();
-        if len > 0 {
-            self.memory.prefetch::<false>(self.dimensions.bytes_at(self.read.get().data), len);
-        }
+    pub fn prefetch(&self, len: usize) {
+        self.memory.prefetch::<false>(self.dimensions.bytes_at(self.read.get().data), len);
     }
 
-    /// Pieces read so far, wrapping.
+    /// Fragments read so far, wrapping.
     #[inline(always)]
     pub fn count(&self) -> u32 {
         self.read.get().slots
@@ -60,16 +49,15 @@ impl Consumer {
 
     /// [`next`](Self::next), if that is a message within its slot.
     #[inline(always)]
-    pub fn next_short_message(&self) -> Option<(Header, Shared)> {
+    pub fn next_inline_message(&self) -> Option<(Header, Shared)> {
         let (header, slot, count) = self.peek();
-        header.is_short_message(count as u16).then(|| {
+        header.is_inline_message(count as u16).then(|| {
             self.read.update(|read| Position { slots: count, ..read });
-            self.watched.set(0);
             (header, slot.part(8, header.len()))
         })
     }
 
-    /// The next slot's header, the slot, and the count that a new piece there has.
+    /// The next slot's header, the slot, and the count that a new fragment there has.
     #[inline(always)]
     fn peek(&self) -> (Header, Shared, u32) {
         let (slot, count) = (self.slots.get(self.count()), self.count().wrapping_add(1));
@@ -77,7 +65,7 @@ impl Consumer {
         (Header(slot.load(0, Acquire)), slot, count)
     }
 
-    /// The next piece and its bytes, which stay as they are until [`release`](Self::release).
+    /// The next fragment and its bytes, which stay as they are until [`release`](Self::release).
     #[inline(always)]
     pub fn next(&self) -> Option<(Header, Shared)> {
         let (header, slot, count) = self.peek();
@@ -92,15 +80,11 @@ impl Consumer {
                 read.data = self.dimensions.next_lap(read.data);
             }
             let at = self.dimensions.bytes_at(read.data);
-            let gap = if header.is_spaced() { GAP } else { 0 };
-            read.data = read.data.wrapping_add(room_for(header.len()) + gap);
-            self.memory.prefetch::<false>(at, header.len().min(LONGEST_PREFETCH));
+            let padding = if header.is_padded() { PADDING } else { 0 };
+            read.data = read.data.wrapping_add(room_for(header.len()) + padding);
             self.memory.part(at, header.len())
         };
         self.read.set(read);
-        let is_watched =
-            (INLINE + 1..=LONGEST_WATCHED).contains(&header.len()) && !header.is_spaced();
-        self.watched.set(if is_watched { header.len() } else { 0 });
         Some((header, bytes))
     }
 
@@ -112,7 +96,7 @@ impl Consumer {
             || read.data.wrapping_sub(reported.data) >= REPORTED_DATA
     }
 
-    /// Gives every piece read so far back to the sender.
+    /// Gives every fragment read so far back to the sender.
     #[inline(always)]
     pub fn release(&self) {
         let read = self.read.get();

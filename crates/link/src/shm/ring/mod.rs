@@ -1,36 +1,31 @@
-//! A ring from one sender to one receiver: a line for each piece, and a data area behind them.
+//! A ring from one sender to one receiver: a line for each fragment, and a data area behind them.
 //!
-//! A slot's first word is the piece's header with a sequence number, so a short piece and its
-//! ready flag cross between the cores as one cache line. Longer pieces lie in the data area, one
-//! after the other or with gaps. The sender uses as much of that area as its traffic has earned, and
-//! marks the piece with which it goes back to the start. The receiver reports what it has finished
+//! A slot's first word is the fragment's header with a sequence number, so a short fragment and its
+//! ready flag cross between the cores as one cache line. Longer fragments lie in the data area, one
+//! after the other or with padding between. The sender uses as much of that area as its traffic has earned, and
+//! marks the fragment with which it goes back to the start. The receiver reports what it has finished
 //! with on a line of its own, which the sender reads only when it runs out of room.
 
 #![forbid(unsafe_code)]
 
 mod consumer;
 mod producer;
-mod stores;
 
 pub use consumer::Consumer;
-pub use producer::Producer;
-pub use stores::Stores;
+pub use producer::{Producer, Style};
 
+use super::fragment::{Fragment, Header, INLINE, LINE, LONGEST};
 use super::memory::{Lines, Shared};
-use super::piece::{Header, INLINE, LINE, LONGEST, Piece};
 
 /// The report has two lines to itself, as processors fetch lines in pairs.
 const SLOTS_AT: usize = 2 * LINE;
 
 /// How much of the data area a new sender has.
 const FIRST_EXTENT: u32 = 16 << 10;
-/// At least so many pieces fit, so that the sender can write one while the receiver reads another.
-const PIECES_A_LAP: usize = 4;
-/// A processor that reads a piece fetches on beyond its end. Without this gap, it would take the next
-/// piece's lines from the sender just before they are written. A burst does better with none.
-const GAP: u32 = 1024;
-/// Fetching more at once would hold up the caller.
-pub const LONGEST_PREFETCH: usize = 2048 + LINE;
+/// At least so many fragments fit, so that the sender can write one while the receiver reads another.
+const FRAGMENTS_A_LAP: usize = 4;
+/// What follows a fragment whose header says that it is padded.
+const PADDING: u32 = 1024;
 
 /// A ring's sizes. Both are powers of two, and `slots` is below 65536.
 #[derive(Clone, Copy, Debug)]
@@ -54,8 +49,8 @@ impl Dimensions {
     }
 
     #[inline(always)]
-    pub fn longest_piece(self) -> usize {
-        (self.data as usize / PIECES_A_LAP).min(LONGEST)
+    pub fn longest_fragment(self) -> usize {
+        (self.data as usize / FRAGMENTS_A_LAP).min(LONGEST)
     }
 
     fn slots_in(self, memory: Shared) -> Lines {
@@ -85,7 +80,7 @@ impl Dimensions {
     }
 }
 
-/// What a piece of `len` bytes takes of the data area.
+/// What a fragment of `len` bytes takes of the data area.
 #[inline(always)]
 fn room_for(len: usize) -> u32 {
     len.next_multiple_of(LINE) as u32

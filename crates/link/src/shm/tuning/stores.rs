@@ -1,18 +1,18 @@
-//! The choice between two ways of writing a long piece.
+//! The choice between two ways of writing a long fragment.
 //!
 //! An ordinary store first takes its line from the cache of the receiver, which read it a lap ago.
-//! Where the cores share no cache, that is up to eight times slower than streaming the line to
+//! Where the cores share no cache, that is up to eight times slower than a non-temporal store to
 //! memory, from where the receiver then reads it. Ranks and virtual processors move, so a sender
 //! keeps timing how long the receiver's report takes to reach it.
 
 use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::time::{Duration, Instant};
 
-use super::LINE;
+use crate::shm::fragment::LINE;
 
-/// No shorter piece gains from streaming.
+/// No shorter fragment gains from non-temporal stores.
 const SHORTEST: usize = 3 * LINE;
-/// A timing is due after this many bytes, of which one piece counts for at most a part.
+/// A timing is due after this many bytes, of which one fragment counts for at most a part.
 const PERIOD: usize = 128 << 10;
 const MOST_COUNTED: usize = PERIOD / 32;
 /// A line takes half of this between cores that share a cache, and twice as long otherwise.
@@ -21,14 +21,14 @@ const FAR: Duration = Duration::from_nanos(60);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stores {
     Cached,
-    Streamed,
-    /// Streamed while the receiver's core is far from the sender's.
+    NonTemporal,
+    /// Non-temporal while the receiver's core is far from the sender's.
     Measured,
 }
 
 pub struct Gauge {
-    /// Pieces of this length or more are streamed.
-    streams_from: usize,
+    /// Fragments of this length or more get non-temporal stores.
+    non_temporal_from: usize,
     /// Those of this length or more count towards the next timing.
     counts_from: usize,
     countdown: usize,
@@ -39,16 +39,16 @@ pub struct Gauge {
 impl Gauge {
     pub fn new(stores: Stores) -> Self {
         let from = |way| if stores == way { SHORTEST } else { usize::MAX };
-        let (streams_from, counts_from) = (from(Stores::Streamed), from(Stores::Measured));
-        Self { streams_from, counts_from, countdown: PERIOD, history: 0 }
+        let (non_temporal_from, counts_from) = (from(Stores::NonTemporal), from(Stores::Measured));
+        Self { non_temporal_from, counts_from, countdown: PERIOD, history: 0 }
     }
 
     #[inline(always)]
-    pub fn streams(&self, len: usize) -> bool {
-        len >= self.streams_from
+    pub fn is_non_temporal(&self, len: usize) -> bool {
+        len >= self.non_temporal_from
     }
 
-    /// Counts a piece of `len` bytes, and says whether to [`time`](Self::time) a report now.
+    /// Counts a fragment of `len` bytes, and says whether to [`time`](Self::time) a report now.
     #[inline(always)]
     pub fn is_due(&mut self, len: usize) -> bool {
         len >= self.counts_from && {
@@ -74,7 +74,7 @@ impl Gauge {
     /// decide.
     pub fn weigh(&mut self, time: Duration) {
         self.history = (self.history << 1 | u8::from(time > FAR)) & 0b11111;
-        self.streams_from = if self.history.count_ones() > 2 { SHORTEST } else { usize::MAX };
+        self.non_temporal_from = if self.history.count_ones() > 2 { SHORTEST } else { usize::MAX };
     }
 }
 
@@ -83,12 +83,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn streaming_follows_the_distance_and_not_stray_timings() {
+    fn the_choice_follows_the_distance_and_not_stray_timings() {
         let mut gauge = Gauge::new(Stores::Measured);
         let mut after = |times: &[u64]| {
             times.iter().for_each(|&time| gauge.weigh(Duration::from_nanos(time)));
-            assert!(!gauge.streams(SHORTEST - 1));
-            gauge.streams(SHORTEST)
+            assert!(!gauge.is_non_temporal(SHORTEST - 1));
+            gauge.is_non_temporal(SHORTEST)
         };
         assert!(!after(&[30, 9000, 40, 200]));
         assert!(after(&[150, 160, 20, 170]));

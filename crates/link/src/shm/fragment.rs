@@ -1,11 +1,11 @@
-//! Pieces: what rings and inboxes carry. A frame is one piece, or a first one and some more.
+//! Fragments: what rings and inboxes carry. A frame is one fragment, or a first one and some more.
 
 #![forbid(unsafe_code)]
 
 use super::memory::Shared;
 
 pub const LINE: usize = 64;
-/// A piece of this size shares one cache line with its ready flag.
+/// A fragment of this size shares one cache line with its ready flag.
 pub const INLINE: usize = LINE - 8;
 /// What the length field holds.
 pub const LONGEST: usize = (1 << 20) - LINE;
@@ -27,35 +27,25 @@ pub enum Kind {
     More,
     /// The sender goes on in the ring whose number is the label.
     RingTaken,
-    /// The last piece in a ring.
+    /// The last fragment in a ring.
     RingReturned,
-    /// Asks for help with a get.
-    Pull,
-    /// Part of a get.
-    Pulled,
-    /// Part of a put.
-    Pushed,
-    /// Asks for help with a put or get, by single copies.
-    Assist,
-    /// The sender of this piece can fetch bodies from the receiver's memory, and wants to.
-    Invitation,
-    /// A bulk frame whose body is to be fetched. The piece's own body is the frame's head.
-    Offer,
+    /// It belongs to the layer above, which gives the label its meaning.
+    Upper,
 }
 
-/// A piece's kind, label and lengths.
+/// A fragment's kind, label and lengths.
 ///
 /// ```text
-/// | length 20 | label 12 | 3 | spaced 1 | prefix length 7 | starts a lap 1 | kind 4 | count 16 |
+/// | length 20 | label 12 | 3 | padded 1 | prefix length 7 | starts a lap 1 | kind 4 | count 16 |
 /// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Header(pub u64);
 
 impl Header {
     const STARTS_LAP: u64 = 1 << 20;
-    const SPACED: u64 = 1 << 28;
+    const PADDED: u64 = 1 << 28;
 
-    /// Whether its bytes lie at the start of a ring's data area, and not behind the last piece's.
+    /// Whether its bytes lie at the start of a ring's data area, and not behind the last fragment's.
     #[inline(always)]
     pub fn starts_lap(self) -> bool {
         self.0 & Self::STARTS_LAP != 0
@@ -66,15 +56,15 @@ impl Header {
         Self(self.0 | Self::STARTS_LAP)
     }
 
-    /// Whether a gap follows its bytes in a ring's data area.
+    /// Whether padding follows its bytes in a ring's data area.
     #[inline(always)]
-    pub fn is_spaced(self) -> bool {
-        self.0 & Self::SPACED != 0
+    pub fn is_padded(self) -> bool {
+        self.0 & Self::PADDED != 0
     }
 
     #[inline(always)]
-    pub fn spaced(self) -> Self {
-        Self(self.0 | Self::SPACED)
+    pub fn padded(self) -> Self {
+        Self(self.0 | Self::PADDED)
     }
 
     #[inline(always)]
@@ -87,9 +77,9 @@ impl Header {
         (self.0 >> 32) as u16 & 0xfff
     }
 
-    /// Whether this is a message that lies within its slot, and the ring's piece number `count`.
+    /// Whether this is a message that lies within its slot, and the ring's fragment number `count`.
     #[inline(always)]
-    pub fn is_short_message(self, count: u16) -> bool {
+    pub fn is_inline_message(self, count: u16) -> bool {
         self.0 as u32 == (Kind::Message as u32) << 16 | u32::from(count) && self.len() <= INLINE
     }
 
@@ -98,7 +88,7 @@ impl Header {
         (self.0 >> 44) as usize
     }
 
-    /// The prefix and the body within the piece's `bytes`.
+    /// The prefix and the body within the fragment's `bytes`.
     #[inline(always)]
     pub fn split(self, bytes: &[u8]) -> Option<(&[u8], &[u8])> {
         let prefix = (self.0 >> 21) as usize & LONGEST_PREFIX;
@@ -112,16 +102,16 @@ fn body_offset(prefix: usize, len: usize) -> usize {
     if len <= INLINE { prefix } else { prefix.next_multiple_of(LINE) }
 }
 
-/// A piece about to be written.
+/// A fragment about to be written.
 #[derive(Clone, Copy)]
-pub struct Piece<'a> {
+pub struct Fragment<'a> {
     pub header: Header,
     prefix: &'a [u8],
     body_at: usize,
     body: &'a [u8],
 }
 
-impl<'a> Piece<'a> {
+impl<'a> Fragment<'a> {
     #[inline(always)]
     pub fn new(kind: Kind, label: u16, prefix: &'a [u8], body: &'a [u8]) -> Self {
         let (split, body_at) = match kind {
@@ -145,10 +135,10 @@ impl<'a> Piece<'a> {
         memory.write(at + self.body_at, self.body);
     }
 
-    /// [`write`](Self::write), in whole lines and past the caches. `at` is the start of a line, and
-    /// the piece is longer than any prefix.
+    /// [`write`](Self::write), in whole lines of non-temporal stores. `at` is the start of a line, and
+    /// the fragment is longer than any prefix.
     #[inline(never)]
-    pub fn stream(self, memory: Shared, at: usize) {
+    pub fn write_non_temporal(self, memory: Shared, at: usize) {
         let lead = self.body_at.next_multiple_of(LINE);
         let (start, rest) = self.body.split_at(lead - self.body_at);
         let (middle, end) = rest.as_chunks();
@@ -156,6 +146,9 @@ impl<'a> Piece<'a> {
         first[..self.prefix.len()].copy_from_slice(self.prefix);
         first[self.body_at..lead].copy_from_slice(start);
         last[..end.len()].copy_from_slice(end);
-        memory.stream(at, [first[..lead].as_chunks().0, middle, &[last][..end.len().min(1)]]);
+        memory.write_non_temporal(
+            at,
+            [first[..lead].as_chunks().0, middle, &[last][..end.len().min(1)]],
+        );
     }
 }
