@@ -28,7 +28,7 @@ find_open_mpi() {
 # ompi_info without the caller's own choice of components.
 ask_open_mpi() {
   env -u OMPI_MCA_mca_base_component_path -u OMPI_MCA_opal_mca_base_component_path \
-    -u OMPI_MCA_btl -u OMPI_MCA_mtl "$ompi_bin/ompi_info" --parsable "$@"
+    -u OMPI_MCA_pml -u OMPI_MCA_btl -u OMPI_MCA_mtl "$ompi_bin/ompi_info" --parsable "$@"
 }
 
 # Prints the value of a line of $facts, which holds output of ask_open_mpi.

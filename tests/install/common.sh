@@ -18,7 +18,7 @@ refuses() { if "${@:2}" >"$work/said" 2>&1; then fail "succeeded: ${*:2}"; fi; s
 said() { grep -qE -- "$1" "$work/said" || fail "no \"$1\" in: $(<"$work/said")"; }
 
 # carries COMMAND...: this job moves its data through Ferrule's shared memory.
-carries() { OMPI_MCA_btl_mx_summary=1 says 'link=shm sent=[1-9]' "$@"; }
+carries() { OMPI_MCA_pml_ferrule_summary=1 OMPI_MCA_btl_mx_summary=1 says 'link=shm sent=[1-9]' "$@"; }
 is_quiet() { ! grep -v '^ferrule: summary\|passed' "$work/said" || fail "a healthy job printed that"; }
 
 # Changes to these directories last only as long as the namespace, and show in $work/layers.

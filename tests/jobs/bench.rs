@@ -33,6 +33,7 @@ fn demo() -> Result {
     for row in ["latency, 8 B", "bandwidth, 64 KiB"] {
         ensure!(numbers_in_rows(&text, row) == [3], "no row {row} for both transports:\n{text}");
     }
+    ensure!(text.contains("--mca pml ferrule"), "the line is not named:\n{text}");
     ensure!(text.contains("The data was verified"), "no verdict:\n{text}");
     Ok(())
 }
@@ -53,11 +54,11 @@ fn bench(name: &str, options: &str) -> Result<(String, Vec<String>)> {
 
 fn one_round() -> Result {
     require_root("two-hosts")?;
-    let options = "--figures lat_8,lat_1024,lat_8192 --contenders stock,ucx,mx,portals4";
+    let options = "--figures lat_8,lat_1024,lat_8192 --contenders ferrule,stock,ucx,mx,portals4";
     let (text, files) = bench("round", options)?;
-    // In each place: four values, then two ratios for each of Ferrule's two.
-    ensure!(numbers_in_rows(&text, "| `lat_8` ") == [4; 4], "cells are missing:\n{text}");
-    ensure!(text.contains("- yardstick tcp, portals4@"), "no verdict on the targets:\n{text}");
+    // In each place: five values, then two ratios for each of Ferrule's three.
+    ensure!(numbers_in_rows(&text, "| `lat_8` ") == [5, 6, 5, 6], "cells are missing:\n{text}");
+    ensure!(text.contains("- yardstick tcp, ferrule@"), "no verdict on the targets:\n{text}");
     for file in ["results.json", "latency-shm.svg", "bandwidth-tcp.svg"] {
         ensure!(files.iter().any(|name| name == file), "{file} is not among {files:?}");
     }
@@ -76,7 +77,7 @@ fn another_transport_is_noticed() -> Result {
 fn cluster() -> Result {
     require_root("two-hosts")?;
     let options = "--hosts a:2,b:1 --suites app --figures halo_256,alltoall_8,counter_8 \
-                   --contenders stock,mx,old-mx --baseline target";
+                   --contenders stock,ferrule,old-portals4 --baseline target";
     let (text, _) = bench("cluster", options)?;
     ensure!(text.contains("hosts: a:2, b:1; ranks: 3"), "the hosts are not named:\n{text}");
     // Three values, then the ratios to stock, to the best peer and to the baseline.
@@ -96,7 +97,7 @@ fn other_mpis() -> Result {
 
 fn every_suite() -> Result {
     require_root("two-hosts")?;
-    let (text, _) = bench("all", "--contenders mx")?;
+    let (text, _) = bench("all", "--contenders ferrule,mx")?;
     ensure!(!text.contains(" n/a |"), "a figure is missing:\n{text}");
     ensure!(text.contains("`in_ferrule_8`"), "the last suite did not run:\n{text}");
     Ok(())

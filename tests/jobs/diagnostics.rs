@@ -122,7 +122,7 @@ fn rdma_ports() -> Vec<Trial> {
     let job = Job::new(Stock).installed("true").driver(&driver).limit(900);
     let job = has_row(job, "RDMA port rxe0:1 active, Ethernet");
     let job = has_row(job, "GID 1 0000:0000:0000:0000:0000:ffff:").prints("RoCE v2");
-    let job = job.prints("--mca btl self,mx,mvapi ./app");
+    let job = job.prints("--mca pml ferrule ./app");
     Guest::new().job("soak::diagnostics::rdma_ports", job).trials()
 }
 
@@ -138,6 +138,9 @@ pub fn trials() -> Vec<Trial> {
         survey(Job::new(Portals4), &["--json", "--timeout", "60"])
             .prints("\"portals4\",")
             .trial("diagnostics::pairs::json"),
+        has_row(survey(Job::new(Pml), &["--timeout", "60"]), "0 on a 2 on b pml+tcp")
+            .prints("The job runs on pml/ferrule.")
+            .trial("diagnostics::pairs::pml"),
     ];
     for ompi in OpenMpi::BOTH {
         let name = |case| format!("diagnostics::{ompi}::{case}");

@@ -10,8 +10,16 @@ use serde::Serialize;
 pub const MANIFEST: &str = "ferrule.manifest";
 /// Open MPI's long name for its search path. It outranks the short one, and PMIx ignores it.
 pub const PATH_PARAMETER: &str = "opal_mca_base_component_path";
-const COMPONENTS: [(&str, &str); 5] =
-    [("btl", "mx"), ("btl", "mvapi"), ("btl", "ofud"), ("mtl", "portals4"), ("mtl", "ferrule")];
+const COMPONENTS: [(&str, &str); 6] = [
+    ("pml", "ferrule"),
+    ("btl", "mx"),
+    ("btl", "mvapi"),
+    ("btl", "ofud"),
+    ("mtl", "portals4"),
+    ("mtl", "ferrule"),
+];
+/// The frameworks whose lists of components decide what carries a job's traffic.
+const LISTS: [&str; 5] = ["pml", "mtl", "btl", "coll", "osc"];
 
 /// Lines that each hold a key and a value.
 struct Facts(String);
@@ -114,11 +122,29 @@ impl OpenMpi {
         if own.exists() && !same { own } else { plain }
     }
 
-    /// Starts a rank, since `mpirun` can hand it other settings than this process has.
-    pub fn rank_view(&self, options: &[String]) -> Result<RankView> {
+    /// `mpirun` for one rank, up to the program.
+    fn one_rank(&self, options: &[String]) -> Command {
         let mut job = Command::new("timeout");
         job.args(["-k", "5", "120"]).arg(self.mpirun()).args(options);
         job.args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "1"]);
+        job
+    }
+
+    /// The PML that wins in a job with no options, as this program finds it there.
+    pub fn selected_pml(&self) -> Result<String> {
+        let mut job = self.one_rank(&[]);
+        job.arg(env::current_exe()?).arg("--json").arg("--open-mpi").arg(&self.bin_dir);
+        let output = job.stdin(Stdio::null()).output()?;
+        let survey =
+            serde_json::from_slice::<serde_json::Value>(&output.stdout).unwrap_or_default();
+        let errors = String::from_utf8_lossy(&output.stderr);
+        let first = errors.lines().find(|line| line.contains(char::is_alphabetic));
+        Ok(survey["pml"].as_str().with_context(|| first.unwrap_or("no message").to_owned())?.into())
+    }
+
+    /// Starts a rank, since `mpirun` can hand it other settings than this process has.
+    pub fn rank_view(&self, options: &[String]) -> Result<RankView> {
+        let mut job = self.one_rank(options);
         let facts = Facts::ask(job.arg(self.bin_dir.join("ompi_info")).arg("--all"))?;
         let path = facts.text("mca:mca:base:param:mca_base_component_path:value:");
         let expand = |entry: &str| match entry {
@@ -147,6 +173,14 @@ pub struct Component {
     pub state: State,
 }
 
+#[derive(Serialize)]
+pub struct Setting {
+    pub name: &'static str,
+    pub value: String,
+    /// With the line's number; absent if the value comes from the environment.
+    pub file: Option<String>,
+}
+
 pub struct RankView {
     /// Where a rank looks for components.
     pub path: Vec<PathBuf>,
@@ -163,12 +197,15 @@ impl RankView {
             || build.directory == open_mpi.component_dir && copied()
     }
 
-    /// Whether pml/ucx is there and not left out.
-    pub fn ucx_competes(&self) -> bool {
-        let list = self.facts.text("mca:pml:base:param:pml:value:");
-        let named = list.trim_start_matches('^').split(',').any(|pml| pml == "ucx");
-        let allowed = list.is_empty() || list.starts_with('^') != named;
-        allowed && self.facts.get("mca:pml:ucx:").is_some()
+    /// The lists of components that are set before a job gives any option.
+    pub fn configured(&self) -> Vec<Setting> {
+        let setting = |name| {
+            let fact = |key| self.facts.text(&format!("mca:{name}:base:param:{name}:{key}:"));
+            let (value, source) = (fact("value"), fact("source"));
+            let file = source.strip_prefix("file (").and_then(|rest| rest.strip_suffix(')'));
+            (!value.is_empty()).then(|| Setting { name, value, file: file.map(String::from) })
+        };
+        LISTS.into_iter().filter_map(setting).collect()
     }
 
     /// A shim registers its parameters only where it fits.
@@ -178,6 +215,7 @@ impl RankView {
                 |key: &str| self.facts.get(&format!("mca:{framework}:{name}:{key}")).is_some();
             let state = match (has("version:"), has("param:")) {
                 _ if has(&format!("param:{framework}_{name}_dump_signal:")) => State::Ready,
+                (true, true) if name == "ferrule" => State::Ready,
                 (true, true) => State::Stock,
                 (true, false) => State::Misfit,
                 (false, _) => State::NotFound,

@@ -20,7 +20,8 @@ use serde::Serialize;
 use installation::OpenMpi;
 use report::Report;
 
-/// Says whether Open MPI finds Ferrule, what this host offers, and which mpirun line to use.
+/// Says whether Open MPI finds Ferrule, what a job selects, what this host offers, and which
+/// mpirun line to use.
 ///
 /// Under mpirun it measures the path between every two ranks instead; start one on each host.
 /// The status is 0 if all is well, 1 if it reports a problem, and 2 if it could not look.

@@ -51,6 +51,17 @@ functions! {
     read = "MPI_T_pvar_read"(Handle, Handle, *mut u64);
 }
 
+/// The start of `mca_base_component_t`, which is alike in 4.1 and 5.0.
+#[repr(C)]
+struct Component {
+    mca_version: [c_int; 3],
+    project: [c_char; 16],
+    project_version: [c_int; 3],
+    framework: [c_char; 32],
+    framework_version: [c_int; 3],
+    name: [c_char; 64],
+}
+
 pub struct Mpi {
     call: Functions,
     world: Handle,
@@ -58,6 +69,8 @@ pub struct Mpi {
     session: Handle,
     /// Each link's count of bytes sent.
     counters: BTreeMap<String, Handle>,
+    /// The name of the PML that won.
+    pub pml: String,
     pub rank: usize,
     pub size: usize,
 }
@@ -70,16 +83,17 @@ pub struct Transfer {
 
 impl Mpi {
     pub fn start(library_dir: &Path) -> Result<Self> {
-        const RETRIES: &str = "OMPI_MCA_btl_mx_retries";
+        const RETRIES: [&str; 2] = ["OMPI_MCA_btl_mx_retries", "OMPI_MCA_pml_ferrule_retries"];
         const LIBRARY: &str = "libmpi.so.40";
         // Debian keeps it on the loader's path instead.
         let path =
             Some(library_dir.join(LIBRARY)).filter(|it| it.exists()).unwrap_or(LIBRARY.into());
-        // SAFETY: there is no other thread. Each call gets the pointers that MPI asks for.
+        // SAFETY: there is no other thread. Each call gets the pointers that MPI asks for, and
+        // `MPI_Init` has filled in the selected component, whose name is a C string.
         unsafe {
             // A connection that fails is to be reported with the others, not to end the job.
-            if env::var_os(RETRIES).is_none() {
-                env::set_var(RETRIES, "1000000");
+            if RETRIES.iter().all(|name| env::var_os(name).is_none()) {
+                env::set_var(RETRIES[0], "1000000");
             }
             let library = Library::open(Some(&path), RTLD_NOW | RTLD_GLOBAL);
             let library = mem::ManuallyDrop::new(library.context("cannot load Open MPI")?);
@@ -93,7 +107,9 @@ impl Mpi {
             (call.tools_init)(0, &mut 0);
             (call.session)(&mut session);
             let (rank, size, counters) = (rank as usize, size as usize, BTreeMap::new());
-            let mut mpi = Self { call, world, byte, session, counters, rank, size };
+            let chosen = *library.get::<*const Component>(b"mca_pml_base_selected_component")?;
+            let pml = CStr::from_ptr((*chosen).name.as_ptr()).to_string_lossy().into();
+            let mut mpi = Self { call, world, byte, session, counters, pml, rank, size };
             mpi.counters = mpi.find_counters();
             Ok(mpi)
         }

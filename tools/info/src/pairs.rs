@@ -20,6 +20,10 @@ const FINDINGS: i32 = 2;
 const LONG: usize = 1 << 20;
 /// How much worse than the median of its kind a slow pair is.
 const SLOW_FACTOR: f64 = 2.0;
+/// The microseconds and MB/s beyond which a link is slow whatever the other pairs do: some ten times
+/// the usual latency, and a fraction of the bandwidth of the slowest common hardware.
+const SLOW_LINKS: [(&str, f64, f64); 4] =
+    [("shm", 10.0, 500.0), ("rc", 30.0, 300.0), ("ud", 30.0, 300.0), ("tcp", 300.0, 50.0)];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -48,8 +52,24 @@ struct Pair {
     measures: Option<Measures>,
 }
 
+impl Pair {
+    fn is_local(&self) -> bool {
+        self.hosts[0] == self.hosts[1]
+    }
+
+    /// A path that is not Ferrule's is held to shared memory's bounds, or between hosts to TCP's.
+    fn is_slow_for_its_link(&self) -> bool {
+        let Some(found) = &self.measures else { return false };
+        let usual = SLOW_LINKS[if self.is_local() { 0 } else { 3 }];
+        let link = SLOW_LINKS.into_iter().rfind(|link| found.path.iter().any(|it| it == link.0));
+        let (_, latency, bandwidth) = link.unwrap_or(usual);
+        found.latency_us > latency || found.mbytes_per_second < bandwidth
+    }
+}
+
 #[derive(Serialize)]
 pub struct Survey {
+    pml: String,
     pairs: Vec<Pair>,
 }
 
@@ -84,7 +104,7 @@ pub fn survey(mpi: &Mpi, patience: Duration) -> Result<Option<Survey>> {
         }
     }
     all.insert(0, own);
-    Ok(Some(Survey::new(&all, mpi.size)))
+    Ok(Some(Survey::new(&all, mpi.size, &mpi.pml)))
 }
 
 /// Over `size` rounds, each two ranks meet once.
@@ -140,7 +160,7 @@ fn echo(mpi: &Mpi, peer: usize, len: usize, trips: u32, patience: Duration) -> O
 }
 
 impl Survey {
-    fn new(all: &BTreeMap<usize, Findings>, size: usize) -> Self {
+    fn new(all: &BTreeMap<usize, Findings>, size: usize, pml: &str) -> Self {
         let host = |rank| all.values().find_map(|found| found.hosts.get(&rank).cloned());
         let pair = |low, high| {
             let views: Vec<_> = [(low, high), (high, low)]
@@ -155,17 +175,21 @@ impl Survey {
             Pair { ranks: [low, high], hosts: [low, high].map(host), verdict, measures }
         };
         let ranks = (0..size).flat_map(|low| (low + 1..size).map(move |high| (low, high)));
-        let mut survey = Self { pairs: ranks.map(|(low, high)| pair(low, high)).collect() };
+        let pairs = ranks.map(|(low, high)| pair(low, high)).collect();
+        let mut survey = Self { pml: pml.into(), pairs };
         survey.mark_slow_pairs();
         survey
     }
 
     /// Pairs within a host are compared with each other, and so are those between hosts.
     fn mark_slow_pairs(&mut self) {
+        for pair in self.pairs.iter_mut().filter(|pair| pair.is_slow_for_its_link()) {
+            pair.verdict = Verdict::Slow;
+        }
         let costs: [fn(&Measures) -> f64; 2] =
             [|found| found.latency_us, |found| 1.0 / found.mbytes_per_second];
         for (cost, local) in costs.into_iter().flat_map(|cost| [(cost, false), (cost, true)]) {
-            let kind = self.pairs.iter_mut().filter(|it| (it.hosts[0] == it.hosts[1]) == local);
+            let kind = self.pairs.iter_mut().filter(|it| it.is_local() == local);
             let mut kind: Vec<_> = kind
                 .filter_map(|it| Some((cost(it.measures.as_ref()?), &mut it.verdict)))
                 .collect();
@@ -190,6 +214,7 @@ impl Display for Survey {
                 "One rank makes no pair; start two or more, or run without mpirun."
             );
         }
+        writeln!(out, "The job runs on pml/{}.", self.pml)?;
         writeln!(out, "{:<20} {:<20} {:<14} {:>10} {:>8}", "rank", "rank", "path", "µs", "MB/s")?;
         for pair in &self.pairs {
             for (rank, host) in pair.ranks.iter().zip(&pair.hosts) {
@@ -226,17 +251,35 @@ mod tests {
     }
 
     #[test]
+    fn the_only_pair_is_judged_by_its_link() {
+        let verdict = |path: &[&str], latency_us, mbytes_per_second| {
+            let path = path.iter().map(ToString::to_string).collect();
+            let measures = Measures { path, latency_us, mbytes_per_second };
+            let findings = |peer| Findings {
+                hosts: [(0, "a".into()), (1, "b".into())].into(),
+                measures: [(peer, measures.clone())].into(),
+            };
+            Survey::new(&[(0, findings(1)), (1, findings(0))].into(), 2, "ferrule").pairs[0].verdict
+        };
+        assert_eq!(verdict(&["pml", "tcp"], 60.0, 110.0), Verdict::Ok);
+        assert_eq!(verdict(&["pml", "rc"], 60.0, 9000.0), Verdict::Slow);
+        assert_eq!(verdict(&["tcp"], 60.0, 11.0), Verdict::Slow);
+        assert_eq!(verdict(&[], 3979.0, 110.0), Verdict::Slow);
+    }
+
+    #[test]
     fn slow_broken_and_unreported_pairs_are_told_apart() {
         let findings = |peers: &[(usize, f64)]| {
             let measures =
-                |latency_us| Measures { path: vec![], latency_us, mbytes_per_second: 9.0 };
+                |latency_us| Measures { path: vec![], latency_us, mbytes_per_second: 900.0 };
             Findings {
                 hosts: (0..5).map(|rank| (rank, rank.to_string())).collect(),
                 measures: peers.iter().map(|&(peer, latency)| (peer, measures(latency))).collect(),
             }
         };
         let all = [[(1, 10.0), (2, 11.0)], [(0, 10.0), (2, 50.0)], [(0, 11.0), (1, 50.0)]];
-        let survey = Survey::new(&all.iter().map(|it| findings(it)).enumerate().collect(), 5);
+        let survey =
+            Survey::new(&all.iter().map(|it| findings(it)).enumerate().collect(), 5, "ob1");
         let verdict = |ranks| survey.pairs.iter().find(|it| it.ranks == ranks).unwrap().verdict;
         assert_eq!(
             [[0, 1], [0, 2], [1, 2], [0, 3], [3, 4]].map(verdict),

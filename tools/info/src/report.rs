@@ -9,7 +9,7 @@ use std::{env, fs};
 use anyhow::Result;
 use serde::Serialize;
 
-use crate::installation::{Build, Component, OpenMpi, PATH_PARAMETER, RankView, State};
+use crate::installation::{Build, Component, OpenMpi, PATH_PARAMETER, RankView, Setting, State};
 use crate::machine::Machine;
 
 /// Below this, verbs links run with few buffers, or not at all.
@@ -27,6 +27,9 @@ pub struct Report {
     open_mpi: OpenMpi,
     /// As a rank sees them with the present settings.
     components: Vec<Component>,
+    configured: Vec<Setting>,
+    /// The PML of a job with no options; absent if such a job fails.
+    selected_pml: Option<String>,
     host: Machine,
     pub problems: Vec<Problem>,
     /// The start of a command whose ranks find the components; absent if there is none.
@@ -39,6 +42,8 @@ impl Report {
         let ferrule = Build::find(&open_mpi, &view);
         let (components, host) = (view.components(), Machine::look()?);
         let mut problems = host_problems(&host);
+        let configured = view.configured();
+        let selected_pml = open_mpi.selected_pml().map_err(|why| problems.push(no_job(&why))).ok();
         let mut options = Vec::new();
         if let Some(build) = ferrule.as_ref().filter(|build| !view.reaches(build, &open_mpi)) {
             let path = search_path(build, &open_mpi);
@@ -48,15 +53,11 @@ impl Report {
         }
         let unusable = unusable(ferrule.as_ref(), &open_mpi, &view);
         let mpirun = unusable.is_none().then(|| {
-            let rdma = host.rdma_ports.iter().any(|port| port.active)
-                && ferrule.as_ref().is_some_and(|build| build.verbs);
-            let pml: &[_] = if view.ucx_competes() { &["--mca", "pml", "ob1"] } else { &[] };
-            let btl = ["--mca", "btl", if rdma { "self,mx,mvapi" } else { "self,mx" }];
-            let choice = pml.iter().chain(&btl).map(ToString::to_string);
+            let choice = ["--mca", "pml", "ferrule"].map(String::from);
             [as_typed(&open_mpi.mpirun())].into_iter().chain(options).chain(choice).collect()
         });
         problems.extend(unusable);
-        Ok(Self { ferrule, open_mpi, components, host, problems, mpirun })
+        Ok(Self { ferrule, open_mpi, components, configured, selected_pml, host, problems, mpirun })
     }
 }
 
@@ -97,6 +98,13 @@ fn hidden(build: &Build, view: &RankView, path: &str) -> Problem {
         problem.remedy += ", or as root comment that line out";
     }
     problem
+}
+
+fn no_job(why: &anyhow::Error) -> Problem {
+    Problem {
+        cause: format!("a job with no options does not start: {why}"),
+        remedy: "correct the configured lists, or install what they name".into(),
+    }
 }
 
 fn unusable(build: Option<&Build>, open_mpi: &OpenMpi, view: &RankView) -> Option<Problem> {
@@ -161,6 +169,13 @@ impl Display for Report {
                 State::Stock => "Open MPI's own; Ferrule's is mtl ferrule",
             };
             row(&format!("{framework} {name}"), state.into())?;
+        }
+        for Setting { name, value, file } in &self.configured {
+            let source = file.as_deref().unwrap_or("the environment");
+            row("Configured", format!("{name} = {value}, from {source}"))?;
+        }
+        if let Some(pml) = &self.selected_pml {
+            row("Plain mpirun", format!("selects pml/{pml}"))?;
         }
         let host = &self.host;
         row("Host", host.name.clone())?;
