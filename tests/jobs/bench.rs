@@ -58,7 +58,7 @@ fn one_round() -> Result {
     let (text, files) = bench("round", options)?;
     // In each place: five values, then two ratios for each of Ferrule's three.
     ensure!(numbers_in_rows(&text, "| `lat_8` ") == [5, 6, 5, 6], "cells are missing:\n{text}");
-    ensure!(text.contains("- yardstick tcp, ferrule@"), "no verdict on the targets:\n{text}");
+    ensure!(text.contains("- yardstick shm, ferrule@"), "no verdict on the targets:\n{text}");
     for file in ["results.json", "latency-shm.svg", "bandwidth-tcp.svg"] {
         ensure!(files.iter().any(|name| name == file), "{file} is not among {files:?}");
     }

@@ -135,10 +135,10 @@ pub fn trials() -> Vec<Trial> {
             .trial("diagnostics::dump::portals4"),
         broken_pair("drop").trial("diagnostics::pairs::silent"),
         broken_pair("reject with tcp reset").trial("diagnostics::pairs::refused"),
-        survey(Job::new(Portals4), &["--json", "--timeout", "60"])
+        survey(Job::new(Portals4).mca("pml", "cm"), &["--json", "--timeout", "60"])
             .prints("\"portals4\",")
             .trial("diagnostics::pairs::json"),
-        has_row(survey(Job::new(Pml), &["--timeout", "60"]), "0 on a 2 on b pml+tcp")
+        has_row(survey(Job::new(Pml), &["--timeout", "60"]), "0 on a 2 on b tcp")
             .prints("The job runs on pml/ferrule.")
             .trial("diagnostics::pairs::pml"),
     ];

@@ -128,6 +128,10 @@ impl Mpi {
                 CStr::from_ptr(name.as_ptr()).to_str().ok()?
             };
             let link = name.strip_suffix("_bytes_sent")?.splitn(3, '_').nth(2)?;
+            // The PML and the MTL count their messages together, and only pml/cm runs the MTL.
+            if link == "pml" || link == "portals4" && self.pml != "cm" {
+                return None;
+            }
             // SAFETY: the session is open, and Ferrule's counters are bound to no object.
             let status =
                 unsafe { (self.call.counter)(self.session, index, no, &mut handle, &mut 0) };
