@@ -16,7 +16,6 @@
 #define ON_DEVICE (CONVERTOR_ACCELERATOR | CONVERTOR_ACCELERATOR_UNIFIED)
 /* Weak for the same reason as in host.c. */
 #pragma weak opal_accelerator
-#pragma weak opal_accelerator_base_selected_component
 #else
 #define PML_VERSION MCA_PML_BASE_VERSION_2_0_0
 #define ON_DEVICE (CONVERTOR_CUDA | CONVERTOR_CUDA_UNIFIED)
@@ -96,8 +95,7 @@ static const FerrulePmlShim services = {
 static bool has_devices(void)
 {
 #if OMPI_MAJOR_VERSION >= 5
-    const char *name = opal_accelerator_base_selected_component.base_version.mca_component_name;
-    return strcmp(name, "null") != 0;
+    return shim_services()->has_devices();
 #else
     return OPAL_CUDA_SUPPORT;
 #endif

@@ -105,8 +105,13 @@ impl Outgoing {
             unsafe { (running::<P>(), comm(self.raw), Convertor::new(self.convertor)) };
         if self.mode == layout::SEND_STANDARD
             && let Some(peer) = comm.peer(self.to)
-            && let Some(data) = convertor.outgoing()
         {
+            let Some(data) = convertor.outgoing() else {
+                std::hint::cold_path();
+                return convertor.walker().is_some_and(|walker| {
+                    tagged.try_send_packed(comm, peer, self.tag, &mut Walk::Host(walker))
+                });
+            };
             return tagged.try_send::<true>(comm, peer, self.tag, data)
                 || tagged.try_send::<false>(comm, peer, self.tag, data);
         }

@@ -10,7 +10,7 @@ use ferrule_engine::tagged;
 
 use super::messages::field;
 use super::shim::shim;
-use super::{Vector, datatype, entry, fatal, layout};
+use super::{datatype, entry, fatal, layout};
 
 /// A prepared `opal_convertor_t`.
 #[derive(Clone, Copy)]
@@ -33,6 +33,10 @@ impl Convertor {
     unsafe fn field<T>(self, offset: usize) -> T {
         // SAFETY: `new`'s caller keeps the convertor valid, and ours vouches for the field.
         unsafe { self.0.byte_add(offset).cast::<T>().read() }
+    }
+
+    pub fn raw(self) -> *mut c_void {
+        self.0
     }
 
     /// The length of all the data, packed.
@@ -83,17 +87,10 @@ impl Convertor {
         }
     }
 
-    /// The way through all of its data, where that is not [`whole`](Self::whole).
+    /// The way through all of its data, where that is not [`whole`](Self::whole). The convertor may
+    /// stay where it was, so this is not for a BTL, which shares that with the PML.
     pub fn walk(self) -> Walk {
-        // SAFETY: the offsets come from the headers, and the fields are the call's arguments.
-        let vector = unsafe {
-            let (buffer, count) =
-                (self.field(layout::convertor_pBaseBuf), self.field(layout::convertor_count));
-            is_plain(self.field::<u32>(layout::convertor_flags) as usize)
-                .then(|| Vector::new(buffer, count, self.field(layout::convertor_pDesc)))
-        };
-        self.take_over();
-        vector.flatten().map_or(Walk::Convertor(self), Walk::Vector)
+        self.walker().map_or(Walk::Convertor(self), Walk::Host)
     }
 
     /// A walker at its position, if the data is in pieces in host memory.
@@ -159,6 +156,12 @@ impl Convertor {
     }
 }
 
+impl AsRef<Self> for Convertor {
+    fn as_ref(&self) -> &Self {
+        self
+    }
+}
+
 /// A `convertor_advance_fct_t`. Of the convertor's state it keeps only the position, which is what
 /// `opal_convertor_set_position` goes by.
 ///
@@ -197,32 +200,33 @@ fn is_plain(flags: usize) -> bool {
     flags & (PLAIN | layout::CONVERTOR_ON_DEVICE) == PLAIN
 }
 
-/// Packs or unpacks one message from start to end. Its convertor may stay where it was, so this is
-/// not for a BTL, which shares that with the PML.
-pub enum Walk {
-    Vector(Vector),
-    Convertor(Convertor),
+/// Packs or unpacks one message from start to end. `C` is a convertor or the owner of one.
+pub enum Walk<C = Convertor> {
+    Host(Walker),
+    /// For device memory and mixed architectures.
+    Convertor(C),
 }
 
-impl tagged::Walk for Walk {
+impl<C: AsRef<Convertor> + Send + 'static> tagged::Walk for Walk<C> {
     fn size(&self) -> usize {
         match self {
-            Self::Vector(vector) => vector.size(),
-            Self::Convertor(convertor) => convertor.size(),
+            Self::Host(walker) => walker.size(),
+            Self::Convertor(convertor) => convertor.as_ref().size(),
         }
     }
 
     fn pack(&mut self, buffer: Span) -> usize {
         match self {
-            Self::Vector(vector) => vector.pack(buffer),
-            Self::Convertor(convertor) => convertor.pack(buffer),
+            // SAFETY: a span is memory that can be written.
+            Self::Host(walker) => unsafe { walker.pack_raw(buffer.start(), buffer.len()) },
+            Self::Convertor(convertor) => convertor.as_ref().pack(buffer),
         }
     }
 
     fn unpack(&mut self, bytes: &[u8]) -> usize {
         match self {
-            Self::Vector(vector) => vector.unpack(bytes),
-            Self::Convertor(convertor) => convertor.unpack(bytes),
+            Self::Host(walker) => walker.unpack(bytes),
+            Self::Convertor(convertor) => convertor.as_ref().unpack(bytes),
         }
     }
 }

@@ -13,13 +13,11 @@ pub mod request;
 mod runtime;
 mod settings;
 pub mod shim;
-mod vector;
 
 pub use convertor::{Convertor, Walk};
 pub use report::{entry, fatal, print, warn};
 pub use runtime::{OmpiRuntime, RUNTIME};
 pub use settings::{check_spelling, register};
-pub use vector::Vector;
 
 /// Open MPI's return code for success.
 pub const SUCCESS: i32 = 0;

@@ -1,14 +1,12 @@
 //! The buffer of an MPI call, as the engine's data.
 
 use ferrule_base::Span;
-use ferrule_engine::datatype::Walker;
-use ferrule_engine::tagged::{self, Data};
+use ferrule_engine::tagged::Data;
 
 use super::component::services;
-use crate::ompi::Convertor;
 use crate::ompi::datatype::walker;
 use crate::ompi::messages::{RawDatatype, contiguous};
-use crate::ompi::mtl::RawConvertor;
+use crate::ompi::{self, Convertor};
 
 #[derive(Clone, Copy)]
 pub struct Buffer {
@@ -40,7 +38,7 @@ impl Buffer {
             if *services().devices {
                 let convertor = (services().device_convertor)(start, count, datatype, sending);
                 if !convertor.is_null() {
-                    return Data::Gaps(Walk::Device(OwnConvertor(convertor)));
+                    return Data::Gaps(Walk::Convertor(OwnConvertor(Convertor::new(convertor))));
                 }
             }
             match self.contiguous() {
@@ -51,52 +49,20 @@ impl Buffer {
     }
 }
 
-pub enum Walk {
-    Host(Walker),
-    /// The processor cannot touch it, so Open MPI copies it to and from host memory.
-    Device(OwnConvertor),
-}
+pub type Walk = ompi::Walk<OwnConvertor>;
 
-/// A convertor that holds its datatype.
-pub struct OwnConvertor(RawConvertor);
+/// A convertor of device memory, which holds its datatype.
+pub struct OwnConvertor(Convertor);
 
-// SAFETY: it belongs to one operation, whichever thread drives that.
-unsafe impl Send for OwnConvertor {}
-
-impl OwnConvertor {
-    fn get(&self) -> Convertor {
-        // SAFETY: the shim prepared it, and it lasts as `self` does.
-        unsafe { Convertor::new(self.0) }
+impl AsRef<Convertor> for OwnConvertor {
+    fn as_ref(&self) -> &Convertor {
+        &self.0
     }
 }
 
 impl Drop for OwnConvertor {
     fn drop(&mut self) {
         // SAFETY: it came from `device_convertor`.
-        unsafe { (services().drop_convertor)(self.0) }
-    }
-}
-
-impl tagged::Walk for Walk {
-    fn size(&self) -> usize {
-        match self {
-            Self::Host(walker) => walker.size(),
-            Self::Device(convertor) => convertor.get().size(),
-        }
-    }
-
-    fn pack(&mut self, buffer: Span) -> usize {
-        match self {
-            // SAFETY: a span is memory that can be written.
-            Self::Host(walker) => unsafe { walker.pack_raw(buffer.start(), buffer.len()) },
-            Self::Device(convertor) => convertor.get().pack(buffer),
-        }
-    }
-
-    fn unpack(&mut self, bytes: &[u8]) -> usize {
-        match self {
-            Self::Host(walker) => walker.unpack(bytes),
-            Self::Device(convertor) => convertor.get().unpack(bytes),
-        }
+        unsafe { (services().drop_convertor)(self.0.raw()) }
     }
 }

@@ -65,7 +65,7 @@ impl Outgoing {
             _ if self.is_synchronous() => false,
             Data::Contiguous(span) => tagged.try_send::<false>(comm, peer, self.tag, *span),
             Data::Gaps(walk @ Walk::Host(_)) => tagged.try_send_packed(comm, peer, self.tag, walk),
-            Data::Gaps(Walk::Device(_)) => false,
+            Data::Gaps(Walk::Convertor(_)) => false,
         };
         if sent {
             return Attempt::Over(SUCCESS);

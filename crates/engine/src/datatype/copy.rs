@@ -55,7 +55,10 @@ impl<const PACK: bool> Visitor for Copier<PACK> {
     fn blocks(&mut self, at: isize, len: usize, count: usize, stride: isize) {
         match count {
             1 => self.block(at, len),
-            2 => [at, at.wrapping_add(stride)].into_iter().for_each(|at| self.block(at, len)),
+            2 => {
+                self.block(at, len);
+                self.block(at.wrapping_add(stride), len);
+            }
             _ => {
                 self.copy((at, stride), len, len, count);
                 self.packed = self.packed.wrapping_add(len * count);
