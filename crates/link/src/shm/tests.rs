@@ -319,6 +319,45 @@ fn a_body_that_its_receiver_gets_arrives_while_its_sender_computes() {
     assert!(ranks[1].sink.has(3) && ranks[1].sink.frames.borrow()[1].2 == pattern(2, 1 << 20));
 }
 
+/// A body that this process can read and a single copy cannot, if the kernel has such memory.
+fn secret(bytes: &[u8]) -> Option<&'static [u8]> {
+    // SAFETY: the descriptor and the mapping are new, and the mapping is never removed.
+    let secret = unsafe {
+        let file =
+            i32::try_from(libc::syscall(libc::SYS_memfd_secret, 0)).ok().filter(|fd| *fd >= 0)?;
+        libc::ftruncate(file, bytes.len() as libc::off_t);
+        let rights = libc::PROT_READ | libc::PROT_WRITE;
+        let start =
+            libc::mmap(std::ptr::null_mut(), bytes.len(), rights, libc::MAP_SHARED, file, 0);
+        libc::close(file);
+        (start != libc::MAP_FAILED)
+            .then(|| std::slice::from_raw_parts_mut(start.cast(), bytes.len()))?
+    };
+    secret.copy_from_slice(bytes);
+    Some(secret)
+}
+
+#[test]
+fn a_body_that_its_receiver_cannot_get_is_sent_after_all_and_keeps_its_turn() {
+    let Some(secret) = secret(&pattern(2, 1 << 20)) else {
+        return eprintln!("skipped: this kernel has no memfd_secret");
+    };
+    let ranks = job(2, DIRECT);
+    let send = |body| {
+        let frame = Outgoing::control(LABEL, &[]);
+        ranks[0]
+            .link
+            .send(PeerId(1), Outgoing { shape: Shape::Bulk, body: numbered(body, 0), ..frame });
+    };
+    send(pattern(1, 1 << 20).leak());
+    while ranks.iter().map(Rank::poll).sum::<usize>() > 0 {}
+    send(secret);
+    assert!(ranks[0].say(1, b"behind it"), "no request to send went out");
+    while ranks.iter().map(Rank::poll).sum::<usize>() > 0 {}
+    assert!(ranks[1].sink.has(3) && ranks[1].sink.frames.borrow()[1].2 == secret);
+    assert_eq!(*ranks[0].sink.done.borrow(), [(0, Ok(())); 2]);
+}
+
 #[test]
 fn more_puts_than_claims_all_arrive() {
     let ranks = job(2, TINY);

@@ -1,7 +1,7 @@
 //! The choices that only speed depends on. The rings, the inbox and the rendezvous are correct
 //! whatever these say.
 //!
-//! docs/shared-memory.md has the measurements behind them.
+//! docs/shared-memory.md lists them.
 
 #![forbid(unsafe_code)]
 
