@@ -125,6 +125,18 @@ typedef struct FerruleShim {
    */
   bool (*holds_back_job)(void);
   /*
+   Whether `MPI_Finalize` is closing the components, after its fence.
+   */
+  bool (*is_past_last_fence)(void);
+  /*
+   Whether the launcher has said that ranks may end without `MPI_Finalize`.
+   */
+  bool (*launcher_lets_ranks_go)(void);
+  /*
+   Whether a communicator has `peer` as a member.
+   */
+  bool (*is_connected)(struct FerruleProcName peer);
+  /*
    Whether pml/ob1 would go on after losing a peer: under ULFM, or late in 5.0's `MPI_Finalize`.
    */
   bool (*outlives_peers)(void);

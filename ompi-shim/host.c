@@ -282,6 +282,46 @@ static bool holds_back_job(void)
     return ompi_mpi_state == OMPI_MPI_STATE_INIT_COMPLETED && !ompi_async_mpi_finalize;
 }
 
+static bool is_past_last_fence(void)
+{
+    return ompi_mpi_state == OMPI_MPI_STATE_FINALIZE_PAST_COMM_SELF_DESTRUCT
+        && !ompi_async_mpi_finalize;
+}
+
+static bool is_set(const char *orte_flag)
+{
+    const bool *value = NULL;
+    int index = mca_base_var_find("orte", "orte", NULL, orte_flag);
+    return mca_base_var_get_value(index, &value, NULL, NULL) == OPAL_SUCCESS && *value;
+}
+
+/* The launcher of Open MPI 5 keeps this to itself. */
+static bool launcher_lets_ranks_go(void)
+{
+    return is_set("allowed_exit_without_sync") || is_set("enable_recovery");
+}
+
+static bool has_member(ompi_group_t *group, opal_process_name_t peer)
+{
+    for (int rank = 0; group != NULL && rank < group->grp_proc_count; rank++)
+        if (opal_compare_proc(ompi_group_get_proc_name(group, rank), peer) == 0)
+            return true;
+    return false;
+}
+
+static bool is_connected(FerruleProcName peer)
+{
+    for (int index = 0; index < opal_pointer_array_get_size(&ompi_mpi_communicators); index++) {
+        ompi_communicator_t *comm = opal_pointer_array_get_item(&ompi_mpi_communicators, index);
+        /* While ranks agree on an index, a marker or their parent holds it. */
+        if ((uintptr_t)comm > 1
+            && (has_member(comm->c_local_group, to_opal(peer))
+                || has_member(comm->c_remote_group, to_opal(peer))))
+            return true;
+    }
+    return false;
+}
+
 static bool outlives_peers(void)
 {
 #if OMPI_MAJOR_VERSION >= 5 && OPAL_ENABLE_FT_MPI
@@ -326,6 +366,9 @@ const FerruleShim *shim_services(void)
         .watch_memory = watch_memory,
         .dump_matching = dump_matching,
         .holds_back_job = holds_back_job,
+        .is_past_last_fence = is_past_last_fence,
+        .launcher_lets_ranks_go = launcher_lets_ranks_go,
+        .is_connected = is_connected,
         .outlives_peers = outlives_peers,
         .end_job = end_job,
     };

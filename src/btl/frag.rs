@@ -137,6 +137,7 @@ impl Frag {
             *self.header();
         if let Some(TransferCallback { function, local, handle, context, data }) = transfer {
             self.release();
+            front.transfers.update(|count| Some(count - 1));
             if let Some(function) = function {
                 // SAFETY: these are the arguments that Open MPI gave with the callback.
                 unsafe { function(front.table(), endpoint, local, handle, context, data, status) };

@@ -2,6 +2,7 @@
 
 mod device;
 mod frag;
+mod key;
 mod module;
 #[cfg(feature = "verbs")]
 pub mod mvapi;

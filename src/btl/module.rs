@@ -10,13 +10,15 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
+use ferrule_base::sync::Amount;
 use ferrule_base::{Channel, Fault, PeerId, Runtime, Token};
-use ferrule_engine::rma::{Handle, Rma};
-use ferrule_engine::worker::Receiver;
+use ferrule_engine::rma::Rma;
+use ferrule_engine::worker::{Departures, Receiver};
 use ferrule_link::Link;
 use parking_lot::Mutex;
 
 use super::frag::{Frag, Pool};
+use super::key::RemoteKey;
 use super::{Setup, Tuning, device, send, transfer};
 use crate::ompi::btl::{Endpoint, ModuleTable, OnError, OnReceive, Trigger};
 use crate::ompi::shim::shim;
@@ -34,6 +36,9 @@ pub struct Front {
     /// The high half of this module's endpoints.
     serial: usize,
     pub(super) pool: Arc<Pool>,
+    /// The puts, gets and atomics that have not been called back.
+    pub(super) transfers: Amount,
+    pub(super) departures: Arc<Departures>,
     /// Such as "mx over shm".
     title: String,
     on_error: Mutex<Option<OnError>>,
@@ -119,6 +124,8 @@ impl<L: Link> Module<L> {
         let table = table(setup, &*link, tuning)?;
         let front = Front {
             pool: Pool::new(&setup.standard, table.eager_limit, table.max_send_size).into(),
+            transfers: Amount::default(),
+            departures: setup.lease.departures().clone(),
             table: UnsafeCell::new(table),
             triggers: shim().triggers.cast(),
             open: AtomicBool::new(true),
@@ -188,7 +195,7 @@ fn table<L: Link>(setup: &Setup, link: &L, tuning: Tuning) -> Result<ModuleTable
         bandwidth: standard.bandwidth.unwrap_or(tuning.bandwidth),
         flags: standard.module_flags(setup.owner, tuning)?,
         atomic_flags: transfer::atomic_flags(link.atomics()),
-        registration_handle_size: size_of::<Handle>(),
+        registration_handle_size: size_of::<RemoteKey>(),
         get_limit: limit(standard.get_limit),
         get_alignment: standard.get_alignment,
         put_limit: limit(standard.put_limit),

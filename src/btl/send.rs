@@ -91,6 +91,7 @@ pub(super) unsafe extern "C" fn send<L: Link>(
         // of ours.
         let (module, mut frag) =
             unsafe { (Module::<L>::of(table), Frag::from_descriptor(descriptor)) };
+        module.front.departures.require(peer_of(endpoint));
         let (head, body) = match frag.segments() {
             [whole, rest] if rest.is_empty() => (Head::EMPTY, whole),
             // SAFETY: these are the fragment's own bytes.

@@ -6,14 +6,19 @@ use std::ptr;
 use ferrule_base::{
     Access, Action, Atomic, AtomicOp, Atomics, LocalBuffer, Runtime, Span, Transfer,
 };
-use ferrule_engine::rma::{self, Handle, Registration};
+use ferrule_engine::rma;
 use ferrule_engine::worker::Receiver;
 use ferrule_link::Link;
 
 use super::frag::TransferCallback;
+use super::key::{Registered, RemoteKey};
 use super::module::{Module, peer_of};
 use crate::ompi::btl::{Endpoint, ModuleTable, RawHandle, TransferDone};
 use crate::ompi::{RUNTIME, SUCCESS, entry, layout};
+
+/// With this many transfers outstanding, a window's next one is refused, and osc/rdma makes
+/// progress until it is taken. Those of pml/ob1 are bounded by the program's own requests.
+const MOST_TRANSFERS: usize = 4096;
 
 pub(super) fn atomic_flags(atomics: Atomics) -> u32 {
     let always = layout::ATOMIC_SUPPORTS_ADD | layout::ATOMIC_SUPPORTS_CSWAP;
@@ -36,11 +41,10 @@ pub(super) unsafe extern "C" fn register_mem<L: Link>(
         // SAFETY: Open MPI passes the table that this function is in, and keeps the memory until
         // it deregisters it.
         let (module, memory) = unsafe { (Module::<L>::of(table), Span::new(start, size)) };
-        module
-            .rma
-            .target
-            .register(&*module.link, memory, Access::from_bits_truncate(access))
-            .map_or(ptr::null_mut(), |registration| Box::into_raw(Box::new(registration)).cast())
+        let access = Access::from_bits_truncate(access);
+        module.rma.target.register(&*module.link, memory, access).map_or(ptr::null_mut(), |it| {
+            Box::into_raw(Box::new(Registered::new(it, memory, access))).cast()
+        })
     })
 }
 
@@ -52,7 +56,10 @@ pub(super) unsafe extern "C" fn deregister_mem<L: Link>(
     // from `register_mem`.
     entry(|| unsafe {
         let module = Module::<L>::of(table);
-        module.rma.target.deregister(&*module.link, *Box::from_raw(handle.cast()))
+        module
+            .rma
+            .target
+            .deregister(&*module.link, Box::<Registered>::from_raw(handle.cast()).registration)
     });
     SUCCESS
 }
@@ -76,19 +83,25 @@ impl Call {
         let (module, remote, registration, local) = unsafe {
             (
                 Module::<L>::of(self.table),
-                self.remote_handle.cast::<Handle>().as_ref(),
-                self.callback.handle.cast::<Registration>().as_ref(),
+                RemoteKey::read(self.remote_handle.cast()),
+                self.callback.handle.cast::<Registered>().as_ref(),
                 Span::new(self.callback.local, size),
             )
         };
+        if remote.is_some_and(RemoteKey::is_window)
+            && module.front.transfers.get() >= MOST_TRANSFERS
+        {
+            return layout::ERR_OUT_OF_RESOURCE;
+        }
         let Some(frag) = module.front.pool.take(&module.front, 0, 0) else {
             return layout::ERR_OUT_OF_RESOURCE;
         };
+        module.front.transfers.add(1);
         let done = frag.into_token(self.endpoint, Some(self.callback));
         // SAFETY: this token brings the callback.
         let mut local = unsafe { LocalBuffer::new(action, local, Some(done)) };
-        let (peer, remote) = if let Some(&remote) = remote {
-            (peer_of(self.endpoint), remote)
+        let (peer, remote) = if let Some(key) = remote {
+            (peer_of(self.endpoint), key.at(self.remote_address, size))
         } else {
             // osc/rdma leaves out the handle for memory that it has mapped in this very process.
             // SAFETY: that memory is part of a window, and was checked against its bounds.
@@ -102,13 +115,11 @@ impl Call {
                 local.finish().into_iter().for_each(|token| module.done(token, Ok(())));
                 return SUCCESS;
             };
-            (RUNTIME.peer(RUNTIME.me()), own)
+            (RUNTIME.peer(RUNTIME.me()), own.at(self.remote_address))
         };
-        let transfer = Transfer {
-            local,
-            local_pin: registration.and_then(|registration| registration.pin),
-            remote: remote.at(self.remote_address),
-        };
+        let transfer =
+            Transfer { local, local_pin: registration.and_then(|it| it.registration.pin), remote };
+        module.front.departures.require(peer);
         module.rma.origin.start(&*module.link, peer, transfer);
         SUCCESS
     }

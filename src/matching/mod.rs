@@ -12,8 +12,8 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
-use ferrule_base::Runtime;
 use ferrule_base::params::Owner;
+use ferrule_base::{Channel, Runtime};
 use ferrule_engine::tagged::{Failure, Provider, Request, STATS, Status, Tagged};
 use parking_lot::Mutex;
 
@@ -76,14 +76,19 @@ fn is_running() -> bool {
 /// Makes progress while `owes_data`. A session ends with no fence, so a buffered message may not
 /// have been fetched yet.
 pub fn finish_sending(owes_data: impl Fn() -> bool) {
-    while owes_data() {
+    let is_done = || !owes_data() || RUNTIME.all_are_finalizing();
+    let poll = || {
         (shim().progress)();
-    }
+        0
+    };
+    ferrule_engine::worker::finish_sending(&RUNTIME, is_done, poll, String::new);
 }
 
 pub fn stop() {
     let owned = OWNED.lock().take();
-    drop(owned);
+    if let Some((_, lease)) = &owned {
+        lease.close(Channel::Tagged);
+    }
 }
 
 /// # Safety

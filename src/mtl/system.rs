@@ -4,17 +4,14 @@
 
 use std::ffi::c_int;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use ferrule_engine::tagged::{System, Tagged};
+use ferrule_engine::worker::finish_sending;
 use parking_lot::RwLock;
 
 use super::request::Request;
-use crate::ompi::entry;
 use crate::ompi::shim::shim;
-
-/// Peers may vanish at any time after the last fence, so the wait for them is bounded.
-const DRAIN_LIMIT: Duration = Duration::from_secs(2);
+use crate::ompi::{RUNTIME, entry};
 
 static RUNNING: RwLock<Option<Arc<Tagged<System, Request>>>> = RwLock::new(None);
 
@@ -33,8 +30,5 @@ pub fn start(tagged: Arc<Tagged<System, Request>>) {
 pub fn stop() {
     let Some(tagged) = RUNNING.write().take() else { return };
     (shim().set_progress)(progress, false);
-    let deadline = Instant::now() + DRAIN_LIMIT;
-    while !tagged.is_idle() && Instant::now() < deadline {
-        tagged.poll();
-    }
+    finish_sending(&RUNTIME, || tagged.is_idle(), || tagged.poll(), String::new);
 }

@@ -17,12 +17,14 @@ use super::{entry, fatal, print, warn};
 pub static RUNTIME: OmpiRuntime = OmpiRuntime {
     peers: Lazy::new(Mutex::default),
     verbose: AtomicBool::new(false),
+    ranks_may_leave: AtomicBool::new(false),
     restarts: AtomicU32::new(0),
 };
 
 pub struct OmpiRuntime {
     peers: Lazy<Mutex<Peers>>,
     verbose: AtomicBool,
+    ranks_may_leave: AtomicBool,
     restarts: AtomicU32,
 }
 
@@ -35,6 +37,10 @@ struct Peers {
 impl OmpiRuntime {
     pub fn set_verbose(&self) {
         self.verbose.store(true, Ordering::Relaxed);
+    }
+
+    pub fn let_ranks_leave(&self) {
+        self.ranks_may_leave.store(true, Ordering::Relaxed);
     }
 
     /// The links have closed. If a new session starts MPI again, it does so on every rank of the job.
@@ -151,6 +157,18 @@ impl Runtime for OmpiRuntime {
 
     fn holds_back_job(&self) -> bool {
         (shim().holds_back_job)()
+    }
+
+    fn all_are_finalizing(&self) -> bool {
+        let job = self.me().job;
+        (shim().is_past_last_fence)() && self.peers.lock().names.iter().all(|name| name.job == job)
+    }
+
+    fn may_leave(&self, peer: PeerId) -> bool {
+        let name = self.name(peer);
+        self.ranks_may_leave.load(Ordering::Relaxed)
+            || (shim().launcher_lets_ranks_go)()
+            || name.job != self.me().job && !(shim().is_connected)(name)
     }
 
     fn publish(&self, key: &str, record: &[u8]) {

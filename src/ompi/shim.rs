@@ -86,6 +86,12 @@ pub struct Shim {
     pub dump_matching: extern "C" fn(),
     /// Whether `MPI_Finalize` would hold every other rank of the job until this one calls it.
     pub holds_back_job: extern "C" fn() -> bool,
+    /// Whether `MPI_Finalize` is closing the components, after its fence.
+    pub is_past_last_fence: extern "C" fn() -> bool,
+    /// Whether the launcher has said that ranks may end without `MPI_Finalize`.
+    pub launcher_lets_ranks_go: extern "C" fn() -> bool,
+    /// Whether a communicator has `peer` as a member.
+    pub is_connected: extern "C" fn(peer: ProcName) -> bool,
     /// Whether pml/ob1 would go on after losing a peer: under ULFM, or late in 5.0's `MPI_Finalize`.
     pub outlives_peers: extern "C" fn() -> bool,
     /// Ends every rank of the job.

@@ -69,6 +69,9 @@ impl Lease {
         if verbose || options.verbose {
             RUNTIME.set_verbose();
         }
+        if options.ranks_may_leave {
+            RUNTIME.let_ranks_leave();
+        }
         progress::configure(&options);
         Self(open.worker.clone())
     }

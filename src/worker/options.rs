@@ -8,6 +8,9 @@ ferrule_base::params! {
         summary: bool = "0", Flag, "Print each link's counters when the rank finalizes";
         dump_signal: &'static str = "none", Choice(&["none", "usr1", "usr2", "urg", "winch"]),
             "A signal that makes a rank print its queues and credits at its next MPI call";
+        ranks_may_leave: bool = "0", Flag,
+            "A lost rank ends the job only once it is needed; Open MPI 4.1 implies this with \
+             --enable-recovery or orte_allowed_exit_without_sync";
         idle_sleep: u32 = "0", Number(0, 1_000_000),
             "The longest nap, in microseconds, of a rank that has had nothing to do for a \
              millisecond; 0 keeps it spinning, which is fastest";

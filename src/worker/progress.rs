@@ -60,7 +60,11 @@ pub fn configure(options: &Options) {
 
 pub extern "C" fn progress() -> c_int {
     entry(|| {
-        let events = polled().map_or(0, Worker::progress);
+        let Some(worker) = polled() else { return 0 };
+        let events = worker.progress();
+        if events == 0 {
+            worker.review_departures();
+        }
         if ATTENTIVE.load(Ordering::Relaxed) {
             attend(events);
         }

@@ -8,6 +8,7 @@ mod memory;
 pub mod params;
 pub mod primitives;
 mod runtime;
+mod shrink;
 pub mod stats;
 pub mod sync;
 pub mod testing;
@@ -18,6 +19,7 @@ pub use frame::{Channel, Fault, Head, Label, MAX_HEAD, Outgoing, Shape, Sink};
 pub use ids::{PeerId, PeerMap, ProcName};
 pub use memory::{Access, Action, Atomic, AtomicOp, Atomics, Pin, RemoteAddress, Span, Transfer};
 pub use runtime::{Runtime, WIRE_VERSION};
+pub use shrink::Shrink;
 pub use token::{Completion, Token, Word};
 
 /// Bytes that a stranger cannot guess, for secrets, keys and names.

@@ -36,6 +36,16 @@ pub trait Runtime: Source + Sync {
         false
     }
 
+    /// Whether every peer has called `MPI_Finalize`, so that none will post another receive.
+    fn all_are_finalizing(&self) -> bool {
+        false
+    }
+
+    /// Whether the job can end well without `peer`, provided that it does not turn to it again.
+    fn may_leave(&self, _peer: PeerId) -> bool {
+        false
+    }
+
     /// Publishes a record. It reaches peers only if called while a link opens.
     fn publish(&self, key: &str, record: &[u8]);
 

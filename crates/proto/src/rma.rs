@@ -5,6 +5,7 @@
 //! | `PUT`, bulk: [`Range`] and the data | `DONE`: [`Answer`] |
 //! | `GET`: [`Range`] | `DATA`, bulk: [`Answer`] and the data; or `DONE` if refused |
 //! | `ATOMIC`: [`Update`] | `DONE`: [`Answer`] with the old value |
+//! | `FIND`: [`Range`] | `FOUND`: [`Answer`] with the adapter's key to that range |
 
 use ferrule_base::{Atomic, AtomicOp};
 use zerocopy::little_endian::U64;
@@ -15,6 +16,11 @@ pub const GET: u8 = 1;
 pub const ATOMIC: u8 = 2;
 pub const DATA: u8 = 3;
 pub const DONE: u8 = 4;
+pub const FIND: u8 = 5;
+pub const FOUND: u8 = 6;
+
+/// The key of a [`Range`] that lies in whichever window holds it. No region has this key.
+pub const ANY_WINDOW: u64 = 0;
 
 /// Bytes in the target's registered memory.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]

@@ -6,9 +6,11 @@
 
 mod datatypes;
 mod devices;
+mod endings;
 mod lifetimes;
 mod matching;
 mod shared_memory;
+mod windows;
 
 use crate::harness::*;
 
@@ -43,6 +45,30 @@ pub fn passing(job: Job, program: &str, args: &[&str]) -> Job {
     job.program(program).args(args).prints("passed")
 }
 
+/// Sets one of the parameters that every component has, for the job's own.
+pub fn with_option(job: Job, name: &str, value: u32) -> Job {
+    let prefix = job.prefix();
+    job.mca(&format!("{prefix}{name}"), value)
+}
+
+/// Cases for a BTL over verbs, in sizes that suit the guest.
+pub fn over_verbs(job: &Job) -> Vec<(&'static str, Job)> {
+    let job = || job.clone();
+    vec![
+        ("sends_before_a_barrier", sends_before_a_barrier(job())),
+        ("small_transfers_take_little_memory", windows::small_transfers(job(), "20000", "8")),
+        ("attach_while_accessed", windows::moving_table(job(), "3000")),
+        ("a_rank_may_exit_early", endings::exits_early(job())),
+        ("finalize_waits_for_no_finalized_peer", endings::unwanted_sends(job())),
+        ("a_disconnected_client_may_die", endings::client_dies(job())),
+    ]
+}
+
+/// More short messages than a link has credit for.
+pub fn sends_before_a_barrier(job: Job) -> Job {
+    passing(job, "unsafe_sends", &["6000", "1"])
+}
+
 pub fn trials() -> Vec<Trial> {
     let areas = [
         matching::trials, // one line for each file
@@ -50,6 +76,8 @@ pub fn trials() -> Vec<Trial> {
         devices::trials,
         lifetimes::trials,
         shared_memory::trials,
+        windows::trials,
+        endings::trials,
     ];
     areas.iter().flat_map(|trials| trials()).collect()
 }

@@ -129,6 +129,15 @@ impl Job {
         self
     }
 
+    /// What the parameters of the job's component start with.
+    pub fn prefix(&self) -> String {
+        match self.transport {
+            Transport::Pml => "pml_ferrule_".into(),
+            Transport::Portals4 => "mtl_portals4_".into(),
+            btl => format!("btl_{btl}_"),
+        }
+    }
+
     pub fn mcas(self, settings: &[(&str, &str)]) -> Self {
         settings.iter().fold(self, |job, (name, value)| job.mca(name, value))
     }

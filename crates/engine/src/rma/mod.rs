@@ -12,7 +12,7 @@ mod tests;
 
 pub use origin::Origin;
 use table::Table;
-pub use target::{Handle, Registration, Target, perform};
+pub use target::{Handle, Registration, Target, is_window, perform};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use ferrule_base::{
@@ -20,7 +20,7 @@ use ferrule_base::{
     Sink, Token, Word,
 };
 use ferrule_link::Link;
-use ferrule_proto::rma::{ATOMIC, Answer, DATA, DONE, GET, PUT, Range, Update};
+use ferrule_proto::rma::{ATOMIC, Answer, DATA, DONE, FIND, FOUND, GET, PUT, Range, Update};
 
 /// Longer data lets later frames pass it.
 const LONGEST_FOREGROUND: usize = 16 << 10;
@@ -116,6 +116,12 @@ impl Rma {
             }
             DONE if let Ok(answer) = Answer::read_from_bytes(bytes) => {
                 self.origin.answered(sink, from, answer);
+            }
+            FIND if let Ok(range) = Range::read_from_bytes(bytes) => {
+                self.target.find(link, from, range);
+            }
+            FOUND if let Ok(answer) = Answer::read_from_bytes(bytes) => {
+                self.origin.found(link, sink, from, answer);
             }
             _ => {}
         }

@@ -6,9 +6,12 @@
 use std::collections::BTreeSet;
 
 use ferrule_base::sync::Lock;
-use ferrule_base::{Action, Fault, LocalBuffer, PeerId, ReceiveBuffer, SendBuffer, Sink, Transfer};
+use ferrule_base::{
+    Action, Atomics, Fault, LocalBuffer, PeerId, ReceiveBuffer, RemoteAddress, SendBuffer, Sink,
+    Transfer,
+};
 use ferrule_link::Link;
-use ferrule_proto::rma::{ATOMIC, Answer, GET, PUT, Range, Update};
+use ferrule_proto::rma::{ANY_WINDOW, ATOMIC, Answer, FIND, GET, PUT, Range, Update};
 use zerocopy::IntoBytes;
 
 use super::{Step, Table, data_frame, send_control, store_old};
@@ -16,6 +19,8 @@ use super::{Step, Table, data_frame, send_control, store_old};
 struct Operation {
     peer: PeerId,
     local: LocalBuffer,
+    /// The target's address, while the adapter's key to it is being asked for.
+    sought: Option<u64>,
     answered: bool,
     /// The link is reading or writing `local`.
     lent: bool,
@@ -31,17 +36,21 @@ pub struct Origin {
 impl Origin {
     /// Starts a put, get or atomic. Its token reaches the sink of the link that carries it.
     pub fn start<L: Link>(&self, link: &L, peer: PeerId, transfer: Transfer) {
-        if let Err(transfer) = link.transfer(peer, transfer) {
+        if lacks_adapter_key(link, &transfer) {
+            self.emulate(link, peer, transfer);
+        } else if let Err(transfer) = link.transfer(peer, transfer) {
             self.emulate(link, peer, transfer);
         }
     }
 
     /// [`start`](Self::start), for what the link has handed back.
     pub(crate) fn emulate<L: Link>(&self, link: &L, peer: PeerId, transfer: Transfer) {
+        let seeks = lacks_adapter_key(link, &transfer);
         let Transfer { local, remote, .. } = transfer;
         let (action, memory) = (local.action(), local.span());
         let lent = action == Action::Put;
-        let operation = Operation { peer, local, answered: false, lent, outcome: Ok(()) };
+        let sought = seeks.then_some(remote.address);
+        let operation = Operation { peer, local, sought, answered: false, lent, outcome: Ok(()) };
         let key = self.operations.lock().insert(operation);
         // `lost` either finds this operation, or has already listed its peer.
         if self.lost.lock().contains(&peer.0) {
@@ -60,6 +69,7 @@ impl Origin {
                 link.send(peer, data_frame(PUT, range.as_bytes(), body));
             }
             Action::Get => send_control(link, peer, GET, &range),
+            Action::Atomic(_) if seeks => send_control(link, peer, FIND, &range),
             Action::Atomic(atomic) => send_control(link, peer, ATOMIC, &Update::new(range, atomic)),
         }
     }
@@ -102,6 +112,18 @@ impl Origin {
         });
     }
 
+    /// Starts an atomic again, with the adapter's key that the target has found for it.
+    pub(super) fn found<L: Link>(&self, link: &L, sink: &impl Sink, from: PeerId, answer: Answer) {
+        let Some(pinned) = answer.value() else { return self.answered(sink, from, answer) };
+        let (key, mut operations) = (answer.operation.get(), self.operations.lock());
+        let awaited = operations.get_mut(key).filter(|it| it.peer == from && !it.answered);
+        let Some(address) = awaited.and_then(|operation| operation.sought) else { return };
+        let Operation { local, .. } = operations.remove(key).expect("it was just found");
+        drop(operations);
+        let remote = RemoteAddress { address, key: ANY_WINDOW, pinned: Some(pinned) };
+        self.start(link, from, Transfer { local, local_pin: None, remote });
+    }
+
     pub(super) fn data(&self, from: PeerId, answer: Answer, len: usize) -> ReceiveBuffer {
         let key = answer.operation.get();
         let mut operations = self.operations.lock();
@@ -139,6 +161,15 @@ impl Origin {
             });
         }
     }
+}
+
+/// Such an atomic asks for the key: a processor may not stand in for the adapter on one word.
+#[inline]
+fn lacks_adapter_key<L: Link>(link: &L, Transfer { local, remote, .. }: &Transfer) -> bool {
+    remote.key == ANY_WINDOW
+        && remote.pinned.is_none()
+        && matches!(local, LocalBuffer::Atomic(..))
+        && link.atomics() == Atomics::Adapter
 }
 
 fn step(key: u64) -> Step {

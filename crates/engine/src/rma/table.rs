@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+use ferrule_base::Shrink;
 use slab::Slab;
 
 pub struct Table<T> {
@@ -43,7 +44,9 @@ impl<T> Table<T> {
 
     pub fn remove(&mut self, key: u64) -> Option<T> {
         self.get_mut(key)?;
-        Some(self.entries.remove(Self::index(key)).1)
+        let (_, value) = self.entries.remove(Self::index(key));
+        self.entries.shrink_after_flood();
+        Some(value)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (u64, &T)> {

@@ -1,6 +1,7 @@
 //! Registered memory, and the side that serves emulated operations on it.
 //!
-//! Every request is checked against its region's key, bounds and rights.
+//! Every request is checked against its region's key, bounds and rights. One that has lost its
+//! key may name any window, and is checked against the bounds and rights of those.
 
 use std::cell::OnceCell;
 use std::ptr;
@@ -10,15 +11,15 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use ferrule_base::sync::Lock;
 use ferrule_base::{
     Access, Atomic, AtomicOp, Atomics, Fault, LocalBuffer, PeerId, Pin, ReceiveBuffer,
-    RemoteAddress, SendBuffer, Span,
+    RemoteAddress, SendBuffer, Shrink, Span,
 };
 use ferrule_link::Link;
-use ferrule_proto::rma::{Answer, DATA, Range, Update};
+use ferrule_proto::rma::{ANY_WINDOW, Answer, DATA, FOUND, Range, Update};
 use slab::Slab;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::{Step, Table, data_frame, mapping, send_answer, store_old};
+use super::{Step, Table, data_frame, mapping, send_answer, send_control, store_old};
 
 struct Region {
     memory: Span,
@@ -45,6 +46,9 @@ pub struct Handle {
 
 impl Handle {
     const UNPINNED: u64 = u64::MAX;
+    /// Has the target look for the window that holds an address.
+    pub const ANY_WINDOW: Self =
+        Self { key: U64::new(ANY_WINDOW), pinned: U64::new(Self::UNPINNED) };
 
     /// The place `address` within the registered memory.
     pub fn at(self, address: u64) -> RemoteAddress {
@@ -53,9 +57,25 @@ impl Handle {
     }
 }
 
-/// Registered memory. Open MPI copies the leading [`Handle`] to peers.
+/// Only windows are registered for atomics; the buffers of messages never are.
+pub fn is_window(access: Access) -> bool {
+    access.contains(Access::REMOTE_ATOMIC)
+}
+
+impl Region {
+    fn permits(&self, range: Range, needed: Access) -> Option<Span> {
+        let part = self.memory.part(range.address.get(), range.len.get());
+        part.filter(|_| self.access.contains(needed))
+    }
+
+    /// [`Pin::remote`], if the adapter of `link` does the atomics here.
+    fn adapter_key<L>(&self, link: &L) -> Option<u64> {
+        Some(self.adapter.filter(|&(by, _)| by == ptr::from_ref(link).addr())?.1)
+    }
+}
+
+/// Registered memory.
 #[derive(Debug)]
-#[repr(C)]
 pub struct Registration {
     pub handle: Handle,
     pub pin: Option<Pin>,
@@ -102,7 +122,7 @@ impl Target {
             return None;
         }
         self.regions.lock().iter().find_map(|(key, region)| {
-            let (_, pinned) = region.adapter.filter(|&(by, _)| by == ptr::from_ref(link).addr())?;
+            let pinned = region.adapter_key(link)?;
             region.memory.part(word.address(), word.len() as u64)?;
             let is_shared =
                 region.is_shared.get_or_init(|| mapping::is_shared_window(word.address()));
@@ -111,8 +131,20 @@ impl Target {
     }
 
     fn permitted(&self, range: Range, needed: Access) -> Option<Span> {
-        let Region { memory, access, .. } = *self.regions.lock().get_mut(range.key.get())?;
-        memory.part(range.address.get(), range.len.get()).filter(|_| access.contains(needed))
+        let mut regions = self.regions.lock();
+        if range.key != ANY_WINDOW {
+            return regions.get_mut(range.key.get())?.permits(range, needed);
+        }
+        let mut windows = regions.iter().filter(|(_, region)| is_window(region.access));
+        windows.find_map(|(_, window)| window.permits(range, needed))
+    }
+
+    /// Tells the origin of an atomic, which has lost its key, the one that this adapter wants.
+    pub(super) fn find<L: Link>(&self, link: &L, from: PeerId, word: Range) {
+        let key = self.regions.lock().iter().find_map(|(_, region)| {
+            region.permits(word, Access::REMOTE_ATOMIC).and(region.adapter_key(link))
+        });
+        send_control(link, from, FOUND, &Answer::new(word.operation, key));
     }
 
     pub(super) fn put(&self, from: PeerId, range: Range, len: usize) -> ReceiveBuffer {
@@ -145,7 +177,10 @@ impl Target {
     }
 
     pub(super) fn released<L: Link>(&self, link: &L, index: usize, outcome: Result<(), Fault>) {
-        let owed = self.serving.lock().remove(index);
+        let mut serving = self.serving.lock();
+        let owed = serving.remove(index);
+        serving.shrink_after_flood();
+        drop(serving);
         if let (Some((peer, answer)), Ok(())) = (owed, outcome) {
             send_answer(link, peer, &answer);
         }
@@ -200,14 +235,14 @@ unsafe fn apply(word: Span, Atomic { op, operand, compare }: Atomic) -> Option<u
     }
 }
 
-/// A processor has no atomics for such a word, so this process's updates to it take turns.
+/// A processor has no atomics for such a word, so this process updates it under a lock.
 ///
 /// # Safety
 /// As for [`apply`].
 #[cold]
 unsafe fn apply_unaligned(word: Span, atomic: Atomic) -> u64 {
-    static TURN: Lock<()> = Lock::new(());
-    let _turn = TURN.lock();
+    static UNALIGNED: Lock<()> = Lock::new(());
+    let _guard = UNALIGNED.lock();
     let mut copy = 0u64;
     // SAFETY: the caller's promise. The new span covers part of `copy` and is not used after it.
     unsafe {

@@ -105,6 +105,45 @@ fn a_wrong_key_range_or_right_is_refused_and_touches_nothing() {
 }
 
 #[test]
+fn without_its_key_an_operation_reaches_windows_only_within_their_bounds_and_rights() {
+    let pair = Pair::new();
+    let [window, read_only, message] = [(); 3].map(|()| Leaked::new(vec![0; 64]));
+    pair.register(window, Access::all());
+    pair.register(read_only, Access::REMOTE_READ | Access::REMOTE_ATOMIC);
+    pair.register(message, Access::REMOTE_READ | Access::REMOTE_WRITE);
+    let put = |memory: Leaked, offset: u64| {
+        let remote = Handle::ANY_WINDOW.at(memory.span().address() + offset);
+        pair.run(Action::Put, Leaked::new(vec![9; 8]), remote)
+    };
+    for (memory, offset) in [(window, 57), (read_only, 0), (message, 0)] {
+        assert_eq!((put(memory, offset), memory.read()), (Err(Fault::Refused), vec![0; 64]));
+    }
+    assert_eq!((put(window, 56), window.read()[56]), (Ok(()), 9));
+}
+
+#[test]
+fn an_atomic_without_its_key_asks_for_the_adapters_and_starts_again() {
+    let (pair, link) = (Pair::new(), Tap { is_adapter: true, ..Tap::default() });
+    let (rank, window) = (&pair.0[0], Leaked::new(vec![0; 64]));
+    rank.rma.target.register(&link, window.span(), Access::all()).unwrap();
+    let add = Action::Atomic(Atomic { op: AtomicOp::Add, operand: 1, compare: 0 });
+    // The link has no atomics after all, so one that starts again goes as a frame.
+    let tags_at = |offset: u64| {
+        let remote = Handle::ANY_WINDOW.at(window.span().address() + offset);
+        let local = Leaked::new(vec![0; 8]).lend(add);
+        rank.rma.origin.start(&link, PeerId(0), Transfer { local, local_pin: None, remote });
+        let next = || link.frames.lock().pop_front();
+        let deliver = |frame: Outgoing| {
+            rank.rma.message(&link, rank, PeerId(0), frame.label.tag, &frame.head);
+            frame.label.tag
+        };
+        (std::iter::from_fn(next).map(deliver).collect::<Vec<_>>(), rank.outcomes.take())
+    };
+    assert_eq!(tags_at(8), (vec![FIND, FOUND, ATOMIC, DONE], vec![Ok(())]));
+    assert_eq!(tags_at(64), (vec![FIND, FOUND], vec![Err(Fault::Refused)]));
+}
+
+#[test]
 fn atomics_return_the_old_value_at_both_widths_and_any_alignment() {
     use AtomicOp::{Add, And, CompareSwap, Or, Swap, Xor};
     let pair = Pair::new();

@@ -20,6 +20,7 @@ mod testing;
 mod wire;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use ferrule_base::stats::Stats;
@@ -62,6 +63,8 @@ pub struct Tagged<P: Provider, R: Request> {
     peers: Arc<Lock<Peers>>,
     /// The contexts in use that were made from extended ids.
     extended: Lock<FxHashSet<u32>>,
+    /// The front end is gone, and with it every request.
+    is_closed: AtomicBool,
     sends: Lock<Sends<P, R>>,
     recovery: Puts,
 }
@@ -84,6 +87,7 @@ impl<P: Provider, R: Request> Tagged<P, R> {
             get_timeout: Duration::from_micros(config.get_retransmit_timeout),
             peers: Arc::default(),
             extended: Lock::default(),
+            is_closed: false.into(),
             sends: Lock::default(),
             recovery: Lock::default(),
         }
@@ -182,6 +186,7 @@ impl<P: Provider, R: Request> Events for Tagged<P, R> {
 
     fn signalled(&self, from: Process, signal: Signal) {
         match signal {
+            _ if self.is_closed.load(Ordering::Relaxed) => {}
             Signal::Finished(key) => self.on_finished(from, key),
             Signal::Credit(amount) => self.peer(from).account.granted(amount as usize),
             Signal::CreditRequest => {

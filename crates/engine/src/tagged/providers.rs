@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use ferrule_base::{Channel, Fault, PeerId, ReceiveBuffer, Token};
 use ferrule_link::Link;
@@ -36,7 +37,18 @@ impl<L: Link, const FAULTY: bool, R: Request> Receiver for Tagged<Builtin<L, FAU
     }
 
     fn done(&self, token: Token, outcome: Result<(), Fault>) {
-        self.provider.done(token, outcome, self);
+        if !self.is_closed.load(Relaxed) {
+            self.provider.done(token, outcome, self);
+        }
+    }
+
+    fn close(&self) {
+        self.is_closed.store(true, Relaxed);
+        self.provider.unlink_all();
+    }
+
+    fn awaited_peers(&self) -> Vec<PeerId> {
+        self.provider.awaited_peers(self.awaited_by_sends())
     }
 
     fn dump(&self) -> String {

@@ -206,6 +206,11 @@ impl<P: Provider, R: Request> Tagged<P, R> {
         self.sends.lock().waiting.values().any(|it| it.send.request.is_none())
     }
 
+    /// The targets of the sends that are not over.
+    pub(super) fn awaited_by_sends(&self) -> Vec<Process> {
+        self.sends.lock().waiting.values().map(|waiting| waiting.to).collect()
+    }
+
     /// Takes the credit for a short message, asking for more if little is left.
     fn spend(&self, to: &Peer, length: usize) -> bool {
         if to.account.spend(cost(length), self.budget.low_water) {

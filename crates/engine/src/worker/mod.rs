@@ -3,13 +3,14 @@
 
 #![forbid(unsafe_code)]
 
+mod closing;
+mod departures;
 mod links;
 mod port;
 
 use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
 
 use ferrule_base::stats::Stats;
 use ferrule_base::sync::{Reentrant, threaded};
@@ -18,12 +19,11 @@ use ferrule_link::{Link, Open};
 use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
 
+pub use self::closing::finish_sending;
+pub use self::departures::Departures;
 pub use self::links::Links;
 use self::port::{AnyPort, Port, Receivers};
 use crate::rma::Rma;
-
-/// Peers may vanish at any time after the last fence, so the wait for them is bounded.
-const DRAIN_LIMIT: Duration = Duration::from_secs(5);
 
 /// Takes the frames and tokens of one channel, as a [`Sink`](ferrule_base::Sink) does.
 pub trait Receiver: Send + Sync + 'static {
@@ -35,10 +35,19 @@ pub trait Receiver: Send + Sync + 'static {
 
     fn done(&self, token: Token, outcome: Result<(), Fault>);
 
-    /// Hears that `peer` is lost. Unless some receiver can go on, `message` ends the job.
+    /// Hears that `peer` is lost. Unless some receiver has dealt with that, `message` ends the
+    /// job: now, or if the peer was free to leave, once it is needed.
     fn survives(&self, _peer: PeerId, _message: &str) -> bool {
         false
     }
+
+    /// The peers without which one of its operations cannot end.
+    fn awaited_peers(&self) -> Vec<PeerId> {
+        Vec::new()
+    }
+
+    /// Its front end has finalized, and must not be called for what still arrives or ends.
+    fn close(&self) {}
 
     /// What it waits for, a line each.
     fn dump(&self) -> String {
@@ -50,7 +59,8 @@ pub trait Receiver: Send + Sync + 'static {
 struct Shared {
     runtime: &'static dyn Runtime,
     rma: Arc<Rma>,
-    /// From now on a peer that vanishes has only finished first.
+    departures: Arc<Departures>,
+    /// From now on no loss ends the job.
     closing: AtomicBool,
 }
 
@@ -85,7 +95,9 @@ pub struct Worker {
 
 impl Worker {
     pub fn new(runtime: &'static dyn Runtime) -> Self {
-        let shared = Arc::new(Shared { runtime, rma: Arc::default(), closing: false.into() });
+        let departures = Arc::new(Departures::new(runtime));
+        let shared =
+            Arc::new(Shared { runtime, rma: Arc::default(), departures, closing: false.into() });
         Self { first: OnceCell::new(), poller: Reentrant::free(), shared, setup: Mutex::default() }
     }
 
@@ -96,6 +108,32 @@ impl Worker {
     /// Put, get and atomics on any of the links.
     pub fn rma(&self) -> &Arc<Rma> {
         &self.shared.rma
+    }
+
+    pub fn departures(&self) -> &Arc<Departures> {
+        &self.shared.departures
+    }
+
+    /// Ends the job if it waits for a peer that has left. It is for when a poll has found nothing,
+    /// so that the peer's last messages have been delivered.
+    #[inline(always)]
+    pub fn review_departures(&self) {
+        if self.departures().any() {
+            self.require_awaited_peers();
+        }
+    }
+
+    #[cold]
+    fn require_awaited_peers(&self) {
+        self.poller.take(|| {
+            let Shared { departures, closing, .. } = &*self.shared;
+            if !closing.load(Ordering::Relaxed) && departures.is_review_due() && self.poll() == 0 {
+                let receivers = self.setup.lock().receivers.clone();
+                let awaited =
+                    receivers.iter().filter_map(OnceCell::get).map(|it| it.awaited_peers());
+                awaited.flatten().for_each(|peer| departures.require(peer));
+            }
+        });
     }
 
     #[inline(always)]
@@ -154,6 +192,12 @@ impl Worker {
         self.setup.lock().receivers[channel as usize].get().is_some()
     }
 
+    /// Closes the receiver of `channel`. The links go on, for other front ends and to drain.
+    pub fn close(&self, channel: Channel) {
+        let receiver = self.setup.lock().receivers[channel as usize].get().cloned();
+        receiver.inspect(|receiver| receiver.close());
+    }
+
     /// Keeps memory that queued frames point into until the links have closed.
     pub fn keep(&self, memory: Arc<dyn Any + Send + Sync>) {
         self.setup.lock().kept.push(memory);
@@ -209,11 +253,12 @@ impl Worker {
     /// Sends what is still queued. Dropping the worker and its receivers then closes the links.
     pub fn drain(&self) {
         self.shared.closing.store(true, Ordering::Relaxed);
-        let deadline = Instant::now() + DRAIN_LIMIT;
-        while !self.entries().all(|entry| entry.port.is_drained()) && Instant::now() < deadline {
-            if self.progress() == 0 {
-                std::thread::yield_now();
-            }
-        }
+        let undrained = || self.entries().filter(|entry| !entry.port.is_drained());
+        finish_sending(
+            self.runtime(),
+            || undrained().next().is_none(),
+            || self.progress(),
+            || undrained().map(|entry| entry.port.dump()).collect(),
+        );
     }
 }

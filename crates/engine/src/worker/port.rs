@@ -26,6 +26,19 @@ impl<L> Port<L> {
     fn receiver(&self, channel: Channel) -> Option<&dyn Receiver> {
         self.receivers[channel as usize].get().map(Arc::as_ref)
     }
+
+    #[cold]
+    fn failed(&self, fault: Fault) {
+        let Shared { runtime, departures, closing, .. } = &*self.shared;
+        match fault {
+            Fault::BadBuffer => {
+                let rank = runtime.me().rank;
+                runtime.fatal(&format!("ferrule: a transfer of rank {rank} failed: {fault}"));
+            }
+            Fault::PeerLost if !closing.load(Ordering::Relaxed) => departures.end_if_any(),
+            Fault::PeerLost | Fault::Refused => {}
+        }
+    }
 }
 
 impl<L: Link> Sink for Port<L> {
@@ -51,10 +64,8 @@ impl<L: Link> Sink for Port<L> {
 
     #[inline]
     fn done(&self, token: Token, outcome: Result<(), Fault>) {
-        if let Err(fault @ Fault::BadBuffer) = outcome {
-            let runtime = self.shared.runtime;
-            let rank = runtime.me().rank;
-            runtime.fatal(&format!("ferrule: a transfer of rank {rank} failed: {fault}"));
+        if let Err(fault) = outcome {
+            self.failed(fault);
         }
         match self.receiver(token.channel()) {
             Some(receiver) => receiver.done(token, outcome),
@@ -72,14 +83,23 @@ impl<L: Link> Sink for Port<L> {
 
     #[cold]
     fn lost(&self, peer: PeerId, cause: &str) {
-        let Shared { runtime, rma, closing } = &*self.shared;
-        if closing.load(Ordering::Relaxed) {
+        let Shared { runtime, rma, departures, closing } = &*self.shared;
+        let closing = closing.load(Ordering::Relaxed);
+        if closing && runtime.all_are_finalizing() {
             return;
         }
         let (me, other) = (runtime.me().rank, runtime.describe(peer));
         let message = format!("ferrule: rank {me} lost {other} over {}: {cause}", self.name);
+        if closing {
+            // Open MPI's communicators are gone, so nothing shows whether the peer was needed.
+            return runtime.warn(&format!("{message}; it may lack this rank's last messages"));
+        }
         if !self.receivers.iter().filter_map(OnceCell::get).any(|it| it.survives(peer, &message)) {
-            runtime.fatal(&message);
+            if !runtime.may_leave(peer) {
+                runtime.fatal(&message);
+            }
+            runtime.trace(&format!("goes on without {other}, lost over {}: {cause}", self.name));
+            departures.add(peer, message);
         }
         rma.origin.lost(self, peer);
     }

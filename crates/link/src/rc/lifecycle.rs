@@ -294,12 +294,31 @@ impl State {
                 }
             }
             let all: Vec<_> = self.connections.iter().map(|(index, _)| index).collect();
-            if self.take_leave(all) || Instant::now() > deadline {
+            if self.take_leave(all) {
+                break;
+            }
+            if Instant::now() > deadline {
+                self.report_unconfirmed();
                 break;
             }
             std::thread::sleep(Duration::from_micros(200));
         }
         STATS.bytes_pinned.sub(self.connections.iter().map(|(_, it)| it.pinned()).sum());
+    }
+
+    fn report_unconfirmed(&self) {
+        let mut connections = self.connections.iter().map(|(_, connection)| connection);
+        if let Some(open) = connections.find(|it| matches!(it.phase, Phase::Open | Phase::Leaving))
+        {
+            self.runtime.warn(&format!(
+                "mvapi: the adapter of rank {} has not confirmed the last messages of rank {} \
+                 within {} s, so it may lack them; check the network of {}",
+                self.runtime.name(open.peer).rank,
+                self.runtime.me().rank,
+                CLOSE_LIMIT.as_secs(),
+                self.common.port.name
+            ));
+        }
     }
 
     /// Says farewell on these connections, and ends those on which it has arrived. Returns whether

@@ -7,7 +7,9 @@ use std::fmt::Write;
 use std::ops::Range;
 use std::sync::Arc;
 
-use ferrule_base::{Fault, Label, LocalBuffer, Outgoing, PeerId, PeerMap, Runtime, Shape, Token};
+use ferrule_base::{
+    Fault, Label, LocalBuffer, Outgoing, PeerId, PeerMap, Runtime, Shape, Shrink, Token,
+};
 use ferrule_proto::connect::Serial;
 use rustc_hash::FxHashMap;
 use slab::Slab;
@@ -274,6 +276,10 @@ impl State {
         while let Some(route) = &mut route
             && route.operations.pop_front_if(|it| outbox.operation(to, it, most)).is_some()
         {
+        }
+        if let Some(route) = &mut route {
+            route.frames.shrink_after_flood();
+            route.operations.shrink_after_flood();
         }
         to.behind = route.as_ref().is_some_and(|it| !it.frames.is_empty());
         to.waiting =

@@ -271,8 +271,15 @@ impl Transport {
         }
     }
 
+    /// Whether a rank has closed in good order, and so will never read again.
+    pub fn has_closed(&self, rank: usize) -> bool {
+        self.neighbours[rank].view.owner() == 0
+    }
+
     pub fn is_drained(&self) -> bool {
-        self.senders.lock().endpoints.iter().all(|endpoint| endpoint.queue.is_empty())
+        let senders = self.senders.lock();
+        let mut endpoints = senders.endpoints.iter().enumerate();
+        endpoints.all(|(rank, endpoint)| endpoint.queue.is_empty() || self.has_closed(rank))
     }
 
     pub fn dump(&self, runtime: &dyn Runtime, only: Option<PeerId>) -> String {

@@ -1,6 +1,8 @@
-//! The lists of the built-in provider in words, for a job that hangs.
+//! The lists of the built-in provider in words, and whom they wait for, for a job that hangs.
 
 #![forbid(unsafe_code)]
+
+use ferrule_base::PeerId;
 
 use super::{Builtin, peer};
 use crate::portals::{Process, Selector, TAG_BITS};
@@ -16,6 +18,13 @@ impl<L, const FAULTY: bool> Builtin<L, FAULTY> {
         let messages = lists.matcher.unexpected().collect();
         drop(lists);
         self.list("unmatched receive", receives) + &self.list("unexpected message", messages)
+    }
+
+    /// The sources that unmatched receives name, and `others`.
+    pub fn awaited_peers(&self, others: Vec<Process>) -> Vec<PeerId> {
+        let receives = self.lists.lock().matcher.entries.selectors();
+        let sources = receives.iter().map(|it| it.source).filter(|&it| it != Process::ANY);
+        sources.chain(others).map(peer).collect()
     }
 
     fn list(&self, what: &str, selectors: Vec<Selector>) -> String {

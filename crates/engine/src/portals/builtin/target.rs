@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 use zerocopy::FromBytes;
 
 use super::Builtin;
+use super::entries::Entries;
 use super::faults::Admission;
 use super::matcher::Matcher;
 use super::wire::{DROPPED_GET, FULL, Full, PLAIN, Pair, SIGNAL, Step, VERDICT};
@@ -162,6 +163,11 @@ impl<L: Link, const FAULTY: bool> Builtin<L, FAULTY> {
     fn hold(lists: &mut Lists, envelope: Envelope, rendezvous: &Rendezvous, payload: Payload) {
         let rendezvous = (rendezvous.key != 0).then(|| Box::new(*rendezvous));
         lists.matcher.hold(envelope.process, envelope.bits, Held { envelope, rendezvous, payload });
+    }
+
+    /// Empties the priority list, with no event.
+    pub fn unlink_all(&self) {
+        self.lists.lock().matcher.entries = Entries::new();
     }
 
     /// Says where the `len` bytes of a bulk frame go.

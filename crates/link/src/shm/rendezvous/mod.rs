@@ -196,7 +196,9 @@ impl Rendezvous {
 
     pub fn is_drained(&self) -> bool {
         let state = self.state.lock();
-        state.table.is_empty() && state.table.ended.is_empty() && self.transport.is_drained()
+        state.table.targets().all(|rank| self.transport.has_closed(rank))
+            && state.table.ended.is_empty()
+            && self.transport.is_drained()
     }
 
     pub fn dump(&self) -> String {

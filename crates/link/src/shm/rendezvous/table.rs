@@ -125,6 +125,10 @@ impl Table {
         self.open.is_empty()
     }
 
+    pub fn targets(&self) -> impl Iterator<Item = usize> {
+        self.open.iter().map(|each| each.operation.rank)
+    }
+
     pub fn is_fetching(&self) -> bool {
         self.open.iter().any(|each| matches!(each.operation.role, Role::Fetch(_)))
     }
