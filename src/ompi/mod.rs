@@ -1,5 +1,6 @@
 //! The boundary with Open MPI: its structs, its services and the way out on a fatal error.
 
+mod alarms;
 pub mod btl;
 mod convertor;
 pub mod datatype;

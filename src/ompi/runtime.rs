@@ -3,9 +3,10 @@
 use std::ffi::{CStr, CString, c_void};
 use std::slice;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::time::Duration;
 
 use ferrule_base::params::{Owner, Param, Source};
-use ferrule_base::{PeerId, ProcName, Runtime, WIRE_VERSION};
+use ferrule_base::{Alarm, PeerId, ProcName, Runtime, WIRE_VERSION};
 use once_cell::sync::{Lazy, OnceCell};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -216,6 +217,10 @@ impl Runtime for OmpiRuntime {
 
     fn fatal(&self, message: &str) -> ! {
         fatal(message)
+    }
+
+    fn warn_after(&self, delay: Duration, message: &'static str) -> Alarm {
+        super::alarms::set(delay, message)
     }
 
     fn is_verbose(&self) -> bool {

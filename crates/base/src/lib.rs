@@ -18,7 +18,7 @@ pub use buffer::{LocalBuffer, ReceiveBuffer, SendBuffer};
 pub use frame::{Channel, Fault, Head, Label, MAX_HEAD, Outgoing, Shape, Sink};
 pub use ids::{PeerId, PeerMap, ProcName};
 pub use memory::{Access, Action, Atomic, AtomicOp, Atomics, Pin, RemoteAddress, Span, Transfer};
-pub use runtime::{Runtime, WIRE_VERSION};
+pub use runtime::{Alarm, Runtime, WIRE_VERSION};
 pub use shrink::Shrink;
 pub use token::{Completion, Token, Word};
 

@@ -2,11 +2,17 @@
 
 #![forbid(unsafe_code)]
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use crate::params::Source;
 use crate::{PeerId, ProcName};
 
 /// Raised whenever a frame, a record or the shared-memory layout changes.
 pub const WIRE_VERSION: u16 = 4;
+
+/// Keeps a warning of [`Runtime::warn_after`] pending.
+pub type Alarm = Arc<()>;
 
 /// The process that a link runs in. Parameters and warnings come through [`Source`].
 ///
@@ -56,6 +62,11 @@ pub trait Runtime: Source + Sync {
 
     /// Prints `message` once for this host, and ends the job.
     fn fatal(&self, message: &str) -> !;
+
+    /// Warns of `message` after `delay`, if the alarm has not been dropped by then.
+    fn warn_after(&self, _delay: Duration, _message: &'static str) -> Alarm {
+        Alarm::default()
+    }
 
     /// Whether [`trace`](Self::trace) prints.
     fn is_verbose(&self) -> bool {

@@ -7,6 +7,7 @@
 mod datatypes;
 mod devices;
 mod endings;
+mod flow_control;
 mod lifetimes;
 mod matching;
 mod shared_memory;
@@ -74,6 +75,7 @@ pub fn trials() -> Vec<Trial> {
         matching::trials, // one line for each file
         datatypes::trials,
         devices::trials,
+        flow_control::trials,
         lifetimes::trials,
         shared_memory::trials,
         windows::trials,

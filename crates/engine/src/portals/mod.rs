@@ -146,8 +146,14 @@ pub enum Signal {
     Finished(u32),
     /// So many more bytes may be sent without being expected.
     Credit(u64),
-    /// The sender is running out of credit.
-    CreditRequest,
+    /// The sender is running out of credit. Its waiting messages lack `wanted`, the first `least`.
+    CreditRequest { least: u32, wanted: u32 },
+    /// The answer to that: credit to keep, and a loan for the waiting messages.
+    Grant { credit: u32, loan: u32 },
+    /// The other answer: there is no room, and only so much credit.
+    Refusal(u64),
+    /// So much of a loan was not needed.
+    Return(u64),
     /// The sender's receive portal is disabled.
     Pause,
     /// The answer to a pause: none of the sender's puts is on its way.
@@ -157,22 +163,32 @@ pub enum Signal {
 impl Signal {
     /// The match bits and the header data.
     pub fn to_wire(self) -> [u64; 2] {
+        let both = |high: u32, low: u32| u64::from(high) << 32 | u64::from(low);
         match self {
             Self::Finished(key) => [0, key.into()],
             Self::Credit(bytes) => [1, bytes],
-            Self::CreditRequest => [2, 0],
+            Self::CreditRequest { least, wanted } => [2, both(least, wanted)],
             Self::Pause => [3, 0],
             Self::Drained => [4, 0],
+            Self::Grant { credit, loan } => [5, both(credit, loan)],
+            Self::Refusal(bytes) => [6, bytes],
+            Self::Return(bytes) => [7, bytes],
         }
     }
 
     pub fn from_wire([kind, value]: [u64; 2]) -> Option<Self> {
+        let (high, low) = ((value >> 32) as u32, value as u32);
+        // No budget is larger, and sums of such amounts stay far from wrapping.
+        let bytes = Some(value).filter(|&bytes| bytes <= 1 << 56);
         Some(match kind {
             0 => Self::Finished(value.try_into().ok()?),
-            1 => Self::Credit(value),
-            2 => Self::CreditRequest,
+            1 => Self::Credit(bytes?),
+            2 => Self::CreditRequest { least: high, wanted: low },
             3 => Self::Pause,
             4 => Self::Drained,
+            5 => Self::Grant { credit: high, loan: low },
+            6 => Self::Refusal(bytes?),
+            7 => Self::Return(bytes?),
             _ => return None,
         })
     }

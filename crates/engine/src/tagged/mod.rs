@@ -1,11 +1,13 @@
 //! MPI's point-to-point protocols, on the Portals 4 operations of any provider.
 //!
 //! - A *short* message is one put, paid for with credit, since the receiver may have to keep it.
+//!   One that lacks credit waits in a [`backlog`].
 //! - A *long* one is a put of its start, which only a posted receive keeps. The receiver gets the
-//!   rest, then signals. A short message for which there is no credit goes this way with no start.
+//!   rest, then signals.
 //! - A *stream* is data with gaps: an envelope, then fragments that are messages of their own, so
 //!   that the sender packs one while the receiver unpacks another.
 
+mod backlog;
 mod config;
 mod credit;
 #[cfg(any(test, fuzzing))]
@@ -17,6 +19,8 @@ mod request;
 mod send;
 #[cfg(any(test, fuzzing))]
 mod testing;
+#[cfg(test)]
+mod tests;
 mod wire;
 
 use std::sync::Arc;
@@ -28,6 +32,7 @@ use ferrule_base::sync::Lock;
 use ferrule_base::{PeerId, Runtime};
 use rustc_hash::FxHashSet;
 
+use self::backlog::Backlogs;
 pub use self::config::Config;
 use self::credit::Budget;
 use self::peers::Peers;
@@ -66,6 +71,7 @@ pub struct Tagged<P: Provider, R: Request> {
     /// The front end is gone, and with it every request.
     is_closed: AtomicBool,
     sends: Lock<Sends<P, R>>,
+    backlogs: Lock<Backlogs<R>>,
     recovery: Puts,
 }
 
@@ -89,6 +95,7 @@ impl<P: Provider, R: Request> Tagged<P, R> {
             extended: Lock::default(),
             is_closed: false.into(),
             sends: Lock::default(),
+            backlogs: Lock::default(),
             recovery: Lock::default(),
         }
     }
@@ -162,12 +169,6 @@ impl<P: Provider, R: Request> Tagged<P, R> {
         }
         &self.recovery
     }
-
-    fn grant(&self, peer: &Peer, credit: usize) {
-        if credit > 0 {
-            self.provider.signal(peer.process, Signal::Credit(credit as u64));
-        }
-    }
 }
 
 impl<P: Provider, R: Request> Events for Tagged<P, R> {
@@ -188,11 +189,18 @@ impl<P: Provider, R: Request> Events for Tagged<P, R> {
         match signal {
             _ if self.is_closed.load(Ordering::Relaxed) => {}
             Signal::Finished(key) => self.on_finished(from, key),
-            Signal::Credit(amount) => self.peer(from).account.granted(amount as usize),
-            Signal::CreditRequest => {
+            Signal::Credit(credit) => self.on_credit(self.peer(from), credit as usize),
+            Signal::CreditRequest { least, wanted } => {
+                self.on_credit_request(self.peer(from), least, wanted)
+            }
+            Signal::Grant { credit, loan } => {
+                self.on_grant(self.peer(from), credit as usize, loan as usize)
+            }
+            Signal::Refusal(credit) => self.on_refusal(self.peer(from), credit as usize),
+            Signal::Return(unused) => {
                 let peer = self.peer(from);
-                // Even nothing is an answer: a sender asks again only once it has one.
-                self.provider.signal(from, Signal::Credit(self.budget.lend(&peer.account) as u64));
+                peer.account.matched(unused as usize);
+                self.settle(peer);
             }
             Signal::Pause => self.recovery().lock().paused(from, self.act()),
             Signal::Drained => self.recovery().lock().drained(from, self.act()),

@@ -70,7 +70,9 @@ impl<R: Request> Tagged<super::System, R> {
 
     /// Handles the events that are waiting, and returns how many.
     pub fn poll(&self) -> usize {
-        self.provider.poll(self)
+        // Backlogs stay in order only if one thread at a time takes events.
+        static POLLER: ferrule_base::sync::Reentrant = ferrule_base::sync::Reentrant::free();
+        POLLER.take(|| self.provider.poll(self)).unwrap_or(0)
     }
 
     /// Whether every put and get is over.

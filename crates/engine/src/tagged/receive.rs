@@ -205,15 +205,9 @@ impl<P: Provider, R: Request> Tagged<P, R> {
 
     #[inline(always)]
     fn give_back_credit(&self, peer: &Peer, envelope: Envelope) {
-        let payload = if envelope.bits & STREAM == 0 { wire::length(envelope) } else { 0 };
-        if envelope.bits & FREE == 0 && self.budget.matched(&peer.account, cost(payload)) {
+        if envelope.bits & FREE == 0 && peer.account.matched(cost(wire::length(envelope))) {
             self.settle(peer);
         }
-    }
-
-    #[cold]
-    fn settle(&self, peer: &Peer) {
-        self.grant(peer, self.budget.settle(&peer.account));
     }
 
     /// Handles a match that does not simply finish the receive. The envelope comes in parts so that

@@ -9,9 +9,7 @@ use super::credit::cost;
 use super::request::set_selector;
 use super::wire::{self, ANSWER, FRAGMENTS, FREE, LONG, STREAM};
 use super::{Comm, Data, Peer, Request, STATS, Tagged, Walk};
-use crate::portals::{
-    Envelope, Events, Failure, Process, Provider, Put, Rendezvous, Selector, Signal,
-};
+use crate::portals::{Envelope, Events, Failure, Process, Provider, Put, Rendezvous, Selector};
 
 /// Data with gaps goes in about this many fragments, within these bounds. A fragment costs more on a
 /// network than in shared memory.
@@ -35,6 +33,22 @@ struct Stream<W> {
     /// Bytes not yet packed.
     left: usize,
     fragment: usize,
+    /// Whether the envelope took the credit for all fragments.
+    is_paid: bool,
+}
+
+/// A message, or the envelope of a stream, that is ready to go.
+pub(super) struct Message<R: Request> {
+    pub envelope: Envelope,
+    pub data: Span,
+    send: Send<R>,
+}
+
+impl<R: Request> Message<R> {
+    /// Whether its send was reported complete.
+    pub fn is_orphan(&self) -> bool {
+        self.send.request.is_none()
+    }
 }
 
 /// A send whose message waits for events.
@@ -47,6 +61,12 @@ struct Waiting<P: Provider, R: Request> {
     /// The receiver has yet to signal.
     unanswered: bool,
     outcome: Result<(), Failure>,
+}
+
+impl<P: Provider, R: Request> Waiting<P, R> {
+    fn keeps_data(&self) -> bool {
+        self.sending || self.registration.is_some()
+    }
 }
 
 pub struct Sends<P: Provider, R: Request> {
@@ -131,7 +151,7 @@ impl<P: Provider, R: Request> Tagged<P, R> {
             STATS.count_sent(data.len());
             return true;
         }
-        to.account.refund(cost);
+        to.account.deposit(cost);
         false
     }
 
@@ -154,7 +174,7 @@ impl<P: Provider, R: Request> Tagged<P, R> {
             && self.try_send::<false>(comm, to, tag, room.take(walk.pack(room)))
     }
 
-    /// Whether a message of `length` bytes is short, yet would have to wait for its receive.
+    /// Whether a message of `length` bytes is short, yet would have to wait for credit.
     pub fn lacks_credit(&self, to: &Peer, length: usize) -> bool {
         length <= self.short_limit && !to.account.covers(cost(length))
     }
@@ -178,15 +198,23 @@ impl<P: Provider, R: Request> Tagged<P, R> {
         envelope.bits |= if synchronous { ANSWER } else { 0 };
         let data = match data {
             Data::Contiguous(data) => data,
-            Data::Gaps(mut walk) if length <= self.fragment(to, length) => {
+            Data::Gaps(mut walk) => {
+                let (fragment, may_buffer) = (self.fragment(to, length), self.may_buffer(envelope));
+                // Fragments go ahead of the match only where the whole would, were it contiguous.
+                let is_paid = length > fragment && may_buffer && self.spend(to, cost(length));
+                if is_paid || length > fragment && !may_buffer {
+                    send.stream = Some(Stream { walk, key: 0, left: length, fragment, is_paid });
+                    let message = Message { envelope, data: Span::EMPTY, send };
+                    return if is_paid {
+                        self.dispatch(to, message, true)
+                    } else {
+                        self.submit(to, message, 0)
+                    };
+                }
                 Send::<R>::pack(&mut send.packed, &mut walk, length)
             }
-            Data::Gaps(walk) => return self.start_stream(to, envelope, walk, send),
         };
-        if !synchronous && self.put_now::<false>(to, envelope, data) {
-            return send.finish(Ok(()));
-        }
-        self.start_message(to, envelope, data, send);
+        self.start_message(to, Message { envelope, data, send });
     }
 
     /// Sends in standard mode, leaving `data` free for reuse.
@@ -197,42 +225,80 @@ impl<P: Provider, R: Request> Tagged<P, R> {
             let copy = Send::<R>::room(&mut send.packed, data.len());
             // SAFETY: the send has only just begun, and the copy is its own.
             unsafe { copy.write(data.bytes()) };
-            self.start_message(to, envelope, copy, send);
+            self.start_message(to, Message { envelope, data: copy, send });
         }
     }
 
     /// Whether a send that was reported complete still keeps data that has not left.
     pub fn owes_data(&self) -> bool {
-        self.sends.lock().waiting.values().any(|it| it.send.request.is_none())
+        let is_owed = |it: &Waiting<P, R>| it.send.request.is_none() && it.keeps_data();
+        let in_backlog = self.backlogs.lock().values().any(|backlog| backlog.owes_data());
+        in_backlog || self.sends.lock().waiting.values().any(is_owed)
     }
 
-    /// The targets of the sends that are not over.
+    /// The targets of the sends that are not over. One that is only to be answered is over.
     pub(super) fn awaited_by_sends(&self) -> Vec<Process> {
-        self.sends.lock().waiting.values().map(|waiting| waiting.to).collect()
+        let mut targets: Vec<_> = self.backlogs.lock().keys().copied().collect();
+        let is_open = |it: &&Waiting<P, R>| it.send.request.is_some() || it.keeps_data();
+        targets.extend(self.sends.lock().waiting.values().filter(is_open).map(|it| it.to));
+        targets
     }
 
-    /// Takes the credit for a short message, asking for more if little is left.
-    fn spend(&self, to: &Peer, length: usize) -> bool {
-        if to.account.spend(cost(length), self.budget.low_water) {
-            return true;
-        }
-        if to.account.should_ask() {
-            self.provider.signal(to.process, Signal::CreditRequest);
-        }
-        let paid = to.account.spend(cost(length), 0);
-        STATS.stalls.add(usize::from(!paid));
-        paid
+    /// Whether the send may complete before its receive is posted.
+    fn may_buffer(&self, envelope: Envelope) -> bool {
+        wire::length(envelope) <= self.short_limit && envelope.bits & ANSWER == 0
     }
 
-    fn start_message(&self, to: &Peer, mut envelope: Envelope, data: Span, send: Send<R>) {
-        let key = self.sends.lock().new_key();
-        let short = data.len() <= self.short_limit;
-        let fetched = self.leaves_to_get(envelope, data);
+    fn start_message(&self, to: &Peer, message: Message<R>) {
+        let Message { envelope, data, .. } = message;
+        let is_buffered = self.may_buffer(envelope) && !self.leaves_to_get(envelope, data);
+        self.submit(to, message, if is_buffered { cost(data.len()) } else { 0 });
+    }
+
+    /// Sends a message whose turn it is. Unless it `is_paid`, its receive is posted or awaited, so
+    /// that it can do without credit.
+    pub(super) fn dispatch(&self, to: &Peer, message: Message<R>, is_paid: bool) {
+        let Message { envelope, data, send } = message;
+        if send.stream.is_some() {
+            return self.start_stream(to, envelope, send);
+        }
+        // An empty message was whole when it was announced.
+        if wire::is_fragment(envelope) && data.is_empty() {
+            to.account.deposit(if envelope.bits & FREE == 0 { cost(0) } else { 0 });
+            return send.finish(Ok(()));
+        }
+        if let Some(send) = self.put(to, envelope, data, send, is_paid) {
+            send.finish(Ok(()));
+        }
+    }
+
+    /// Hands the send back if the data has left at once.
+    fn put(
+        &self,
+        to: &Peer,
+        mut envelope: Envelope,
+        data: Span,
+        send: Send<R>,
+        is_paid: bool,
+    ) -> Option<Send<R>> {
+        let (short, is_answered) = (data.len() <= self.short_limit, envelope.bits & ANSWER != 0);
+        let fetched = !is_paid && self.leaves_to_get(envelope, data);
+        let is_paid = is_paid || short && !fetched && self.spend(to, cost(data.len()));
         STATS.count_sent(data.len());
-        if short && !fetched && self.spend(to, data.len()) {
-            let key_if_answered = if envelope.bits & ANSWER != 0 { key } else { 0 };
-            let rendezvous = Rendezvous { key: key_if_answered, ..Rendezvous::NONE };
-            return self.issue(key, Put { envelope, rendezvous, data }, None, send);
+        // SAFETY: the send is not over.
+        if is_paid
+            && !is_answered
+            && !P::MAY_REFUSE
+            && self.provider.put_now(envelope, unsafe { data.bytes() })
+        {
+            return Some(send);
+        }
+        let key = self.sends.lock().new_key();
+        if is_paid {
+            let rendezvous =
+                Rendezvous { key: if is_answered { key } else { 0 }, ..Rendezvous::NONE };
+            self.issue(key, Put { envelope, rendezvous, data }, None, send);
+            return None;
         }
         envelope.bits |= LONG | ANSWER | FREE;
         let start = data.take(if short || fetched { 0 } else { self.long_start });
@@ -243,6 +309,7 @@ impl<P: Provider, R: Request> Tagged<P, R> {
             }
             Err(failure) => send.finish(Err(failure)),
         }
+        None
     }
 
     /// How much to pack at a time, of `length` bytes with gaps.
@@ -252,35 +319,40 @@ impl<P: Provider, R: Request> Tagged<P, R> {
         (length / FRAGMENTS_WANTED).clamp(least, most).min(self.short_limit.max(NEAR_FRAGMENT.0))
     }
 
-    fn start_stream(&self, to: &Peer, mut envelope: Envelope, walk: R::Walk, send: Send<R>) {
+    /// Puts the envelope of a stream that nobody waits for, and returns its key.
+    pub(super) fn announce(&self, envelope: Envelope) -> u32 {
         let key = self.sends.lock().new_key();
-        let left = wire::length(envelope);
-        let fragment = self.fragment(to, left);
-        let send = Send { stream: Some(Stream { walk, key, left, fragment }), ..send };
-        // Fragments go ahead of the match only where the whole would, were it contiguous.
-        let ahead = left <= self.short_limit && !self.lacks_credit(to, left) && self.spend(to, 0);
-        envelope.bits |= STREAM | if ahead { 0 } else { ANSWER | FREE };
-        let put =
-            Put { envelope, rendezvous: Rendezvous { key, ..Rendezvous::NONE }, data: Span::EMPTY };
-        if envelope.bits & ANSWER != 0 {
-            return self.issue(key, put, None, send);
+        self.put_envelope(key, envelope, ANSWER | FREE, Send::new(None));
+        key
+    }
+
+    fn put_envelope(&self, key: u32, mut envelope: Envelope, bits: u64, send: Send<R>) {
+        envelope.bits |= STREAM | bits;
+        let rendezvous = Rendezvous { key, ..Rendezvous::NONE };
+        self.issue(key, Put { envelope, rendezvous, data: Span::EMPTY }, None, send);
+    }
+
+    fn start_stream(&self, to: &Peer, envelope: Envelope, mut send: Send<R>) {
+        let (key, stream) = (self.sends.lock().new_key(), send.stream.as_mut().expect("a stream"));
+        stream.key = key;
+        if !stream.is_paid {
+            return self.put_envelope(key, envelope, ANSWER | FREE, send);
         }
-        self.issue(key, put, None, Send::new(None));
+        self.put_envelope(key, envelope, 0, Send::new(None));
         self.proceed(to, send);
     }
 
     /// Goes on with a send that has no message on its way.
     fn proceed(&self, to: &Peer, mut send: Send<R>) {
         while let Some(stream) = send.stream.as_mut().filter(|stream| stream.left > 0) {
-            let most = stream.fragment.min(stream.left);
+            let (most, is_paid) = (stream.fragment.min(stream.left), stream.is_paid);
             let data = Send::<R>::pack(&mut send.packed, &mut stream.walk, most);
             assert!(!data.is_empty(), "the walk packed nothing");
             stream.left -= data.len();
-            let bits = FRAGMENTS | u64::from(stream.key);
+            let bits = FRAGMENTS | u64::from(stream.key) | if is_paid { FREE } else { 0 };
             let envelope = Envelope { process: to.process, bits, header: data.len() as u64 };
-            if !self.put_now::<false>(to, envelope, data) {
-                return self.start_message(to, envelope, data, send);
-            }
+            let Some(sent) = self.put(to, envelope, data, send, is_paid) else { return };
+            send = sent;
         }
         send.finish(Ok(()));
     }
@@ -313,6 +385,7 @@ impl<P: Provider, R: Request> Tagged<P, R> {
     }
 
     pub(super) fn on_finished(&self, from: Process, key: u32) {
+        self.release_announced(from, key);
         self.update(key, |waiting| waiting.to == from && std::mem::take(&mut waiting.unanswered));
     }
 

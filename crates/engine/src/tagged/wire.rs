@@ -72,3 +72,7 @@ pub const fn rank(envelope: Envelope) -> i32 {
 pub const fn length(envelope: Envelope) -> usize {
     envelope.header as usize & MAX_LENGTH
 }
+
+pub const fn is_fragment(envelope: Envelope) -> bool {
+    envelope.bits & context_bits((EXTENDED << 1) - 1) == FRAGMENTS
+}
