@@ -184,7 +184,7 @@ pub struct Connection {
     pub touched: bool,
     /// Whether something waits for a credit or a token.
     pub waiting: bool,
-    /// Whether frames wait, or may: it has not had its first turn.
+    /// Whether frames wait, or may: it has not been served yet.
     pub behind: bool,
     /// Packets that the sink holds.
     pub lent: u32,

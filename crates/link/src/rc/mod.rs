@@ -1,7 +1,7 @@
 //! The link over reliable connected verbs: InfiniBand, RoCE and iWARP.
 //!
-//! Each port is one link. A peer has up to two connections on it, called lanes, each made at first
-//! use. The adapter delivers packets once and in order; this link adds receive credits, cuts
+//! Each port is one link. A peer has up to two connections on it, one for each priority, made at
+//! first use. The adapter delivers packets once and in order; this link adds receive credits, cuts
 //! frames into packets, and does puts, gets and atomics on registered memory.
 
 pub(crate) mod assembly;
@@ -258,6 +258,11 @@ impl Link for Rc {
 
     fn send(&self, peer: PeerId, frame: Outgoing) {
         let call = self.state.lock().send(peer, frame);
+        call.into_iter().for_each(|lane| self.dial(peer, lane));
+    }
+
+    fn send_ack(&self, peer: PeerId, frame: Outgoing) {
+        let call = self.state.lock().send_ack(peer, frame);
         call.into_iter().for_each(|lane| self.dial(peer, lane));
     }
 

@@ -216,7 +216,7 @@ impl Outbox {
         self.chain.clear();
     }
 
-    /// Posts what is left of the chain. It ends each turn of a connection.
+    /// Posts what is left of the chain. It ends the work on a connection.
     #[inline(always)]
     pub fn flush(&mut self, to: &Connection) -> verbs::Result<()> {
         if !self.chain.is_empty() {

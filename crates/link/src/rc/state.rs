@@ -35,7 +35,7 @@ pub enum Step {
     Warn(String),
 }
 
-/// One lane to one peer.
+/// The traffic of one priority to one peer.
 #[derive(Default)]
 pub struct Route {
     pub connection: Option<usize>,
@@ -209,6 +209,14 @@ impl State {
         let call = self.dispatch(peer, lane);
         STATS.stalls.add(usize::from(!self.route(peer, lane).frames.is_empty()));
         call
+    }
+
+    /// [`send`](Self::send), ahead of the frames that have not begun to leave.
+    pub fn send_ack(&mut self, peer: PeerId, frame: Outgoing) -> Option<usize> {
+        let frames = &mut self.route(peer, HIGH).frames;
+        let begun = frames.front().is_some_and(|first| first.sent.is_some());
+        frames.insert(begun.into(), Queued { frame, sent: None });
+        self.dispatch(peer, HIGH)
     }
 
     /// Acts on what was just queued, and returns the lane if it needs a call.

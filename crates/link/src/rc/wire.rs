@@ -11,7 +11,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::verbs::{CM_DATA_BYTES, PortRecord};
 
-/// The lane, with its own queue pair, of all that must stay in order.
+/// The priority, with its own queue pair, of all that must stay in order.
 pub const HIGH: usize = 0;
 /// The lane of background frames and long transfers.
 pub const LOW: usize = 1;

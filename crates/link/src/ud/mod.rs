@@ -179,6 +179,12 @@ impl Link for Ud {
         adapter.queues.flush();
     }
 
+    fn send_ack(&self, peer: PeerId, frame: Outgoing) {
+        let State { engine, adapter, .. } = &mut *self.state.lock();
+        engine.send_ahead(adapter, peer, frame);
+        adapter.queues.flush();
+    }
+
     #[inline]
     fn poll<S: Sink>(&self, sink: &S) -> usize {
         let mut state = self.state.lock();

@@ -118,7 +118,7 @@ struct Suspect {
     due: Micros,
 }
 
-/// This process's door, and the probes of its silent peers.
+/// This process's listener, and the probes of its silent peers.
 pub struct Prober {
     pub door: Door,
     listener: Option<Socket>,
@@ -141,7 +141,7 @@ impl Prober {
         }
     }
 
-    /// Opens the door. `preferred` is published ahead of the host's other addresses.
+    /// Starts to listen. `preferred` is published ahead of the host's other addresses.
     pub fn open(preferred: Option<IpAddr>) -> io::Result<Self> {
         let mut local: Vec<_> = net::interfaces()?.iter().map(|it| it.net.addr()).collect();
         local.sort_by_key(|&ip| (Some(ip) != preferred, ip.is_ipv6()));
@@ -158,7 +158,7 @@ impl Prober {
         Ok(Self { door, listener: Some(listener), local, ..Self::closed() })
     }
 
-    /// Starts to probe `peer`, unless that is already being done or this process has no door.
+    /// Starts to probe `peer`, unless that is already being done or this process does not listen.
     pub fn suspect(&mut self, peer: PeerId, routine: bool, door: impl FnOnce() -> Option<Door>) {
         if let Some(suspect) = self.suspects.get_mut(&peer) {
             suspect.routine &= routine;
@@ -240,7 +240,7 @@ mod tests {
     }
 
     #[test]
-    fn a_process_counts_as_gone_once_its_door_has_closed() {
+    fn a_process_counts_as_gone_once_its_listener_has_closed() {
         let [mut prober, peer] = [(); 2].map(|()| Prober::open(None).unwrap());
         // The peer computes: it accepts nothing, and its backlog soon overflows.
         peer.listener.as_ref().unwrap().listen(1).unwrap();

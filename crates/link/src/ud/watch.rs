@@ -60,7 +60,7 @@ impl Watch {
         self.at_port(engine, adapter);
         self.at_silent_peers(engine);
         self.at_blocked_paths(engine);
-        // Otherwise a closed door may only mean that a rank has finished, and its farewell was lost.
+        // Otherwise a closed listener may only mean that a rank has finished, and its farewell was lost.
         let all_must_live = self.directory.runtime.holds_back_job();
         if all_must_live {
             self.at_quiet_peers(engine, now);

@@ -39,7 +39,7 @@ pub struct Engine {
     /// The flows that the next tick serves.
     listed: VecDeque<PeerId>,
     timers: Timers,
-    /// The peer whose held packets may have come into turn.
+    /// The peer whose held packets may have become the next.
     releasing: Option<PeerId>,
     pressed: bool,
 }
@@ -83,9 +83,18 @@ impl Engine {
 
     /// Sends or queues a frame. It is done once its last packet has been copied and sent.
     pub fn send(&mut self, wire: &mut impl Wire, peer: PeerId, frame: Outgoing) {
+        self.enqueue(wire, peer, frame, false);
+    }
+
+    /// [`send`](Self::send), ahead of the frames that have not begun to leave.
+    pub fn send_ahead(&mut self, wire: &mut impl Wire, peer: PeerId, frame: Outgoing) {
+        self.enqueue(wire, peer, frame, true);
+    }
+
+    fn enqueue(&mut self, wire: &mut impl Wire, peer: PeerId, frame: Outgoing, ahead: bool) {
         self.pressed = true;
         match self.touch(wire, peer) {
-            Some((flow, common)) => flow.send(frame, common, wire),
+            Some((flow, common)) => flow.send(frame, ahead, common, wire),
             None => self.common.fail(frame.body.finish()),
         }
     }

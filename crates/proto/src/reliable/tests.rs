@@ -254,6 +254,18 @@ fn packets_without_the_secret_are_dropped() {
 }
 
 #[test]
+fn an_acknowledgement_passes_a_backlog_but_not_a_frame_that_has_begun() {
+    let mut net = Net::new(2, 1, Conditions::CLEAN);
+    (0..3).for_each(|_| net.send(0, 1, bulk(1 << 20)));
+    let ack = Outgoing::control(LABEL, b"ack");
+    net.act(0, |engine, wire| engine.send_ahead(wire, PeerId(1), ack));
+    settle(&mut net);
+    let frames = net.nodes[1].sink.frames.take();
+    let are_acks: Vec<_> = frames.iter().map(|(.., bytes)| bytes == b"ack").collect();
+    assert_eq!(are_acks, [false, true, false, false]);
+}
+
+#[test]
 fn a_farewell_ends_the_wait_for_a_lost_acknowledgement() {
     let mut net = Net::new(2, 1, Conditions::CLEAN);
     net.send(0, 1, bulk(10));

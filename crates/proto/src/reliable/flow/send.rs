@@ -59,8 +59,11 @@ impl Flow {
         true
     }
 
-    pub fn send(&mut self, frame: Outgoing, common: &mut Common, wire: &mut impl Wire) {
-        self.queue.push_back(frame);
+    pub fn send(&mut self, frame: Outgoing, ahead: bool, common: &mut Common, wire: &mut impl Wire) {
+        match ahead {
+            true => self.queue.insert(self.sent.is_some().into(), frame),
+            false => self.queue.push_back(frame),
+        }
         self.pump(common, wire);
         common.stats.stalls.add(usize::from(!self.queue.is_empty()));
     }
