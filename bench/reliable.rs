@@ -12,7 +12,7 @@ use ferrule_base::testing::Numbered;
 use ferrule_base::{
     Channel, Fault, Label, Outgoing, PeerId, ReceiveBuffer, SendBuffer, Shape, Sink, Token,
 };
-use ferrule_proto::reliable::simulation::{Conditions, Fabric, Network, engine, feed};
+use ferrule_proto::reliable::simulation::{Conditions, Network, Switch, engine, feed};
 use ferrule_proto::reliable::{Engine, HEADER, Micros};
 
 const LABEL: Label = Label::new(Channel::Btl, 1);
@@ -67,10 +67,10 @@ impl Sink for Tally {
     }
 }
 
-/// Node 0 and the node that it is talking to.
+/// Process 0 and the process that it is talking to.
 struct Pair {
     engines: [Engine; 2],
-    wire: Fabric,
+    wire: Switch,
     tally: Tally,
     now: Micros,
 }
@@ -104,11 +104,11 @@ fn time(calls: u32, mut call: impl FnMut()) -> f64 {
     (0..20).map(round).fold(f64::MAX, f64::min)
 }
 
-/// Node 0 exchanges messages with `peers` others, which then fall idle.
+/// Process 0 exchanges messages with `peers` others, which then fall idle.
 fn idle(peers: u32) {
     let mut pair = Pair {
         engines: [0, 1].map(|rank| engine(rank, 1024).0),
-        wire: Fabric::new(1, Conditions::CLEAN),
+        wire: Switch::new(1, Conditions::CLEAN),
         tally: Tally::default(),
         now: 0,
     };
@@ -133,8 +133,8 @@ fn idle(peers: u32) {
     println!("round_trip_ns_{peers} {:.0}", time(20_000, || pair.exchange(peers, 2)));
 }
 
-/// `senders` each send node 0 `packets` full packets, all at once. The figure is the share of the
-/// time, from the start to the last byte, that node 0 spent on packets it needed.
+/// `senders` each send process 0 `packets` full packets at once. The figure is the share of the
+/// time, from the start to the last byte, that process 0 spent on packets it needed.
 fn goodput(name: &str, senders: usize, packets: usize, conditions: Conditions) {
     let bytes = &*vec![1; packets * (usize::from(conditions.mtu) - HEADER) - 16].leak();
     let mut net = Network::<Tally>::new(1 + senders, 1, conditions);
@@ -142,7 +142,7 @@ fn goodput(name: &str, senders: usize, packets: usize, conditions: Conditions) {
         let body = SendBuffer::from_static(bytes, None);
         net.send(from, 0, Outgoing { shape: Shape::Bulk, body, ..Outgoing::control(LABEL, &[]) });
     }
-    assert!(net.run_until(600_000_000, |net| net.nodes[0].sink.0.get() == senders));
+    assert!(net.run_until(600_000_000, |net| net.processes[0].sink.0.get() == senders));
     let useful = (senders * packets) as f64 * conditions.packet_cost as f64;
     println!("{name}_goodput_percent {:.1}", 100.0 * useful / net.now as f64);
 }

@@ -82,7 +82,7 @@ fn rdma(job: Job, args: &[&str]) -> Job {
 /// Rank 1 dumps its state after answers and bursts. The first value of each key has a least.
 fn dumps(job: Job, least: &'static [(&str, u64)]) -> Job {
     let job = rdma(with(job, &[("dump_signal", "usr1")]), &["bursts"]);
-    job.noisy().says("ferrule: state of rank 1").says("rank=0 lane=high frames=0").check(
+    job.noisy().says("ferrule: state of rank 1").says("rank=0 priority=high frames=0").check(
         move |outcome| {
             for (key, least) in least {
                 let value = outcome.stderr.split_whitespace().find_map(|it| it.strip_prefix(key));

@@ -1,4 +1,4 @@
-//! Decides which calls between two processes become their one connection for each lane.
+//! Decides which calls between two processes become their one connection for each priority.
 //!
 //! When both call at once, the call of the lower name wins. A call that goes unanswered is placed
 //! again without end, since its peer may be stopped; only repeated evidence ends it. A caller
@@ -20,7 +20,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RouteId {
     pub peer: ProcName,
-    pub lane: u8,
+    pub priority: u8,
 }
 
 /// Numbers a process's calls and answers. It only grows.
@@ -208,7 +208,7 @@ mod tests {
             let name = |rank: usize| ProcName { job: 1, rank: rank as u32 };
             let process = |rank| Process {
                 manager: ConnectionManager::new(name(rank)),
-                route: RouteId { peer: name(size - 1 - rank), lane: 0 },
+                route: RouteId { peer: name(size - 1 - rank), priority: 0 },
                 call: None,
                 answer: None,
                 connected: None,
@@ -314,7 +314,7 @@ mod tests {
     #[test]
     fn only_repeated_evidence_ends_the_calls() {
         let mut manager = ConnectionManager::new(ProcName { job: 1, rank: 0 });
-        let route = RouteId { peer: ProcName { job: 1, rank: 1 }, lane: 0 };
+        let route = RouteId { peer: ProcName { job: 1, rank: 1 }, priority: 0 };
         manager.want(route, Duration::ZERO);
         let mut goes_on = |evidence, at| manager.failed(route, evidence, Duration::from_secs(at));
         assert!((0..1000).all(|at| goes_on(Evidence::None, at)));

@@ -100,7 +100,7 @@ impl Flow {
     }
 
     /// This side has made a ring of at most 255 slots.
-    pub fn ring_offered(&mut self, slots: u32) {
+    pub fn ring_announced(&mut self, slots: u32) {
         self.slot_threshold = slots / 2 + 1;
     }
 
@@ -222,7 +222,7 @@ mod tests {
         fn new(own: Window, slots: u32, peer: Window, peer_slots: u32) -> Self {
             let mut flow = Flow::new(own, peer.receives);
             (flow.next_in, flow.next_out) = (u16::MAX - 50, u16::MAX - 50);
-            flow.ring_offered(slots);
+            flow.ring_announced(slots);
             flow.ring_granted(peer_slots);
             let posted = own.receives + SPARES + u32::from(slots > 0);
             let (completions, ring, lent) = Default::default();

@@ -4,7 +4,7 @@ use ferrule_base::fuzz::{Input, Lender};
 use ferrule_base::stats::Stats;
 use ferrule_base::{Channel, Label, Outgoing, PeerId, Shape};
 
-use crate::reliable::simulation::{Conditions, Fabric, feed, secret, settings};
+use crate::reliable::simulation::{Conditions, Switch, feed, secret, settings};
 use crate::reliable::{Engine, HEADER, MIN_MTU};
 
 static STATS: Stats = Stats::new("fuzzed");
@@ -14,7 +14,7 @@ const RANK: std::ops::Range<usize> = 12..16;
 
 pub fn datagrams(bytes: &[u8]) {
     let mut input = Input::new(bytes);
-    let mut wire = Fabric::new(1, Conditions { mtu: MIN_MTU, ..Conditions::CLEAN });
+    let mut wire = Switch::new(1, Conditions { mtu: MIN_MTU, ..Conditions::CLEAN });
     let mut engines = [0, 1].map(|rank| Engine::new(settings(rank, 64), &STATS));
     let (sink, mut now) = (Lender::default(), 0);
     while !input.is_empty() {

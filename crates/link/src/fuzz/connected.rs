@@ -5,7 +5,7 @@ use ferrule_base::{Fault, PeerId, Sink};
 use ferrule_proto::credit::{Flow, Road, Window};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::rc::assembly::{Incoming, Piece};
+use crate::rc::assembly::{Assembled, Incoming};
 use crate::rc::wire::{Header, kind};
 
 /// Packets that are mostly in order and within their credits, until one is malformed.
@@ -27,17 +27,18 @@ pub fn connected(bytes: &[u8]) {
         if let Some(road) = flow.road(true) {
             flow.stamp(road);
         }
-        let mut piece = incoming.take(what, payload, &mut spare)?;
-        if let Piece::Bulk { label, head, len, start } = piece {
-            piece = incoming.receive_into(sink.place(PeerId(0), label, head, len), len, start)?;
+        let mut fragment = incoming.take(what, payload, &mut spare)?;
+        if let Assembled::Bulk { label, head, len, start } = fragment {
+            fragment =
+                incoming.receive_into(sink.place(PeerId(0), label, head, len), len, start)?;
         }
-        match piece {
-            Piece::Message { label, mut words, len } => {
+        match fragment {
+            Assembled::Message { label, mut words, len } => {
                 sink.message(PeerId(0), label, &mut words.as_mut_bytes()[..len]);
                 spare.push(words);
             }
-            Piece::Filled(buffer) => buffer.report(&sink, Ok(())),
-            Piece::Nothing | Piece::Bulk { .. } => {}
+            Assembled::Filled(buffer) => buffer.report(&sink, Ok(())),
+            Assembled::Nothing | Assembled::Bulk { .. } => {}
         }
         Some(())
     };

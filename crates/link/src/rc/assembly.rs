@@ -8,7 +8,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::receive::Arrival;
 use super::ring::RemoteRing;
 use super::state::State;
-use super::wire::{RingOffer, What, kind};
+use super::wire::{RingGrant, What, kind};
 use super::{MAX_MESSAGE, STATS};
 
 /// The frame that has begun to arrive. `at` bytes of `len` are there.
@@ -18,8 +18,8 @@ pub enum Incoming {
     Bulk { buffer: ReceiveBuffer, at: usize, len: usize },
 }
 
-/// What a piece of a frame asks of the sink.
-pub enum Piece<'a> {
+/// What a fragment of a frame asks of the sink.
+pub enum Assembled<'a> {
     Nothing,
     /// The first `len` bytes of `words` are a message.
     Message {
@@ -39,15 +39,15 @@ pub enum Piece<'a> {
 
 impl State {
     /// Takes any packet but a whole message. `None` means that it is malformed.
-    pub fn piece<'a>(&mut self, arrival: &Arrival, bytes: &'a [u8]) -> Option<Piece<'a>> {
+    pub fn fragment<'a>(&mut self, arrival: &Arrival, bytes: &'a [u8]) -> Option<Assembled<'a>> {
         let connection = &mut self.connections[arrival.connection];
         if arrival.what.kind != kind::RING {
             return connection.incoming.take(arrival.what, bytes, &mut self.assembly);
         }
-        let offer = RingOffer::read_from_bytes(bytes).ok()?;
-        connection.remote_ring = RemoteRing::new(&offer, connection.packet_size);
-        connection.flow.ring_granted(offer.slots.into());
-        Some(Piece::Nothing)
+        let grant = RingGrant::read_from_bytes(bytes).ok()?;
+        connection.remote_ring = RemoteRing::new(&grant, connection.packet_size);
+        connection.flow.ring_granted(grant.slots.into());
+        Some(Assembled::Nothing)
     }
 }
 
@@ -58,7 +58,7 @@ impl Incoming {
         what: What,
         bytes: &'a [u8],
         spare: &mut Vec<Vec<u64>>,
-    ) -> Option<Piece<'a>> {
+    ) -> Option<Assembled<'a>> {
         match (what.kind, &self) {
             (kind::MORE, _) => self.more(bytes),
             (kind::LONG | kind::BULK, Self::Nothing) => {
@@ -70,7 +70,7 @@ impl Incoming {
                 let whole = len.checked_add(head.len()).filter(|_| sound)?;
                 if what.kind == kind::BULK {
                     STATS.count_received(whole);
-                    return Some(Piece::Bulk { label, head, len, start });
+                    return Some(Assembled::Bulk { label, head, len, start });
                 }
                 let mut words = spare.pop().unwrap_or_default();
                 words.resize(
@@ -90,12 +90,12 @@ impl Incoming {
         buffer: ReceiveBuffer,
         len: usize,
         start: &[u8],
-    ) -> Option<Piece<'static>> {
+    ) -> Option<Assembled<'static>> {
         *self = Self::Bulk { buffer, at: 0, len };
         self.more(start)
     }
 
-    fn more(&mut self, bytes: &[u8]) -> Option<Piece<'static>> {
+    fn more(&mut self, bytes: &[u8]) -> Option<Assembled<'static>> {
         let (at, len) = match self {
             Self::Message { words, at, len, .. } if bytes.len() <= *len - *at => {
                 words.as_mut_bytes()[*at..][..bytes.len()].copy_from_slice(bytes);
@@ -109,14 +109,14 @@ impl Incoming {
         };
         *at += bytes.len();
         if *at < len {
-            return Some(Piece::Nothing);
+            return Some(Assembled::Nothing);
         }
         match std::mem::replace(self, Self::Nothing) {
             Self::Message { label, words, .. } => {
                 STATS.count_received(len);
-                Some(Piece::Message { label, words, len })
+                Some(Assembled::Message { label, words, len })
             }
-            Self::Bulk { buffer, .. } => Some(Piece::Filled(buffer)),
+            Self::Bulk { buffer, .. } => Some(Assembled::Filled(buffer)),
             Self::Nothing => None,
         }
     }

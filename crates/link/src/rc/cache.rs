@@ -60,7 +60,7 @@ pub struct Cache<R> {
     pub most_pinned: usize,
     /// Without it, nothing is shared or kept.
     log: Option<&'static Log>,
-    place: usize,
+    position: usize,
 }
 
 impl<R> Cache<R> {
@@ -78,7 +78,7 @@ impl<R> Cache<R> {
             most_idle,
             most_pinned: usize::MAX,
             log,
-            place: log.map_or(0, Log::count),
+            position: log.map_or(0, Log::count),
         }
     }
 
@@ -95,7 +95,7 @@ impl<R> Cache<R> {
     /// Forgets the memory that has been released.
     #[inline(always)]
     pub fn refresh(&mut self) {
-        if let Some(log) = self.log.filter(|log| log.count() != self.place) {
+        if let Some(log) = self.log.filter(|log| log.count() != self.position) {
             self.catch_up(log);
         }
         if !self.lingering.is_empty() {
@@ -129,14 +129,14 @@ impl<R> Cache<R> {
 
     #[cold]
     fn catch_up(&mut self, log: &Log) {
-        let mut place = self.place;
-        log.read(&mut place, |gone| {
+        let mut position = self.position;
+        log.read(&mut position, |gone| {
             let near = self.near(gone.start, gone.end);
             let hit: Vec<_> =
                 near.filter(|&key| self.entries[key].pages.end > gone.start).collect();
             hit.into_iter().for_each(|key| self.retire(key));
         });
-        self.place = place;
+        self.position = position;
     }
 
     fn retire(&mut self, key: usize) {

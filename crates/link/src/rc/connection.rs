@@ -12,10 +12,10 @@ use ferrule_proto::connect::Serial;
 use ferrule_proto::credit::Flow;
 
 use super::assembly::Incoming;
-use super::plan::{Lane, Plan};
+use super::plan::{Plan, QueueSizes};
 use super::ring::{RemoteRing, Ring};
 use super::send::SendQueue;
-use super::wire::{HIGH, Hello, Place};
+use super::wire::{HIGH, Hello, RemoteBuffer};
 use crate::verbs::{self, Buffers, Cq, Port, Qp, QpSizes, Receives, Srq};
 
 /// A work request's id: its connection's serial, what it is, and a number.
@@ -26,7 +26,7 @@ impl WorkId {
     pub const NUMBER: u32 = (1 << 30) - 1;
     pub const SEND: u32 = 0;
     pub const OWN_RECEIVE: u32 = 1;
-    /// Plus the lane. Such a receive has no serial.
+    /// Plus the priority. Such a receive has no serial.
     pub const SHARED_RECEIVE: u32 = 2;
 
     #[inline(always)]
@@ -95,7 +95,7 @@ pub struct Endpoint {
     pub receives: Receives,
     pub claim: Claim,
     pub serial: Serial,
-    pub lane: usize,
+    pub priority: usize,
 }
 
 /// Why an endpoint could not be made.
@@ -110,18 +110,18 @@ impl Endpoint {
         common: &Common,
         cqs: &mut Cqs,
         serial: Serial,
-        lane: usize,
+        priority: usize,
     ) -> Result<Self, Unmade> {
         let Common { port, plan, srqs, .. } = common;
-        let Lane { sends, receives, buffer_size: size, .. } = plan.lanes[lane];
+        let QueueSizes { sends, receives, buffer_size: size, .. } = plan.priorities[priority];
         let own = || Buffers::new(port, receives as usize, size, Access::empty());
         let buffers = srqs.is_none().then(own).transpose().map_err(|error| Unmade {
             is_shortage: error.is_shortage(),
             cause: error.to_string(),
         })?;
         let sizes = QpSizes { sends, receives, inline: plan.inline };
-        let made = cqs.claim(common, plan.lanes[lane].entries()).and_then(|claim| {
-            let srq = srqs.as_ref().map(|srqs| &srqs[lane]);
+        let made = cqs.claim(common, plan.priorities[priority].entries()).and_then(|claim| {
+            let srq = srqs.as_ref().map(|srqs| &srqs[priority]);
             Ok((Qp::reliable(port, &claim.queue.cq, srq, sizes)?, claim))
         });
         let (qp, claim) = made.map_err(|error| Unmade {
@@ -135,7 +135,7 @@ impl Endpoint {
             let id = |number| WorkId::pack(serial, WorkId::OWN_RECEIVE, number);
             receives.add(buffers, buffers.count(), id);
         }
-        Ok(Self { qp, buffers, receives, claim, serial, lane })
+        Ok(Self { qp, buffers, receives, claim, serial, priority })
     }
 
     /// Posts the receives that are free, which at first are all.
@@ -178,7 +178,7 @@ pub struct Connection {
     pub sends: SendQueue,
     /// The most bytes in a packet that this side sends.
     pub packet_size: usize,
-    pub fence: Place,
+    pub fence: RemoteBuffer,
     pub phase: Phase,
     /// Whether it is on the list of connections that may have something to send.
     pub touched: bool,
@@ -189,7 +189,7 @@ pub struct Connection {
     /// Packets that the sink holds.
     pub lent: u32,
     pub incoming: Incoming,
-    /// Short messages still to come before the peer is offered a ring, or 0 for never.
+    /// Short messages still to come before the peer is granted a ring, or 0 for never.
     pub until_ring: u32,
     pub ring: Option<Ring>,
     pub ring_unannounced: bool,
@@ -198,12 +198,12 @@ pub struct Connection {
 
 impl Connection {
     pub fn new(plan: &Plan, end: Endpoint, peer: PeerId, hello: &Hello, called: bool) -> Self {
-        let lane = &plan.lanes[end.lane];
+        let priority = &plan.priorities[end.priority];
         let depth =
-            lane.sends.min(if hello.receives == 0 { plan.sends_to_shared } else { u32::MAX });
+            priority.sends.min(if hello.receives == 0 { plan.sends_to_shared } else { u32::MAX });
         Self {
             peer,
-            flow: Flow::new(lane.window, hello.receives.into()),
+            flow: Flow::new(priority.window, hello.receives.into()),
             sends: SendQueue {
                 depth,
                 inline: end.qp.sizes().inline.min(hello.buffer_size.get()) as usize,
@@ -214,7 +214,7 @@ impl Connection {
                 reads_left: plan.tuning.reads_out.min(hello.reads_in).into(),
                 pending: VecDeque::with_capacity(depth as usize),
             },
-            packet_size: lane.buffer_size.min(hello.buffer_size.get() as usize),
+            packet_size: priority.buffer_size.min(hello.buffer_size.get() as usize),
             fence: hello.fence,
             phase: if called { Phase::Open } else { Phase::Answered },
             touched: false,
@@ -222,7 +222,7 @@ impl Connection {
             behind: true,
             lent: 0,
             incoming: Incoming::Nothing,
-            until_ring: if end.lane == HIGH { plan.ring_threshold } else { 0 },
+            until_ring: if end.priority == HIGH { plan.ring_threshold } else { 0 },
             ring: None,
             ring_unannounced: false,
             remote_ring: RemoteRing::default(),

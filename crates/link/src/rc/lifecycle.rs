@@ -18,7 +18,7 @@ use super::send::Pending;
 use super::state::{Route, State, Step};
 use super::transfer::Operation;
 use super::wire::{Hello, What, kind};
-use crate::verbs::{Event, Fabric};
+use crate::verbs::{Event, Protocol};
 
 /// How long closing waits for the adapters to confirm what was sent.
 const CLOSE_LIMIT: Duration = Duration::from_secs(5);
@@ -70,7 +70,7 @@ impl State {
     }
 
     fn adopt(&mut self, end: Endpoint, hello: &Hello, called: bool) {
-        let (id, lane) = (self.runtime.peer(hello.sender()), end.lane);
+        let (id, priority) = (self.runtime.peer(hello.sender()), end.priority);
         if !self.cqs.iter().any(|known| Arc::ptr_eq(known, &end.claim.queue)) {
             self.cqs.push(end.claim.queue.clone());
         }
@@ -83,14 +83,14 @@ impl State {
         self.by_serial.resize(self.by_serial.len().max(serial + 1), None);
         self.by_serial[serial] = Some(index as u32);
         if called || hello.sender() != self.runtime.me() {
-            self.reroute(id, lane, Some(index));
+            self.reroute(id, priority, Some(index));
         }
         self.touch(index);
-        if let Some(queue) = self.shared.get_mut(lane) {
+        if let Some(queue) = self.shared.get_mut(priority) {
             let peers =
-                self.peers.iter().filter(|(_, peer)| peer.routes[lane].connection.is_some());
+                self.peers.iter().filter(|(_, peer)| peer.routes[priority].connection.is_some());
             // Without the memory to grow, senders only wait more often.
-            _ = queue.grow_to(self.common.plan.lanes[lane].shared_receives(peers.count()));
+            _ = queue.grow_to(self.common.plan.priorities[priority].shared_receives(peers.count()));
         }
     }
 
@@ -106,12 +106,13 @@ impl State {
                 self.common.port.name
             ))),
             Event::AddressBack => {}
-            Event::SrqLow(lane) => {
-                let (plan, queue) = (&self.common.plan, &mut self.shared[lane]);
+            Event::SrqLow(priority) => {
+                let (plan, queue) = (&self.common.plan, &mut self.shared[priority]);
                 queue.refills += 1;
                 if plan.shared_grows {
                     // Without the memory, senders only wait more often.
-                    _ = queue.grow_to(plan.lanes[lane].shared[2].min(2 * queue.count() as u32));
+                    _ = queue
+                        .grow_to(plan.priorities[priority].shared[2].min(2 * queue.count() as u32));
                 }
                 if let Err(error) = queue.refill() {
                     self.fail_all(&error.to_string());
@@ -201,13 +202,13 @@ impl State {
             self.by_qp.remove(&end.qp.number());
             self.by_serial[end.serial as usize] = None;
             self.dialer.order(Order::HangUp(end.serial));
-            let lane = end.lane;
+            let priority = end.priority;
             // Only now has the adapter let go of the memory of its requests.
             drop(end);
 
-            let routed = self.route(peer, lane).connection == Some(index);
+            let routed = self.route(peer, priority).connection == Some(index);
             if routed {
-                self.reroute(peer, lane, None);
+                self.reroute(peer, priority, None);
             }
             if let Phase::Over(over) = phase
                 && over.was_open
@@ -215,10 +216,10 @@ impl State {
                 let (Ending::Vague(cause) | Ending::Explained(cause)) = over.why;
                 self.lose(peer, &cause);
             } else if routed {
-                let route = self.route(peer, lane);
+                let route = self.route(peer, priority);
                 route.dialled = !route.is_idle();
                 if route.dialled {
-                    self.ready.push_back(Step::Dial(peer, lane));
+                    self.ready.push_back(Step::Dial(peer, priority));
                 }
             }
             sends
@@ -234,9 +235,9 @@ impl State {
     pub fn lose(&mut self, id: PeerId, cause: &str) {
         let peer = self.peer(id);
         if !std::mem::replace(&mut peer.gone, true) && !peer.left {
-            let lanes = peer.routes.each_ref().map(|route| route.connection);
+            let priorities = peer.routes.each_ref().map(|route| route.connection);
             self.ready.push_back(Step::Lost(id, format!("on {}, {cause}", self.common.port.name)));
-            lanes
+            priorities
                 .into_iter()
                 .flatten()
                 .for_each(|index| self.end(index, Ending::Vague(cause.into())));
@@ -246,8 +247,8 @@ impl State {
 
     /// Fails what waits for a peer that is gone.
     pub fn fail_queued(&mut self, id: PeerId) {
-        for lane in 0..2 {
-            let Route { frames, operations, .. } = self.route(id, lane);
+        for priority in 0..2 {
+            let Route { frames, operations, .. } = self.route(id, priority);
             let (frames, operations) = (std::mem::take(frames), std::mem::take(operations));
             frames.into_iter().for_each(|it| self.fail(it.frame.body.finish()));
             for Operation { local, pin, .. } in operations {
@@ -273,8 +274,8 @@ impl State {
     fn see_off(&mut self) {
         for id in std::mem::take(&mut self.parting) {
             let peer = self.peers.get(id).expect("`part` found it");
-            let lanes = peer.routes.each_ref().map(|route| route.connection);
-            if !self.is_done_with(peer) || !self.take_leave(lanes.into_iter().flatten()) {
+            let priorities = peer.routes.each_ref().map(|route| route.connection);
+            if !self.is_done_with(peer) || !self.take_leave(priorities.into_iter().flatten()) {
                 self.parting.push(id);
             }
         }
@@ -333,7 +334,7 @@ impl State {
                 && self.outbox.packet(to, What::bare(kind::FAREWELL), [])
             {
                 to.phase = Phase::Leaving;
-                if self.common.port.record.is(Fabric::Iwarp) {
+                if self.common.port.record.is(Protocol::Iwarp) {
                     self.outbox.fence(to, Pending::NOTHING);
                 }
                 self.flush(index);

@@ -26,7 +26,7 @@ use std::sync::Arc;
 pub use config::Config;
 use zerocopy::{FromBytes, IntoBytes};
 
-use self::assembly::Piece;
+use self::assembly::Assembled;
 use self::connection::Common;
 use self::dialer::Order;
 use self::receive::{Arrival, BATCH};
@@ -61,7 +61,7 @@ pub struct Rc {
 impl Rc {
     /// The longest background message that takes one packet.
     pub fn fragment_size(&self) -> usize {
-        self.common.plan.lanes[LOW].buffer_size - HEADER
+        self.common.plan.priorities[LOW].buffer_size - HEADER
     }
 
     /// In Mbit/s.
@@ -107,8 +107,8 @@ impl Rc {
     }
 
     #[cold]
-    fn dial(&self, peer: PeerId, lane: usize) {
-        let route = RouteId { peer: self.runtime.name(peer), lane: lane as u8 };
+    fn dial(&self, peer: PeerId, priority: usize) {
+        let route = RouteId { peer: self.runtime.name(peer), priority: priority as u8 };
         match self.partner(peer) {
             Ok((listing, _)) => self.state.lock().dialer.order(Order::Dial(route, listing)),
             Err(cause) => self.state.lock().lose(peer, &cause),
@@ -117,23 +117,23 @@ impl Rc {
 
     /// Hands over a packet that is not a whole message. `None` means that it is malformed.
     #[inline(never)]
-    fn deliver_piece(&self, arrival: Arrival, sink: &impl Sink) -> Option<()> {
+    fn deliver_fragment(&self, arrival: Arrival, sink: &impl Sink) -> Option<()> {
         // SAFETY: the packet's buffer is in no queue, and is kept, until `State::release`.
         let bytes = unsafe { arrival.payload.bytes() };
-        let mut piece = self.state.lock().piece(&arrival, bytes)?;
-        if let Piece::Bulk { label, head, len, start } = piece {
+        let mut fragment = self.state.lock().fragment(&arrival, bytes)?;
+        if let Assembled::Bulk { label, head, len, start } = fragment {
             let buffer = sink.place(arrival.peer, label, head, len);
-            piece = self.state.lock().connections[arrival.connection]
+            fragment = self.state.lock().connections[arrival.connection]
                 .incoming
                 .receive_into(buffer, len, start)?;
         }
-        match piece {
-            Piece::Message { label, mut words, len } => {
+        match fragment {
+            Assembled::Message { label, mut words, len } => {
                 sink.message(arrival.peer, label, &mut words.as_mut_bytes()[..len]);
                 self.state.lock().assembly.push(words);
             }
-            Piece::Filled(buffer) => buffer.report(sink, Ok(())),
-            Piece::Nothing | Piece::Bulk { .. } => {}
+            Assembled::Filled(buffer) => buffer.report(sink, Ok(())),
+            Assembled::Nothing | Assembled::Bulk { .. } => {}
         }
         Some(())
     }
@@ -150,7 +150,7 @@ impl Rc {
             Label::from_wire(what.label.get()).map(|label| sink.message(peer, label, bytes))
         } else {
             drop(state);
-            self.deliver_piece(arrival, sink)
+            self.deliver_fragment(arrival, sink)
         };
         let mut state = self.state.lock();
         state.release(&arrival);
@@ -216,7 +216,7 @@ impl Rc {
     fn take_rare_step(&self, step: Step, sink: &impl Sink) {
         match step {
             Step::Lost(peer, cause) => sink.lost(peer, &cause),
-            Step::Dial(peer, lane) => self.dial(peer, lane),
+            Step::Dial(peer, priority) => self.dial(peer, priority),
             Step::Silent(peer) => self.runtime.warn(&format!(
                 "mvapi: {} has not answered on {} for two minutes; it may be stopped, or the \
                  network may drop RDMA traffic; still waiting (see btl_mvapi_connect_timeout)",
@@ -258,12 +258,12 @@ impl Link for Rc {
 
     fn send(&self, peer: PeerId, frame: Outgoing) {
         let call = self.state.lock().send(peer, frame);
-        call.into_iter().for_each(|lane| self.dial(peer, lane));
+        call.into_iter().for_each(|priority| self.dial(peer, priority));
     }
 
     fn send_ack(&self, peer: PeerId, frame: Outgoing) {
         let call = self.state.lock().send_ack(peer, frame);
-        call.into_iter().for_each(|lane| self.dial(peer, lane));
+        call.into_iter().for_each(|priority| self.dial(peer, priority));
     }
 
     fn poll<S: Sink>(&self, sink: &S) -> usize {
@@ -315,7 +315,7 @@ impl Link for Rc {
 
     fn transfer(&self, peer: PeerId, transfer: Transfer) -> Result<(), Transfer> {
         let call = self.state.lock().transfer(peer, transfer)?;
-        call.into_iter().for_each(|lane| self.dial(peer, lane));
+        call.into_iter().for_each(|priority| self.dial(peer, priority));
         Ok(())
     }
 

@@ -19,7 +19,7 @@ use super::send::Outbox;
 use super::state::State;
 use super::wire::Listing;
 use super::{Config, RECORD, Rc};
-use crate::verbs::{self, Buffers, Cq, Fabric, PinError, Port, Qp, QpSizes, Selection, Srq};
+use crate::verbs::{self, Buffers, Cq, PinError, Port, Protocol, Qp, QpSizes, Selection, Srq};
 
 static RELEASED: Log = Log::new();
 
@@ -67,7 +67,7 @@ fn open_port(
 ) -> Result<(State, Listing), String> {
     let caps = &port.caps;
     // An iWARP connection breaks when it finds no receive, where others try again.
-    let may_share = caps.max_srq_wr >= 4 && !port.record.is(Fabric::Iwarp);
+    let may_share = caps.max_srq_wr >= 4 && !port.record.is(Protocol::Iwarp);
     if config.use_srq == Some(true) && !may_share {
         runtime.warn(&format!(
             "mvapi: {} cannot share receive queues; btl_mvapi_use_srq is ignored",
@@ -77,21 +77,23 @@ fn open_port(
     // The need is given as a limit that leaves this port enough.
     let plan = Plan::fit(config, caps, may_share, runtime.job_size(), budget)
         .map_err(|error| PinError { need: error.need * 8 / 3 + 8, ..error }.to_string())?;
-    if plan.tuning.reads_in == 0 || plan.tuning.reads_out == 0 || plan.lanes[0].sends < 4 {
+    if plan.tuning.reads_in == 0 || plan.tuning.reads_out == 0 || plan.priorities[0].sends < 4 {
         return Err("it lacks RDMA reads, or its queues are too short".into());
     }
     let sizes = QpSizes { sends: 1, receives: 1, inline: 0 };
     let trial = Cq::new(&port, 1).and_then(|cq| Qp::reliable(&port, &cq, None, sizes));
     drop(trial.map_err(|error| format!("it makes no reliable connections: {error}"))?);
 
-    let srq = |lane: usize| {
-        Srq::new(&port, plan.lanes[lane].shared[2], lane).map_err(|error| error.to_string())
+    let srq = |priority: usize| {
+        Srq::new(&port, plan.priorities[priority].shared[2], priority)
+            .map_err(|error| error.to_string())
     };
     let srqs = if plan.shared { Some([srq(0)?, srq(1)?]) } else { None };
     let pin = || {
         let queues = srqs.iter().flatten().enumerate();
-        let queues = queues
-            .map(|(lane, srq)| SharedReceives::new(&port, srq.clone(), lane, &plan.lanes[lane]));
+        let queues = queues.map(|(priority, srq)| {
+            SharedReceives::new(&port, srq.clone(), priority, &plan.priorities[priority])
+        });
         let buffers = (Outbox::new(&port, &plan)?, queues.collect::<Result<_, _>>()?);
         Ok((buffers, Buffers::new(&port, 1, 8, Access::REMOTE_READ)?))
     };

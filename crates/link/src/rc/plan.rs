@@ -17,14 +17,14 @@ const SMALLEST_BUFFER: usize = 1024;
 const LARGEST_SLOT: usize = 2048;
 /// What an mlx5 send queue's entry takes beside its inline data.
 const ENTRY_OVERHEAD: u32 = 196;
-/// Send buffers are added this many at a time, for each lane.
+/// Send buffers are added this many at a time, for each priority.
 pub const SEND_BUFFERS: [usize; 2] = [16, 4];
 /// The most times that they are.
 const SEND_GROWTH: usize = 16;
 
-/// The queues of one lane.
+/// The queues of one priority.
 #[derive(Clone, Copy, Debug)]
-pub struct Lane {
+pub struct QueueSizes {
     pub buffer_size: usize,
     pub sends: u32,
     pub window: Window,
@@ -36,11 +36,11 @@ pub struct Lane {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Plan {
-    pub lanes: [Lane; 2],
+    pub priorities: [QueueSizes; 2],
     pub shared: bool,
     /// Whether a shared queue that runs low may grow to its most.
     pub shared_grows: bool,
-    /// The cap on a lane's `sends` towards a shared queue.
+    /// The cap on a priority's `sends` towards a shared queue.
     pub sends_to_shared: u32,
     /// How many times send buffers may be added.
     pub send_growth: usize,
@@ -89,7 +89,7 @@ impl Plan {
         let fewer = |count: u32, least: u32| (count >> (cuts / 2)).max(least.min(count));
         let smaller = |size: usize| (size >> (cuts.saturating_sub(1) / 2)).max(SMALLEST_BUFFER);
         let deepest = caps.max_qp_wr.min(caps.max_cqe / 4);
-        let lane = |size: usize, sends: u32, part: u32, spares: u32| {
+        let priority = |size: usize, sends: u32, part: u32, spares: u32| {
             let asked = config.rd_num.min(255);
             let count = fewer((asked / part).max(2), 2).min(deepest.saturating_sub(spares)).max(1);
             let scaled =
@@ -104,7 +104,7 @@ impl Plan {
             let most = most.min(if cuts == 0 { u32::MAX } else { first + step * MOST_DOUBLINGS });
             let most = most.min(caps.max_srq_wr).min(caps.max_cqe / 4);
             let growth = [first.min(most), step, most];
-            Lane {
+            QueueSizes {
                 buffer_size: smaller(size).next_multiple_of(8),
                 sends: fewer(sends.max(4), 16).min(deepest),
                 window,
@@ -113,8 +113,8 @@ impl Plan {
             }
         };
         // Beside those for updates, one spare takes the farewell and one a ring's updates.
-        let high = lane(config.eager_buffer_size, config.sd_num, 1, SPARES + 2);
-        let low = lane(
+        let high = priority(config.eager_buffer_size, config.sd_num, 1, SPARES + 2);
+        let low = priority(
             config.max_buffer_size.max(config.eager_buffer_size),
             config.sd_num / 4,
             32,
@@ -131,7 +131,7 @@ impl Plan {
             traffic_class,
         };
         Self {
-            lanes: [high, low],
+            priorities: [high, low],
             shared,
             shared_grows: cuts == 0,
             own_path: path != usual,
@@ -166,19 +166,19 @@ impl Plan {
 
     /// The entries that each completion queue keeps for the shared receive queues.
     pub fn shared_entries(&self) -> u32 {
-        self.lanes.iter().map(|lane| lane.shared[2]).sum()
+        self.priorities.iter().map(|sizes| sizes.shared[2]).sum()
     }
 
     /// The size of the completion queue that follows the `last`.
     pub fn next_cq(&self, last: Option<u32>) -> u32 {
-        let one_peer: u32 = self.lanes.iter().map(Lane::entries).sum();
+        let one_peer: u32 = self.priorities.iter().map(QueueSizes::entries).sum();
         let size = last.map_or(self.first_cq, |last| last.saturating_mul(2));
         size.max(self.shared_entries() + one_peer).min(self.largest_cq)
     }
 
     /// The bytes of the completion queues for `peers`.
     fn completion_bytes(&self, peers: usize) -> usize {
-        let one_peer = self.lanes.iter().map(Lane::entries).sum::<u32>();
+        let one_peer = self.priorities.iter().map(QueueSizes::entries).sum::<u32>();
         let (mut served, mut bytes, mut last) = (0, 0, None);
         while served < peers.max(1) {
             let size = *last.insert(self.next_cq(last));
@@ -188,30 +188,30 @@ impl Plan {
         bytes
     }
 
-    /// The most bytes that a port pins for itself when it talks to `peers` on both lanes. Adapters
+    /// The most bytes that a port pins for itself when it has `peers` of both priorities. Adapters
     /// pin their queues too, and mlx5's sizes are assumed for them.
     pub fn need(&self, peers: usize) -> usize {
         let queue =
             |entries: u32, size: u32| (entries as usize * size as usize).next_power_of_two();
         let pages = |bytes| Buffers::footprint(1, bytes);
-        let lane = |index: usize| {
-            let lane = &self.lanes[index];
-            let sends = queue(lane.sends, (self.inline + ENTRY_OVERHEAD).next_multiple_of(64));
-            let queue_pair = pages(sends + if self.shared { 0 } else { queue(lane.receives, 16) });
-            let buffers = |count| Buffers::footprint(count as usize, lane.buffer_size);
+        let priority = |index: usize| {
+            let sizes = &self.priorities[index];
+            let sends = queue(sizes.sends, (self.inline + ENTRY_OVERHEAD).next_multiple_of(64));
+            let queue_pair = pages(sends + if self.shared { 0 } else { queue(sizes.receives, 16) });
+            let buffers = |count| Buffers::footprint(count as usize, sizes.buffer_size);
             let shared =
-                if self.shared_grows { lane.shared[2] } else { lane.shared_receives(peers) };
+                if self.shared_grows { sizes.shared[2] } else { sizes.shared_receives(peers) };
             buffers(SEND_BUFFERS[index] as u32) * self.send_growth
                 + buffers(shared)
-                + if self.shared { pages(queue(lane.shared[2] + 1, 32)) } else { 0 }
-                + (buffers(lane.receives) + queue_pair) * peers
+                + if self.shared { pages(queue(sizes.shared[2] + 1, 32)) } else { 0 }
+                + (buffers(sizes.receives) + queue_pair) * peers
         };
         let ring = Buffers::footprint(self.ring_slots as usize, self.slot_size);
-        lane(HIGH) + lane(LOW) + ring * self.rings.min(peers) + self.completion_bytes(peers)
+        priority(HIGH) + priority(LOW) + ring * self.rings.min(peers) + self.completion_bytes(peers)
     }
 }
 
-impl Lane {
+impl QueueSizes {
     /// What a queue pair claims in a completion queue.
     pub fn entries(&self) -> u32 {
         self.sends + self.receives
@@ -257,8 +257,8 @@ mod tests {
 
     #[test]
     fn a_shared_queue_grows_with_the_logarithm_of_the_peers() {
-        let lane = fit(&CAPS, true, 1000, None).unwrap().lanes[HIGH];
-        assert_eq!([1, 2, 1024].map(|peers| lane.shared_receives(peers)), [128, 144, 288]);
+        let sizes = fit(&CAPS, true, 1000, None).unwrap().priorities[HIGH];
+        assert_eq!([1, 2, 1024].map(|peers| sizes.shared_receives(peers)), [128, 144, 288]);
     }
 
     #[test]
@@ -280,8 +280,12 @@ mod tests {
     fn queues_stay_within_a_small_devices_limits() {
         let plan = fit(&Caps { max_qp_wr: 8, max_cqe: 64, ..CAPS }, false, 2, None).unwrap();
         assert!(
-            plan.lanes[HIGH].sends <= 8 && plan.next_cq(None) <= 64 && plan.tuning.reads_out <= 8
+            plan.priorities[HIGH].sends <= 8
+                && plan.next_cq(None) <= 64
+                && plan.tuning.reads_out <= 8
         );
-        assert!(plan.lanes.iter().all(|lane| lane.receives <= 8 && lane.window.receives > 0));
+        assert!(
+            plan.priorities.iter().all(|sizes| sizes.receives <= 8 && sizes.window.receives > 0)
+        );
     }
 }

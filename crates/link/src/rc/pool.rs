@@ -9,7 +9,7 @@ use ferrule_proto::credit::Repost;
 
 use super::STATS;
 use super::connection::WorkId;
-use super::plan::Lane;
+use super::plan::QueueSizes;
 use crate::verbs::{self, Buffers, PinError, Port, Receives, Sge, Srq};
 
 /// Equal buffers, numbered from zero, in as many registrations as it took.
@@ -102,11 +102,11 @@ impl SendPool {
     }
 }
 
-/// One lane's shared receive queue, with its buffers.
+/// One priority's shared receive queue, with its buffers.
 pub struct SharedReceives {
     srq: Arc<Srq>,
     shelf: Shelf,
-    lane: u32,
+    priority: u32,
     receives: Receives,
     /// Receives that were freed since the last post.
     unposted: usize,
@@ -118,11 +118,12 @@ impl SharedReceives {
     pub fn new(
         port: &Arc<Port>,
         srq: Arc<Srq>,
-        lane: usize,
-        plan: &Lane,
+        priority: usize,
+        plan: &QueueSizes,
     ) -> Result<Self, PinError> {
         let (shelf, receives) = (Shelf::new(port, plan.buffer_size), Receives::default());
-        let mut queue = Self { srq, shelf, lane: lane as u32, receives, unposted: 0, refills: 0 };
+        let mut queue =
+            Self { srq, shelf, priority: priority as u32, receives, unposted: 0, refills: 0 };
         queue.grow_to(plan.shared_receives(1)).map(|()| queue)
     }
 
@@ -135,7 +136,7 @@ impl SharedReceives {
         let more = (count as usize).saturating_sub(self.count());
         if more > 0 {
             self.shelf.add(more)?;
-            let id = |number| WorkId::pack(0, WorkId::SHARED_RECEIVE + self.lane, number);
+            let id = |number| WorkId::pack(0, WorkId::SHARED_RECEIVE + self.priority, number);
             let block = self.shelf.blocks.last().expect("just added");
             self.receives.add(block, block.count(), id);
             self.refill().map_err(|cause| PinError { need: more * self.shelf.size, cause })?;

@@ -12,7 +12,7 @@ use super::connection::{Ending, Phase, WorkId};
 use super::ring::Ring;
 use super::state::State;
 use super::wire::{HEADER, Header, What, kind};
-use crate::verbs::{Fabric, Status};
+use crate::verbs::{Protocol, Status};
 
 pub const BATCH: usize = 32;
 
@@ -121,7 +121,7 @@ impl State {
                 WorkId::OWN_RECEIVE => {
                     (connection.end.receives.buffer(number), Source::Own(number))
                 }
-                _ => (self.shared[connection.end.lane].span(number), Source::Shared(number)),
+                _ => (self.shared[connection.end.priority].span(number), Source::Shared(number)),
             };
             let packet = buffer.take(len);
             // SAFETY: the receive has completed, and its connection keeps the buffer.
@@ -164,8 +164,8 @@ impl State {
             None => {}
         }
         let (_, what, number) = WorkId(self.batch[entry].id()).unpack();
-        if let Some(lane) = what.checked_sub(WorkId::SHARED_RECEIVE) {
-            let queue = &mut self.shared[lane as usize];
+        if let Some(priority) = what.checked_sub(WorkId::SHARED_RECEIVE) {
+            let queue = &mut self.shared[priority as usize];
             queue.give_back(number);
             if let Err(error) = queue.post() {
                 self.fail_all(&error.to_string());
@@ -189,7 +189,7 @@ impl State {
             let peer = connection.peer;
             self.peer(peer).left = true;
             // On iWARP the peer still has a fence to be answered, and then disconnects.
-            if !self.common.port.record.is(Fabric::Iwarp) {
+            if !self.common.port.record.is(Protocol::Iwarp) {
                 self.end(index, Ending::Vague("it has closed".into()));
             }
         }
@@ -262,7 +262,7 @@ impl State {
                 connection.end.receives.free(number);
                 connection.flow.buffer_freed()
             }
-            Source::Shared(number) => self.shared[connection.end.lane].give_back(number),
+            Source::Shared(number) => self.shared[connection.end.priority].give_back(number),
             Source::Slot(slot) => {
                 let freed = connection.ring.as_mut().map_or(0, |ring| ring.release(slot));
                 connection.flow.slots_freed(freed);
@@ -290,7 +290,7 @@ impl State {
         let connection = &mut self.connections[index];
         match source {
             Source::Own(number) => connection.end.receives.free(number),
-            Source::Shared(number) => _ = self.shared[connection.end.lane].give_back(number),
+            Source::Shared(number) => _ = self.shared[connection.end.priority].give_back(number),
             Source::Slot(_) => unreachable!("a slot is paid for"),
         }
         self.repost(index);
@@ -300,7 +300,7 @@ impl State {
     #[inline(never)]
     pub fn repost(&mut self, index: usize) {
         let connection = &mut self.connections[index];
-        let posted = match self.shared.get_mut(connection.end.lane) {
+        let posted = match self.shared.get_mut(connection.end.priority) {
             Some(queue) => queue.post(),
             None => {
                 connection.flow.reposted();
@@ -324,7 +324,7 @@ impl State {
             && let Ok(ring) = Ring::new(&self.common.port, plan.ring_slots, plan.slot_size)
         {
             STATS.bytes_pinned.add(ring.pinned());
-            connection.flow.ring_offered(plan.ring_slots);
+            connection.flow.ring_announced(plan.ring_slots);
             (connection.ring, connection.ring_unannounced) = (Some(ring), true);
             self.ringed.push(index);
             self.touch(index);

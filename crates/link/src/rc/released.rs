@@ -1,7 +1,7 @@
 //! A log of the address ranges that the process has given back to the kernel.
 //!
 //! It is written inside `free` and `munmap`, on any thread, so it neither allocates nor waits.
-//! Each reader has its own place. One that cannot read an entry takes all memory as released.
+//! Each reader has its own position. One that cannot read an entry takes all memory as released.
 
 #![forbid(unsafe_code)]
 
@@ -48,10 +48,10 @@ impl<const ENTRIES: usize> Log<ENTRIES> {
         self.count.load(SeqCst)
     }
 
-    /// Passes on what was released since `place`, and moves that up.
-    pub fn read(&self, place: &mut usize, mut released: impl FnMut(Range<usize>)) {
+    /// Passes on what was released since `position`, and moves that up.
+    pub fn read(&self, position: &mut usize, mut released: impl FnMut(Range<usize>)) {
         let count = self.count();
-        for number in std::mem::replace(place, count)..count {
+        for number in std::mem::replace(position, count)..count {
             let entry = &self.entries[number % ENTRIES];
             let whole = entry.stamp.load(SeqCst) == number + 1;
             let range = entry.start.load(SeqCst)..entry.end.load(SeqCst);

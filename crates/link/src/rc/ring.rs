@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use ferrule_base::{Access, Span};
 
-use super::wire::{Place, RingOffer};
+use super::wire::{RemoteBuffer, RingGrant};
 use crate::verbs::{Buffers, PinError, Port};
 
 const FOOTER: usize = 8;
@@ -44,11 +44,11 @@ impl Ring {
         Ok(Self { slots, next: 0, oldest: 0, released, taken: 0 })
     }
 
-    pub fn offer(&self) -> RingOffer {
+    pub fn grant(&self) -> RingGrant {
         let (address, rkey) =
             (self.slots.span(0).address().into(), self.slots.region().rkey.into());
         let (slot_size, slots) = ((self.slots.size() as u32).into(), self.slots.count() as u8);
-        RingOffer { start: Place { address, rkey }, slot_size, slots }
+        RingGrant { start: RemoteBuffer { address, rkey }, slot_size, slots }
     }
 
     pub fn pinned(&self) -> usize {
@@ -114,11 +114,11 @@ pub struct RemoteRing {
 }
 
 impl RemoteRing {
-    pub fn new(offer: &RingOffer, packet_size: usize) -> Self {
-        let slot_size = offer.slot_size.get() as usize;
-        let (start, rkey) = (offer.start.address.get(), offer.start.rkey.get());
+    pub fn new(grant: &RingGrant, packet_size: usize) -> Self {
+        let slot_size = grant.slot_size.get() as usize;
+        let (start, rkey) = (grant.start.address.get(), grant.start.rkey.get());
         let room = slot_size.min(packet_size).saturating_sub(FOOTER) / 8 * 8;
-        Self { start, rkey, slot_size, room, slots: offer.slots.into(), next: 0 }
+        Self { start, rkey, slot_size, room, slots: grant.slots.into(), next: 0 }
     }
 
     /// Takes the next slot, and returns where `framed` bytes go in it.

@@ -18,7 +18,7 @@ use super::plan::{Plan, SEND_BUFFERS};
 use super::pool::SendPool;
 use super::wire::{HEADER, HIGH, Header, LOW, What, kind};
 use super::{STATS, ring};
-use crate::verbs::{self, Buffers, Fabric, PinError, Port, Sge, Work};
+use crate::verbs::{self, Buffers, PinError, Port, Protocol, Sge, Work};
 
 /// The most work requests in one post.
 const CHAIN: usize = 16;
@@ -158,8 +158,13 @@ pub struct Outbox {
 
 impl Outbox {
     pub fn new(port: &Arc<Port>, plan: &Plan) -> Result<Self, PinError> {
-        let pool = |lane: usize| {
-            SendPool::new(port, plan.lanes[lane].buffer_size, SEND_BUFFERS[lane], plan.send_growth)
+        let pool = |priority: usize| {
+            SendPool::new(
+                port,
+                plan.priorities[priority].buffer_size,
+                SEND_BUFFERS[priority],
+                plan.send_growth,
+            )
         };
         Ok(Self {
             pools: [pool(HIGH)?, pool(LOW)?],
@@ -169,7 +174,7 @@ impl Outbox {
             stride: plan.inline as usize,
             sink: Buffers::new(port, 1, 8, Access::empty())?,
             starved: false,
-            writes_end_chains: port.record.is(Fabric::Iwarp),
+            writes_end_chains: port.record.is(Protocol::Iwarp),
             failure: None,
         })
     }
@@ -338,12 +343,12 @@ impl Outbox {
             };
             let sent = queued.sent.unwrap_or(0);
             let room = to.packet_size - HEADER - total.len() - head.len();
-            let piece = &body[sent..body.len().min(sent + room)];
+            let fragment = &body[sent..body.len().min(sent + room)];
             let what = What { label: label.to_wire().into(), kind, head_len: head.len() as u8 };
-            if !self.packet(to, what, [total, head, piece]) {
+            if !self.packet(to, what, [total, head, fragment]) {
                 return false;
             }
-            queued.sent = Some(sent + piece.len());
+            queued.sent = Some(sent + fragment.len());
         }
         STATS.count_sent(queued.frame.size());
         true

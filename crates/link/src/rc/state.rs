@@ -65,15 +65,15 @@ pub struct State {
     pub common: Arc<Common>,
     pub runtime: &'static dyn Runtime,
     pub peers: PeerMap<Peer>,
-    /// The connection of each peer's high lane, or an index that none has.
-    high_lanes: Vec<u32>,
+    /// The connection of each peer's high priority, or an index that none has.
+    high_priority: Vec<u32>,
     pub by_serial: Vec<Option<u32>>,
     pub by_qp: FxHashMap<u32, usize>,
     pub cqs: Vec<Arc<SharedCq>>,
     pub batch: Completions,
     /// The entries of `batch` that have not been acted on.
     pub unread: Range<usize>,
-    /// One for each lane, or none.
+    /// One for each priority, or none.
     pub shared: Vec<SharedReceives>,
     pub outbox: Outbox,
     pub cache: Cache<Region>,
@@ -107,7 +107,7 @@ impl State {
             common,
             runtime,
             peers: PeerMap::new(),
-            high_lanes: Vec::new(),
+            high_priority: Vec::new(),
             by_serial: Vec::new(),
             by_qp: FxHashMap::default(),
             cqs: Vec::new(),
@@ -132,17 +132,17 @@ impl State {
         self.peers.get_or_insert_with(peer, Peer::default)
     }
 
-    pub fn route(&mut self, peer: PeerId, lane: usize) -> &mut Route {
-        &mut self.peer(peer).routes[lane]
+    pub fn route(&mut self, peer: PeerId, priority: usize) -> &mut Route {
+        &mut self.peer(peer).routes[priority]
     }
 
-    /// Gives a lane its connection, or takes it away.
-    pub fn reroute(&mut self, peer: PeerId, lane: usize, connection: Option<usize>) {
-        self.route(peer, lane).connection = connection;
-        if lane == HIGH {
+    /// Gives a priority its connection, or takes it away.
+    pub fn reroute(&mut self, peer: PeerId, priority: usize, connection: Option<usize>) {
+        self.route(peer, priority).connection = connection;
+        if priority == HIGH {
             let peer = peer.0 as usize;
-            self.high_lanes.resize(self.high_lanes.len().max(peer + 1), u32::MAX);
-            self.high_lanes[peer] = connection.map_or(u32::MAX, |index| index as u32);
+            self.high_priority.resize(self.high_priority.len().max(peer + 1), u32::MAX);
+            self.high_priority[peer] = connection.map_or(u32::MAX, |index| index as u32);
         }
     }
 
@@ -154,7 +154,7 @@ impl State {
     /// The connection on which a frame to `peer` would overtake nothing.
     #[inline(always)]
     fn clear_way(&mut self, peer: PeerId) -> Option<(usize, &mut Connection, &mut Outbox)> {
-        let index = *self.high_lanes.get(peer.0 as usize)? as usize;
+        let index = *self.high_priority.get(peer.0 as usize)? as usize;
         let to = self.connections.get_mut(index).filter(|it| it.is_usable() && !it.behind)?;
         Some((index, to, &mut self.outbox))
     }
@@ -202,12 +202,12 @@ impl State {
         self.end(index, Ending::Vague(error.to_string()));
     }
 
-    /// Queues a frame, and returns its lane if that needs a call.
+    /// Queues a frame, and returns its priority if that needs a call.
     pub fn send(&mut self, peer: PeerId, frame: Outgoing) -> Option<usize> {
-        let lane = if frame.background { LOW } else { HIGH };
-        self.route(peer, lane).frames.push_back(Queued { frame, sent: None });
-        let call = self.dispatch(peer, lane);
-        STATS.stalls.add(usize::from(!self.route(peer, lane).frames.is_empty()));
+        let priority = if frame.background { LOW } else { HIGH };
+        self.route(peer, priority).frames.push_back(Queued { frame, sent: None });
+        let call = self.dispatch(peer, priority);
+        STATS.stalls.add(usize::from(!self.route(peer, priority).frames.is_empty()));
         call
     }
 
@@ -219,14 +219,15 @@ impl State {
         self.dispatch(peer, HIGH)
     }
 
-    /// Acts on what was just queued, and returns the lane if it needs a call.
-    pub fn dispatch(&mut self, id: PeerId, lane: usize) -> Option<usize> {
+    /// Acts on what was just queued, and returns the priority if it needs a call.
+    pub fn dispatch(&mut self, id: PeerId, priority: usize) -> Option<usize> {
         let peer = self.peer(id);
-        match peer.routes[lane].connection {
+        match peer.routes[priority].connection {
             _ if peer.gone => self.fail_queued(id),
             Some(index) => self.pump(index),
             None => {
-                return (!std::mem::replace(&mut peer.routes[lane].dialled, true)).then_some(lane);
+                return (!std::mem::replace(&mut peer.routes[priority].dialled, true))
+                    .then_some(priority);
             }
         }
         None
@@ -264,13 +265,13 @@ impl State {
             return;
         }
         outbox.starved = false;
-        if let Some(offer) =
-            to.ring.as_ref().filter(|_| to.ring_unannounced).map(|ring| ring.offer())
+        if let Some(grant) =
+            to.ring.as_ref().filter(|_| to.ring_unannounced).map(|ring| ring.grant())
         {
-            to.ring_unannounced = !outbox.packet(to, What::bare(kind::RING), [offer.as_bytes()]);
+            to.ring_unannounced = !outbox.packet(to, What::bare(kind::RING), [grant.as_bytes()]);
         }
         // The answering end of a process's connection to itself has no route.
-        let route = self.peers.get_mut(to.peer).map(|peer| &mut peer.routes[to.end.lane]);
+        let route = self.peers.get_mut(to.peer).map(|peer| &mut peer.routes[to.end.priority]);
         let mut route = route.filter(|route| route.connection == Some(index));
         while let Some(route) = &mut route
             && let Some(sent) = route.frames.pop_front_if(|queued| outbox.frame(to, queued))
@@ -350,14 +351,14 @@ impl State {
         let (mut out, port) = (String::new(), &self.common.port.name);
         for (id, peer) in self.peers.iter().filter(|(id, _)| only.is_none_or(|only| only == *id)) {
             let rank = self.runtime.name(id).rank;
-            let lanes = ["high", "low"].into_iter().zip(&peer.routes);
-            for (lane, route) in
-                lanes.filter(|(_, route)| route.dialled || route.connection.is_some())
+            let priorities = ["high", "low"].into_iter().zip(&peer.routes);
+            for (priority, route) in
+                priorities.filter(|(_, route)| route.dialled || route.connection.is_some())
             {
                 let (frames, transfers) = (route.frames.len(), route.operations.len());
                 _ = write!(
                     out,
-                    "rc {port} rank={rank} lane={lane} frames={frames} transfers={transfers} "
+                    "rc {port} rank={rank} priority={priority} frames={frames} transfers={transfers} "
                 );
                 _ = match route.connection.map(|index| &self.connections[index]) {
                     Some(Connection { flow, sends, ring, phase: Phase::Open, .. }) => {
@@ -373,10 +374,10 @@ impl State {
                 };
             }
         }
-        for (lane, queue) in ["high", "low"].into_iter().zip(&self.shared) {
+        for (priority, queue) in ["high", "low"].into_iter().zip(&self.shared) {
             _ = writeln!(
                 out,
-                "rc {port} lane={lane} shared={} ran_low={}",
+                "rc {port} priority={priority} shared={} ran_low={}",
                 queue.count(),
                 queue.refills
             );

@@ -46,22 +46,22 @@ impl Outbox {
             && let Some(local) = &it.local
         {
             let (action, rest) = (local.action(), local.span().skip(it.posted));
-            let piece = if it.lkey.is_some() { rest.take(most) } else { rest };
-            let data = local.source().map(|data| &data[it.posted..][..piece.len()]);
+            let fragment = if it.lkey.is_some() { rest.take(most) } else { rest };
+            let data = local.source().map(|data| &data[it.posted..][..fragment.len()]);
             let inline = data.filter(|data| data.len() <= to.sends.inline);
             let (sge, buffer) = match (inline, it.lkey) {
                 (Some(data), _) => (Sge::unregistered(data), None),
-                (None, Some(lkey)) => (Sge::new(piece, lkey), None),
+                (None, Some(lkey)) => (Sge::new(fragment, lkey), None),
                 (None, None) => {
-                    let Some(buffer @ (pool, number)) = self.buffer(piece.len()) else { break };
-                    let (sge, bytes) = self.pools[usize::from(pool)].open(number, piece.len());
+                    let Some(buffer @ (pool, number)) = self.buffer(fragment.len()) else { break };
+                    let (sge, bytes) = self.pools[usize::from(pool)].open(number, fragment.len());
                     if let Some(data) = data {
                         bytes.copy_from_slice(data);
                     }
                     (sge, Some(buffer))
                 }
             };
-            let (inline, last) = (inline.is_some(), piece.len() == rest.len());
+            let (inline, last) = (inline.is_some(), fragment.len() == rest.len());
             let (address, rkey) = (it.address + it.posted as u64, it.rkey);
             let (pin, local) = if last { (it.pin, it.local.take()) } else { (None, None) };
             let end = Pending { pin, local, ..Pending::NOTHING };
@@ -85,7 +85,7 @@ impl Outbox {
                     })
                 }
             }
-            it.posted += piece.len();
+            it.posted += fragment.len();
         }
         it.local.is_none()
     }
@@ -109,7 +109,7 @@ impl State {
         key.ok_or(refusal)
     }
 
-    /// Queues a transfer, and returns its lane if that needs a call. The error hands it back.
+    /// Queues a transfer, and returns its priority if that needs a call. The error hands it back.
     pub fn transfer(
         &mut self,
         peer: PeerId,
@@ -117,7 +117,7 @@ impl State {
     ) -> Result<Option<usize>, Transfer> {
         let Transfer { local_pin, remote, .. } = transfer;
         let (action, local) = (transfer.local.action(), transfer.local.span());
-        let short = local.len() <= self.common.plan.lanes[HIGH].buffer_size;
+        let short = local.len() <= self.common.plan.priorities[HIGH].buffer_size;
         let mut finish = |transfer: Transfer, outcome| {
             self.ready.extend(transfer.local.finish().map(|done| Step::Done(done, outcome)));
             Ok(None)
@@ -143,10 +143,10 @@ impl State {
         };
         STATS.transfers.add(1);
         let (address, rkey) = (remote.address, rkey as u32);
-        let lane = if short { HIGH } else { LOW };
+        let priority = if short { HIGH } else { LOW };
         let operation =
             Operation { local: Some(transfer.local), posted: 0, lkey, address, rkey, pin };
-        self.route(peer, lane).operations.push_back(operation);
-        Ok(self.dispatch(peer, lane))
+        self.route(peer, priority).operations.push_back(operation);
+        Ok(self.dispatch(peer, priority))
     }
 }

@@ -13,7 +13,7 @@ use crate::verbs::{CM_DATA_BYTES, PortRecord};
 
 /// The priority, with its own queue pair, of all that must stay in order.
 pub const HIGH: usize = 0;
-/// The lane of background frames and long transfers.
+/// The priority of background frames and long transfers.
 pub const LOW: usize = 1;
 
 /// A process publishes one of these for each port.
@@ -56,7 +56,7 @@ impl Listing {
 /// A place in a peer's registered memory.
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
-pub struct Place {
+pub struct RemoteBuffer {
     pub address: U64,
     pub rkey: U32,
 }
@@ -73,9 +73,9 @@ pub struct Hello {
     pub rank: U32,
     pub buffer_size: U32,
     /// Eight bytes that may be read, to learn that earlier work has taken effect.
-    pub fence: Place,
+    pub fence: RemoteBuffer,
     pub mtu: U16,
-    pub lane: u8,
+    pub priority: u8,
     /// Credits, or 0 for a shared queue.
     pub receives: u8,
     pub reads_in: u8,
@@ -86,7 +86,7 @@ const _: () = assert!(size_of::<Hello>() <= CM_DATA_BYTES);
 impl Hello {
     pub fn parse(bytes: &[u8]) -> Option<Self> {
         let (hello, _) = Self::read_from_prefix(bytes).ok()?;
-        let sound = usize::from(hello.lane) <= LOW
+        let sound = usize::from(hello.priority) <= LOW
             && hello.buffer_size.get() as usize >= crate::MIN_MESSAGE
             && hello.mtu.get() >= 256
             && hello.reads_in > 0;
@@ -122,7 +122,7 @@ pub mod kind {
     pub const BULK: u8 = 4;
     /// More of the body.
     pub const MORE: u8 = 5;
-    /// A [`RingOffer`](super::RingOffer).
+    /// A [`RingGrant`](super::RingGrant).
     pub const RING: u8 = 6;
 }
 
@@ -152,8 +152,8 @@ const _: () = assert!(HEADER == 8);
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
-pub struct RingOffer {
-    pub start: Place,
+pub struct RingGrant {
+    pub start: RemoteBuffer,
     pub slot_size: U32,
     pub slots: u8,
 }

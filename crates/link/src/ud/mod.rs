@@ -24,7 +24,7 @@ use self::queues::{Packet, Queues};
 use self::record::{Directory, Entry};
 use self::watch::Watch;
 use self::wire::Adapter;
-use crate::verbs::{self, Fabric, Port, Selection};
+use crate::verbs::{self, Port, Protocol, Selection};
 use crate::{Link, Open};
 use ferrule_base::params::Owner;
 use ferrule_base::stats::Stats;
@@ -269,7 +269,7 @@ fn open_port(
     config: &Config,
     port: Arc<Port>,
 ) -> Result<(Entry, Arc<Port>, Queues, Prober), String> {
-    if port.record.is(Fabric::Iwarp) {
+    if port.record.is(Protocol::Iwarp) {
         return Err("iWARP has no datagrams; use mvapi".into());
     }
     let queues = Queues::new(&port, config, config.receives(runtime.job_size()))?;
@@ -291,7 +291,7 @@ fn open_port(
         qp_number: queues.qp_number().into(),
         qkey: config.ib_qkey.into(),
         secret: ferrule_base::random::<8>().into(),
-        door: prober.door,
+        probe_address: prober.probe_address,
     };
     Ok((entry, port, queues, prober))
 }

@@ -29,7 +29,7 @@ const INTERVAL: Micros = 2_000_000;
 /// Where a process listens. All zero if it does not.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
-pub struct Door {
+pub struct ProbeAddress {
     /// Equal for processes that share a network stack, and zero if that is not known.
     stack: U64,
     port: U16,
@@ -37,7 +37,7 @@ pub struct Door {
     addresses: [[u8; 16]; 3],
 }
 
-impl Door {
+impl ProbeAddress {
     /// The addresses to try from a process behind `own`, whose host has the addresses `local`.
     pub fn addresses(&self, own: &Self, local: &[IpAddr]) -> Vec<SocketAddr> {
         let mut ips: Vec<_> = self.addresses.map(|ip| Ipv6Addr::from(ip).to_canonical()).into();
@@ -120,7 +120,7 @@ struct Suspect {
 
 /// This process's listener, and the probes of its silent peers.
 pub struct Prober {
-    pub door: Door,
+    pub probe_address: ProbeAddress,
     listener: Option<Socket>,
     local: Vec<IpAddr>,
     suspects: FxHashMap<PeerId, Suspect>,
@@ -132,7 +132,7 @@ impl Prober {
     /// One that peers cannot probe.
     pub fn closed() -> Self {
         Self {
-            door: Door::new_zeroed(),
+            probe_address: ProbeAddress::new_zeroed(),
             listener: None,
             local: Vec::new(),
             suspects: FxHashMap::default(),
@@ -147,23 +147,31 @@ impl Prober {
         local.sort_by_key(|&ip| (Some(ip) != preferred, ip.is_ipv6()));
         let (listener, port) = net::listen(0..=0)?;
         let stack = net::stack_id().unwrap_or(0).into();
-        let mut door = Door { stack, port: port.into(), ..Door::new_zeroed() };
-        for (slot, ip) in door.addresses.iter_mut().zip(local.iter().filter(|ip| !ip.is_loopback()))
+        let mut probe_address =
+            ProbeAddress { stack, port: port.into(), ..ProbeAddress::new_zeroed() };
+        for (slot, ip) in
+            probe_address.addresses.iter_mut().zip(local.iter().filter(|ip| !ip.is_loopback()))
         {
             *slot = match ip {
                 IpAddr::V4(v4) => v4.to_ipv6_mapped().octets(),
                 IpAddr::V6(v6) => v6.octets(),
             };
         }
-        Ok(Self { door, listener: Some(listener), local, ..Self::closed() })
+        Ok(Self { probe_address, listener: Some(listener), local, ..Self::closed() })
     }
 
     /// Starts to probe `peer`, unless that is already being done or this process does not listen.
-    pub fn suspect(&mut self, peer: PeerId, routine: bool, door: impl FnOnce() -> Option<Door>) {
+    pub fn suspect(
+        &mut self,
+        peer: PeerId,
+        routine: bool,
+        probe_address: impl FnOnce() -> Option<ProbeAddress>,
+    ) {
         if let Some(suspect) = self.suspects.get_mut(&peer) {
             suspect.routine &= routine;
         } else if self.listener.is_some() {
-            let addresses = door().map_or(Vec::new(), |it| it.addresses(&self.door, &self.local));
+            let addresses = probe_address()
+                .map_or(Vec::new(), |it| it.addresses(&self.probe_address, &self.local));
             let suspect = Suspect { addresses, routine, proven: false, failed: false, due: 0 };
             self.suspects.insert(peer, suspect);
             self.waiting.push_back(peer);
@@ -235,8 +243,11 @@ mod tests {
         let [bridge, other] = [[172, 17, 0, 1], [10, 0, 0, 2]].map(Ipv4Addr::from);
         let addresses =
             [bridge.to_ipv6_mapped().octets(), other.to_ipv6_mapped().octets(), [0; 16]];
-        let door = Door { stack: 0.into(), port: 9.into(), addresses };
-        assert_eq!(door.addresses(&Door::new_zeroed(), &[bridge.into()]), [(other, 9).into()]);
+        let probe_address = ProbeAddress { stack: 0.into(), port: 9.into(), addresses };
+        assert_eq!(
+            probe_address.addresses(&ProbeAddress::new_zeroed(), &[bridge.into()]),
+            [(other, 9).into()]
+        );
     }
 
     #[test]
@@ -244,7 +255,7 @@ mod tests {
         let [mut prober, peer] = [(); 2].map(|()| Prober::open(None).unwrap());
         // The peer computes: it accepts nothing, and its backlog soon overflows.
         peer.listener.as_ref().unwrap().listen(1).unwrap();
-        prober.suspect(PeerId(1), false, || Some(peer.door));
+        prober.suspect(PeerId(1), false, || Some(peer.probe_address));
         let mut now = 0;
         let mut verdict = |rounds| {
             (0..rounds).find_map(|_| {
@@ -261,7 +272,7 @@ mod tests {
     #[test]
     fn a_routine_probe_ends_with_the_first_good_answer() {
         let [mut prober, peer] = [(); 2].map(|()| Prober::open(None).unwrap());
-        prober.suspect(PeerId(1), true, || Some(peer.door));
+        prober.suspect(PeerId(1), true, || Some(peer.probe_address));
         let cleared = (0..10_000).any(|_| {
             std::thread::sleep(Duration::from_millis(1));
             assert_eq!(prober.advance(0, |_, _| true), []);

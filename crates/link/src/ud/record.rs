@@ -6,7 +6,7 @@ use ferrule_base::{PeerId, ProcName, Runtime};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::probe::Door;
+use super::probe::ProbeAddress;
 use crate::verbs::{self, PortRecord};
 
 const KEY: &str = "ud";
@@ -18,7 +18,7 @@ pub struct Entry {
     pub qp_number: U32,
     pub qkey: U32,
     pub secret: U64,
-    pub door: Door,
+    pub probe_address: ProbeAddress,
 }
 
 /// Finds the peers' ports that one port of this process talks to. It keeps nothing for a peer.

@@ -160,7 +160,7 @@ impl Watch {
     }
 
     fn suspect(&mut self, peer: PeerId, routine: bool) {
-        let door = || self.directory.partner(peer).ok().map(|entry| entry.door);
-        self.prober.suspect(peer, routine, door);
+        let probe_address = || self.directory.partner(peer).ok().map(|entry| entry.probe_address);
+        self.prober.suspect(peer, routine, probe_address);
     }
 }

@@ -11,7 +11,7 @@ use rdma_sys::rdma_cm_event_type::*;
 use rdma_sys::*;
 use socket2::SockAddr;
 
-use super::{Blank, Error, Fabric, Handle, Port, Qp, RcTuning, Result, check};
+use super::{Blank, Error, Handle, Port, Protocol, Qp, RcTuning, Result, check};
 
 const RESOLVE_MS: i32 = 4000;
 /// The most private bytes in a request.
@@ -128,7 +128,7 @@ impl CmChannel {
             if private_data.is_null() { Vec::new() } else { bytes(private_data.cast::<u8>()) }
         };
         let cause = || io::Error::from_raw_os_error(event.status.abs());
-        let iwarp = self.port.record.is(Fabric::Iwarp);
+        let iwarp = self.port.record.is(Protocol::Iwarp);
         Some(match event.event {
             RDMA_CM_EVENT_ADDR_RESOLVED => CmEvent::AddressResolved,
             RDMA_CM_EVENT_ROUTE_RESOLVED => CmEvent::RouteResolved,
@@ -197,7 +197,7 @@ impl CmId {
     }
 
     fn is_iwarp(&self) -> bool {
-        self.channel.port.record.is(Fabric::Iwarp)
+        self.channel.port.record.is(Protocol::Iwarp)
     }
 
     /// Takes `qp` through `states` on the path that the manager found.
@@ -217,7 +217,7 @@ impl CmId {
         Ok(())
     }
 
-    fn offer(qp: &Qp, tuning: &RcTuning, data: &[u8]) -> rdma_conn_param {
+    fn parameters(qp: &Qp, tuning: &RcTuning, data: &[u8]) -> rdma_conn_param {
         assert!(data.len() <= CM_DATA_BYTES);
         rdma_conn_param {
             private_data: data.as_ptr().cast(),
@@ -235,9 +235,9 @@ impl CmId {
     /// Sends the request of a call whose route is resolved.
     pub fn connect(&self, qp: &Qp, tuning: &RcTuning, data: &[u8]) -> Result<()> {
         self.advance(qp, &[IBV_QPS_INIT], tuning)?;
-        let mut offer = Self::offer(qp, tuning, data);
+        let mut parameters = Self::parameters(qp, tuning, data);
         // SAFETY: the id is live, and `data` outlives the call.
-        check("rdma_connect", unsafe { rdma_connect(self.handle.raw(), &mut offer) })
+        check("rdma_connect", unsafe { rdma_connect(self.handle.raw(), &mut parameters) })
     }
 
     /// Completes a call that was accepted.
@@ -262,9 +262,9 @@ impl CmId {
     }
 
     pub fn accept(&self, qp: &Qp, tuning: &RcTuning, data: &[u8]) -> Result<()> {
-        let mut offer = Self::offer(qp, tuning, data);
+        let mut parameters = Self::parameters(qp, tuning, data);
         // SAFETY: the id is live, and `data` outlives the call.
-        check("rdma_accept", unsafe { rdma_accept(self.handle.raw(), &mut offer) })
+        check("rdma_accept", unsafe { rdma_accept(self.handle.raw(), &mut parameters) })
     }
 
     /// A failure is ignored, since it means that the caller has gone.

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 use if_addrs::{IfAddr, Interface};
 use rdma_sys::*;
 
-use super::{Blank, Event, Fabric, Handle, PortRecord, Result, check};
+use super::{Blank, Event, Handle, PortRecord, Protocol, Result, check};
 
 const LINK_LAYER_ETHERNET: u8 = 2;
 const GID_TYPE_ROCE_V2: u32 = 2;
@@ -228,10 +228,10 @@ impl Port {
     /// Looks whether the port still has the address that it published.
     pub(super) fn check_address(&self) -> Option<Event> {
         let port = self.context.port(self.number).ok()?;
-        if self.record.is(Fabric::InfiniBand) && ![0, self.record.lid.get()].contains(&port.lid) {
+        if self.record.is(Protocol::InfiniBand) && ![0, self.record.lid.get()].contains(&port.lid) {
             return Some(Event::Fatal("the subnet manager gave the port another LID"));
         }
-        let v2 = self.record.is(Fabric::RoceV2);
+        let v2 = self.record.is(Protocol::RoceV2);
         let ours = |it: &GidEntry| it.gid == self.record.gid && (it.kind == GID_TYPE_ROCE_V2) == v2;
         let found = self.context.gids(self.number, &port).find(ours);
         let was_gone = self.gid_is_gone.swap(found.is_none(), Relaxed);
@@ -268,32 +268,33 @@ fn bandwidth(port: &ibv_port_attr) -> u32 {
 /// The index of the GID to send from, and the port's record.
 fn address(context: &Context, number: u8, port: &ibv_port_attr) -> Option<(u8, PortRecord)> {
     let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
-    let (fabric, entry, interface) = if context.iwarp {
+    let (protocol, entry, interface) = if context.iwarp {
         let entry = context.gid(number, 0)?;
         let interface = best_address(&interfaces, |it| {
             it.index == Some(entry.interface)
                 || hardware_address(it).as_deref() == Some(&entry.gid[..6])
         });
-        (Fabric::Iwarp, entry, Some(interface?))
+        (Protocol::Iwarp, entry, Some(interface?))
     } else if port.link_layer == LINK_LAYER_ETHERNET {
         let entry = best_gid(context.gids(number, port), |ip| {
             best_address(&interfaces, |it| it.ip() == ip).is_some()
         })?;
-        let fabric = if entry.kind == GID_TYPE_ROCE_V2 { Fabric::RoceV2 } else { Fabric::RoceV1 };
-        (fabric, entry, best_address(&interfaces, |it| it.ip() == gid_ip(&entry)))
+        let protocol =
+            if entry.kind == GID_TYPE_ROCE_V2 { Protocol::RoceV2 } else { Protocol::RoceV1 };
+        (protocol, entry, best_address(&interfaces, |it| it.ip() == gid_ip(&entry)))
     } else {
         // The hardware address of an IP-over-InfiniBand interface ends with its port's GUID.
         let entry = context.gid(number, 0)?;
         let ours =
             |it: &Interface| hardware_address(it).is_some_and(|a| a.ends_with(&entry.gid[8..]));
-        (Fabric::InfiniBand, entry, best_address(&interfaces, ours))
+        (Protocol::InfiniBand, entry, best_address(&interfaces, ours))
     };
     let network = interface.map(|interface| match &interface.addr {
         IfAddr::V4(v4) => (interface.ip(), v4.prefixlen),
         IfAddr::V6(v6) => (interface.ip(), v6.prefixlen),
     });
     let mtu = 128 << port.active_mtu.clamp(1, 5);
-    Some((entry.index as u8, PortRecord::new(fabric, entry.gid, port.lid, mtu, network)))
+    Some((entry.index as u8, PortRecord::new(protocol, entry.gid, port.lid, mtu, network)))
 }
 
 /// A RoCE port's table has the addresses of other network namespaces too.

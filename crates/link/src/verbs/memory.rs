@@ -8,7 +8,7 @@ use ferrule_base::{Access, Span};
 use rdma_sys::*;
 use rustix::process::{Resource, getrlimit};
 
-use super::{Error, Fabric, Handle, Port, Sge};
+use super::{Error, Handle, Port, Protocol, Sge};
 
 pub fn page_size() -> usize {
     // SAFETY: a plain query.
@@ -78,7 +78,7 @@ impl Region {
         use ibv_access_flags as Flag;
         let written = Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC;
         // On iWARP the answer to a read arrives as a remote write.
-        let sink = if port.record.is(Fabric::Iwarp) { written } else { Access::REMOTE_WRITE };
+        let sink = if port.record.is(Protocol::Iwarp) { written } else { Access::REMOTE_WRITE };
         let atomic = if port.caps.atomics { Access::REMOTE_ATOMIC } else { Access::empty() };
         let flags = [
             (written, Flag::IBV_ACCESS_LOCAL_WRITE),

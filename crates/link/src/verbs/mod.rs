@@ -8,11 +8,11 @@ mod cm;
 mod completion;
 mod device;
 mod event;
-mod fabric;
 mod memory;
 mod ports;
 mod queue_pair;
 mod receives;
+mod record;
 mod work;
 
 use std::io;
@@ -22,11 +22,11 @@ pub use cm::{CM_DATA_BYTES, CmChannel, CmEvent, CmId};
 pub use completion::{Completion, Completions, Cq, Status};
 pub use device::{Caps, Port};
 pub use event::Event;
-pub use fabric::{Fabric, PortRecord, partner};
 pub use memory::{Buffers, PinError, Region, locked_memory_limit, page_size};
 pub use ports::{Selection, has_active_port, open_ports};
 pub use queue_pair::{AddressHandle, Path, Qp, QpSizes, RcTuning, Srq};
 pub use receives::Receives;
+pub use record::{PortRecord, Protocol, partner};
 pub use work::{Sge, Work};
 
 /// Bytes that the adapter puts before the payload of every datagram it receives.

@@ -8,7 +8,7 @@ use rdma_sys::ibv_qp_attr_mask as Mask;
 use rdma_sys::ibv_qp_state::*;
 use rdma_sys::*;
 
-use super::{Blank, Cq, Fabric, Handle, Port, PortRecord, Receives, Result, Work, check};
+use super::{Blank, Cq, Handle, Port, PortRecord, Protocol, Receives, Result, Work, check};
 
 /// How packets travel to a peer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -32,7 +32,7 @@ impl Path {
             ..Blank::blank()
         };
         let grh_required = 1;
-        if !port.record.is(Fabric::InfiniBand) || port.flags & grh_required != 0 {
+        if !port.record.is(Protocol::InfiniBand) || port.flags & grh_required != 0 {
             to.is_global = 1;
             to.grh.dgid.raw = peer.gid;
             to.grh.sgid_index = port.gid_index.load(Ordering::Relaxed);

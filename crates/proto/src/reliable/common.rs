@@ -17,8 +17,8 @@ pub struct Common {
     pub silent: Vec<(PeerId, Micros)>,
     /// Peers that get short packets but not one of this length.
     pub blocked: Vec<(PeerId, usize)>,
-    /// The window that peers are offered.
-    pub offer: u8,
+    /// The window that is advertised to peers.
+    pub advertised: u8,
     busy_senders: usize,
     /// The times of the last tick, and of the one before.
     pub now: Micros,
@@ -27,7 +27,7 @@ pub struct Common {
 
 impl Common {
     pub fn new(settings: Settings, stats: &'static Stats) -> Self {
-        let offer = window::share(settings.receive_queue, 0);
+        let advertised = window::share(settings.receive_queue, 0);
         let (pool, events) = (Pool::default(), VecDeque::new());
         let (silent, blocked) = (Vec::new(), Vec::new());
         Self {
@@ -37,7 +37,7 @@ impl Common {
             events,
             silent,
             blocked,
-            offer,
+            advertised,
             busy_senders: 0,
             now: 0,
             before: 0,
@@ -46,7 +46,7 @@ impl Common {
 
     pub fn count_busy_senders(&mut self, change: isize) {
         self.busy_senders = self.busy_senders.saturating_add_signed(change);
-        self.offer = window::share(self.settings.receive_queue, self.busy_senders);
+        self.advertised = window::share(self.settings.receive_queue, self.busy_senders);
     }
 
     /// Reports that the peer of an operation is gone.

@@ -399,7 +399,7 @@ impl Engine {
             },
         };
         self.dormant.remove(peer);
-        self.flows.get_or_insert_with(peer, || Flow::wake(peer, resting, self.common.offer));
+        self.flows.get_or_insert_with(peer, || Flow::wake(peer, resting, self.common.advertised));
     }
 
     #[cold]

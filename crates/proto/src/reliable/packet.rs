@@ -90,7 +90,7 @@ pub struct Header {
     pub label: U16,
     pub kind: u8,
     /// How many packets the receiver may have on their way.
-    pub offer: u8,
+    pub advertised: u8,
 }
 
 impl Header {

@@ -1,6 +1,6 @@
 //! Engines on a simulated network with a simulated clock, for tests and benchmarks.
 //!
-//! A node spends [`Conditions::packet_cost`] on each packet that it takes from its receive queue,
+//! A process spends [`Conditions::packet_cost`] on each packet that it takes from its queue,
 //! useful or not, and a full queue drops what arrives. The seed decides everything else.
 
 use std::cmp::Reverse;
@@ -47,7 +47,7 @@ impl Conditions {
     };
 }
 
-/// The secret of node `rank`. It makes the stream to that node wrap after 100 packets.
+/// The secret of process `rank`. It makes the stream to that process wrap after 100 packets.
 pub fn secret(rank: u32) -> u64 {
     u64::from(rank + 1) << 32 | u64::from(u32::MAX - 99)
 }
@@ -57,27 +57,27 @@ pub fn settings(rank: u32, receive_queue: usize) -> Settings {
     Settings { me, secret: secret(rank), receive_queue, min_timeout: 1000 }
 }
 
-/// The engine of node `rank`, with counters of its own, which are never freed.
+/// The engine of process `rank`, with counters of its own, which are never freed.
 pub fn engine(rank: u32, receive_queue: usize) -> (Engine, &'static Stats) {
     let stats = &*Box::leak(Box::new(Stats::new("simulated")));
     (Engine::new(settings(rank, receive_queue), stats), stats)
 }
 
-/// The wire of every node. A peer's id is its rank.
-pub struct Fabric {
+/// The wire of every process. A peer's id is its rank.
+pub struct Switch {
     pub conditions: Conditions,
     pub random: Random,
     /// What was transmitted and has not been routed yet.
     pub sent: Vec<(PeerId, Vec<u8>)>,
 }
 
-impl Fabric {
+impl Switch {
     pub fn new(seed: u64, conditions: Conditions) -> Self {
         Self { conditions, random: Random(seed), sent: Vec::new() }
     }
 }
 
-impl Wire for Fabric {
+impl Wire for Switch {
     fn identify(&mut self, name: ProcName) -> PeerId {
         PeerId(name.rank)
     }
@@ -113,7 +113,7 @@ fn report(engine: &mut Engine, sink: &impl Sink) {
     }
 }
 
-pub struct Node<S> {
+pub struct Process<S> {
     pub engine: Engine,
     pub stats: &'static Stats,
     pub sink: S,
@@ -127,12 +127,12 @@ pub struct Node<S> {
     wake_at: Micros,
 }
 
-/// When, in which order, at which node, and the packet that arrives; without one the node wakes.
+/// When, in which order, at which process, and the packet that arrives; without one it wakes.
 type Appointment = (Micros, u64, usize, Vec<u8>);
 
 pub struct Network<S> {
-    pub nodes: Vec<Node<S>>,
-    pub fabric: Fabric,
+    pub processes: Vec<Process<S>>,
+    pub switch: Switch,
     pub now: Micros,
     agenda: BinaryHeap<Reverse<Appointment>>,
     entries: u64,
@@ -140,13 +140,14 @@ pub struct Network<S> {
 
 impl<S: Sink + Default> Network<S> {
     pub fn new(size: usize, seed: u64, conditions: Conditions) -> Self {
-        let node = |rank| {
+        let process = |rank| {
             let (engine, stats) = engine(rank, conditions.receive_queue);
             let (sink, queue, wake_at) = (S::default(), VecDeque::new(), Micros::MAX);
-            Node { engine, stats, sink, silence: 0, overflows: 0, queue, free_at: 0, wake_at }
+            Process { engine, stats, sink, silence: 0, overflows: 0, queue, free_at: 0, wake_at }
         };
-        let (nodes, fabric) = ((0..size as u32).map(node).collect(), Fabric::new(seed, conditions));
-        Self { nodes, fabric, now: 0, agenda: BinaryHeap::new(), entries: 0 }
+        let (processes, switch) =
+            ((0..size as u32).map(process).collect(), Switch::new(seed, conditions));
+        Self { processes, switch, now: 0, agenda: BinaryHeap::new(), entries: 0 }
     }
 
     pub fn try_send(&mut self, from: usize, to: usize, frame: Parts) -> bool {
@@ -160,17 +161,17 @@ impl<S: Sink + Default> Network<S> {
         self.act(from, |engine, wire| engine.send(wire, PeerId(to as u32), frame));
     }
 
-    /// Calls a node's engine, and routes what it sends.
-    pub fn act<T>(&mut self, at: usize, action: impl FnOnce(&mut Engine, &mut Fabric) -> T) -> T {
-        let outcome = action(&mut self.nodes[at].engine, &mut self.fabric);
+    /// Calls a process's engine, and routes what it sends.
+    pub fn act<T>(&mut self, at: usize, action: impl FnOnce(&mut Engine, &mut Switch) -> T) -> T {
+        let outcome = action(&mut self.processes[at].engine, &mut self.switch);
         self.route(self.now);
         self.wake(at, self.now);
         outcome
     }
 
-    /// Keeps a node away from its engine, as when a rank computes.
+    /// Keeps a process away from its engine, as when a rank computes.
     pub fn pause(&mut self, at: usize, duration: Micros) {
-        self.nodes[at].free_at = self.nodes[at].free_at.max(self.now + duration);
+        self.processes[at].free_at = self.processes[at].free_at.max(self.now + duration);
     }
 
     pub fn run_for(&mut self, duration: Micros) {
@@ -195,39 +196,39 @@ impl<S: Sink + Default> Network<S> {
     fn step(&mut self) -> bool {
         let Some(Reverse((time, _, at, packet))) = self.agenda.pop() else { return false };
         self.now = time;
-        let node = &mut self.nodes[at];
+        let process = &mut self.processes[at];
         if packet.is_empty() {
-            if node.wake_at == time {
-                node.wake_at = Micros::MAX;
-                if node.free_at > time { self.wake(at, time) } else { self.poll(at) }
+            if process.wake_at == time {
+                process.wake_at = Micros::MAX;
+                if process.free_at > time { self.wake(at, time) } else { self.poll(at) }
             }
-        } else if node.queue.len() < self.fabric.conditions.receive_queue {
-            node.queue.push_back(packet);
+        } else if process.queue.len() < self.switch.conditions.receive_queue {
+            process.queue.push_back(packet);
             self.wake(at, time);
         } else {
-            node.overflows += 1;
+            process.overflows += 1;
         }
         true
     }
 
     fn poll(&mut self, at: usize) {
-        let (node, wire) = (&mut self.nodes[at], &mut self.fabric);
-        if self.now > node.free_at {
+        let (process, wire) = (&mut self.processes[at], &mut self.switch);
+        if self.now > process.free_at {
             // An idle rank polls all the time, so it has just ticked.
-            node.engine.tick(wire, self.now);
+            process.engine.tick(wire, self.now);
         }
-        let batch = node.queue.len().min(BATCH);
-        for packet in node.queue.drain(..batch) {
-            feed(&mut node.engine, wire, &packet, &node.sink);
+        let batch = process.queue.len().min(BATCH);
+        for packet in process.queue.drain(..batch) {
+            feed(&mut process.engine, wire, &packet, &process.sink);
         }
         let end = self.now + batch as Micros * wire.conditions.packet_cost;
-        node.engine.tick(wire, end);
-        report(&mut node.engine, &node.sink);
-        while let Some((_, silence)) = node.engine.next_silent() {
-            node.silence = node.silence.max(silence);
+        process.engine.tick(wire, end);
+        report(&mut process.engine, &process.sink);
+        while let Some((_, silence)) = process.engine.next_silent() {
+            process.silence = process.silence.max(silence);
         }
-        node.free_at = end.max(self.now + 1);
-        let next = if node.queue.is_empty() { node.engine.deadline() } else { Some(end) };
+        process.free_at = end.max(self.now + 1);
+        let next = if process.queue.is_empty() { process.engine.deadline() } else { Some(end) };
         self.route(end);
         if let Some(next) = next {
             self.wake(at, next);
@@ -235,21 +236,21 @@ impl<S: Sink + Default> Network<S> {
     }
 
     fn wake(&mut self, at: usize, time: Micros) {
-        let node = &mut self.nodes[at];
-        let time = time.max(node.free_at);
-        if time < node.wake_at {
-            node.wake_at = time;
+        let process = &mut self.processes[at];
+        let time = time.max(process.free_at);
+        if time < process.wake_at {
+            process.wake_at = time;
             self.plan(time, at, Vec::new());
         }
     }
 
     fn route(&mut self, departure: Micros) {
         let Conditions { loss, duplication, reordering, lateness, latency, path_mtu, .. } =
-            self.fabric.conditions;
-        for (to, packet) in std::mem::take(&mut self.fabric.sent) {
-            let copies = 1 + usize::from(self.fabric.random.percent(duplication));
+            self.switch.conditions;
+        for (to, packet) in std::mem::take(&mut self.switch.sent) {
+            let copies = 1 + usize::from(self.switch.random.percent(duplication));
             for copy in std::iter::repeat_n(packet, copies) {
-                let random = &mut self.fabric.random;
+                let random = &mut self.switch.random;
                 let late = if random.percent(reordering) { random.below(lateness as _) } else { 0 };
                 if !random.percent(loss) && copy.len() <= path_mtu {
                     self.plan(departure + latency + late as Micros, to.0 as usize, copy);

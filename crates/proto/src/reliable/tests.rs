@@ -6,7 +6,7 @@ use std::panic::catch_unwind;
 use ferrule_base::testing::{Random, Recorder, numbered};
 use ferrule_base::{Channel, MAX_HEAD, Outgoing, Shape};
 
-use super::simulation::{Conditions, Fabric, Network, engine, feed};
+use super::simulation::{Conditions, Network, Switch, engine, feed};
 use super::*;
 
 type Net = Network<Recorder>;
@@ -23,7 +23,7 @@ fn bulk(len: usize) -> Outgoing {
 }
 
 fn settle(net: &mut Net) {
-    let drained = |net: &Net| net.nodes.iter().all(|node| node.engine.is_drained());
+    let drained = |net: &Net| net.processes.iter().all(|process| process.engine.is_drained());
     assert!(net.run_until(3600 * SECOND, drained), "it stalled");
 }
 
@@ -42,7 +42,7 @@ fn random_run(seed: u64) {
     let size = 2 + random.below(3);
     let mut net = Net::new(size, seed, conditions);
     for _ in 0..random.below(8) {
-        net.nodes[0].engine.lend(vec![0; conditions.mtu.into()].leak());
+        net.processes[0].engine.lend(vec![0; conditions.mtu.into()].leak());
     }
     let bytes = &*Vec::leak((0..100_000).map(|_| random.below(256) as u8).collect());
     let mut expected = vec![vec![Vec::new(); size]; size];
@@ -71,18 +71,18 @@ fn random_run(seed: u64) {
     }
     settle(&mut net);
     net.run_for(5 * SECOND);
-    for (rank, node) in net.nodes.iter_mut().enumerate() {
-        assert_eq!(node.engine.next_blocked(), None);
+    for (rank, process) in net.processes.iter_mut().enumerate() {
+        assert_eq!(process.engine.next_blocked(), None);
         let mut got = vec![Vec::new(); size];
-        for (from, label, bytes) in node.sink.frames.take() {
+        for (from, label, bytes) in process.sink.frames.take() {
             got[from.0 as usize].push((label, bytes));
         }
-        assert!(got == expected[rank], "node {rank} got other frames than were sent");
-        let mut done = node.sink.done.take();
+        assert!(got == expected[rank], "process {rank} got other frames than were sent");
+        let mut done = process.sink.done.take();
         done.sort_by_key(|it| it.0);
         assert!(done.into_iter().eq(tokens[rank].iter().map(|&token| (token, Ok(())))));
-        assert!(node.sink.has(0) && node.sink.lost.borrow().is_empty());
-        assert_eq!(node.engine.deadline(), None, "an idle engine has a timer");
+        assert!(process.sink.has(0) && process.sink.lost.borrow().is_empty());
+        assert_eq!(process.engine.deadline(), None, "an idle engine has a timer");
     }
 }
 
@@ -106,8 +106,8 @@ fn transmission_numbers_wrap_under_loss() {
     let (packets, len) = (70_000, 70_000 * (usize::from(MIN_MTU) - HEADER));
     net.send(0, 1, bulk(len));
     settle(&mut net);
-    assert!(net.nodes[1].sink.frames.borrow()[0].2[4..] == vec![5; len]);
-    assert!(net.nodes[0].stats.retransmissions.get() < packets * 3 / 100);
+    assert!(net.processes[1].sink.frames.borrow()[0].2[4..] == vec![5; len]);
+    assert!(net.processes[0].stats.retransmissions.get() < packets * 3 / 100);
 }
 
 #[test]
@@ -119,13 +119,13 @@ fn a_clean_network_sees_no_retransmission_even_if_the_sender_computes() {
         net.pause(0, SECOND);
         net.run_for(2 * SECOND);
     }
-    assert!(net.nodes[1].sink.has(20));
-    assert_eq!(net.nodes[0].stats.retransmissions.get(), 0);
+    assert!(net.processes[1].sink.has(20));
+    assert_eq!(net.processes[0].stats.retransmissions.get(), 0);
 }
 
 #[test]
 fn replies_carry_the_acknowledgements() {
-    let (mut wire, sink) = (Fabric::new(1, Conditions::CLEAN), Recorder::default());
+    let (mut wire, sink) = (Switch::new(1, Conditions::CLEAN), Recorder::default());
     let mut engines = [0, 1].map(|rank| engine(rank, 1024).0);
     let ping = Outgoing::control(LABEL, b"ping");
     for (now, from) in (0..5000).step_by(5).zip([0, 1].into_iter().cycle()) {
@@ -144,8 +144,8 @@ fn a_loss_amid_a_stream_is_repaired_without_a_timeout() {
         engine.send(wire, PeerId(1), bulk(40_000));
         wire.sent.remove(3);
     });
-    assert!(net.run_until(100, |net| net.nodes[1].sink.has(1)));
-    assert_eq!(net.nodes[0].stats.retransmissions.get(), 1);
+    assert!(net.run_until(100, |net| net.processes[1].sink.has(1)));
+    assert_eq!(net.processes[0].stats.retransmissions.get(), 1);
 }
 
 #[test]
@@ -156,7 +156,7 @@ fn timeouts_follow_a_slow_network() {
             net.send(0, 1, bulk(1));
             settle(&mut net);
         }
-        net.nodes[0].stats.retransmissions.get()
+        net.processes[0].stats.retransmissions.get()
     };
     assert_eq!(resent(10), resent(50));
 }
@@ -167,9 +167,11 @@ fn a_rank_that_computes_for_an_hour_is_neither_lost_nor_flooded() {
     net.pause(1, 3600 * SECOND);
     net.send(0, 1, bulk(1 << 20));
     net.run_for(3600 * SECOND);
-    assert!(net.nodes[0].stats.retransmissions.get() < 3600 * 3 / 2);
-    assert!(net.nodes[0].silence > 3590 * SECOND && net.nodes[0].sink.lost.borrow().is_empty());
-    assert!(net.run_until(2 * SECOND, |net| net.nodes[1].sink.has(1)));
+    assert!(net.processes[0].stats.retransmissions.get() < 3600 * 3 / 2);
+    assert!(
+        net.processes[0].silence > 3590 * SECOND && net.processes[0].sink.lost.borrow().is_empty()
+    );
+    assert!(net.run_until(2 * SECOND, |net| net.processes[1].sink.has(1)));
 }
 
 #[test]
@@ -179,11 +181,11 @@ fn a_path_that_drops_long_packets_is_reported_once_and_used_when_mended() {
     net.send(0, 1, bulk(100_000));
     let mut blocked_after = |seconds| {
         net.run_for(seconds * SECOND);
-        net.nodes[0].engine.next_blocked()
+        net.processes[0].engine.next_blocked()
     };
     assert_eq!([59, 40, 600].map(&mut blocked_after), [None, Some((PeerId(1), 4096)), None]);
-    net.fabric.conditions.path_mtu = 4096;
-    assert!(net.run_until(2 * SECOND, |net| net.nodes[1].sink.has(1)));
+    net.switch.conditions.path_mtu = 4096;
+    assert!(net.run_until(2 * SECOND, |net| net.processes[1].sink.has(1)));
 }
 
 #[test]
@@ -193,7 +195,7 @@ fn a_ranks_own_absence_is_not_the_peers_silence() {
     net.run_for(10);
     net.pause(0, 600 * SECOND);
     net.run_for(602 * SECOND);
-    assert!((1..3 * SECOND).contains(&net.nodes[0].silence));
+    assert!((1..3 * SECOND).contains(&net.processes[0].silence));
 }
 
 #[test]
@@ -204,7 +206,7 @@ fn sleeping_peers_do_not_hold_up_a_waking_one() {
         net.send(0, sleeper, bulk(10_000));
     }
     net.send(0, 1, bulk(100_000));
-    assert!(net.run_until(5000, |net| net.nodes[1].sink.has(1)));
+    assert!(net.run_until(5000, |net| net.processes[1].sink.has(1)));
 }
 
 #[test]
@@ -212,8 +214,8 @@ fn many_senders_back_off_at_one_receiver() {
     let mut net = Net::new(101, 1, Conditions { mtu: 1024, ..Conditions::CLEAN });
     let (body, packets) = (&*vec![0; 200 * 992].leak(), 100 * 200);
     (1..=100).for_each(|from| net.send(from, 0, frame(Shape::Bulk, body, 0)));
-    assert!(net.run_until(packets * 5 / 4, |net| net.nodes[0].sink.has(100)));
-    assert!((1..packets / 5).contains(&(net.nodes[0].overflows as u64)));
+    assert!(net.run_until(packets * 5 / 4, |net| net.processes[0].sink.has(100)));
+    assert!((1..packets / 5).contains(&(net.processes[0].overflows as u64)));
 }
 
 #[test]
@@ -222,12 +224,12 @@ fn a_receiver_stays_busy_although_its_queue_drops_most_first_bursts() {
         Net::new(1001, 1, Conditions { receive_queue: 512, mtu: 256, ..Conditions::CLEAN });
     let (body, packets) = (&*vec![0; 15 * 224].leak(), 1000 * 16);
     (1..=1000).for_each(|from| net.send(from, 0, frame(Shape::Bulk, body, 0)));
-    assert!(net.run_until(packets * 5 / 4, |net| net.nodes[0].sink.has(1000)));
+    assert!(net.run_until(packets * 5 / 4, |net| net.processes[0].sink.has(1000)));
 }
 
 #[test]
 fn only_a_packet_that_asks_for_nothing_lets_the_tick_wait() {
-    let (mut wire, sink) = (Fabric::new(1, Conditions::CLEAN), Recorder::default());
+    let (mut wire, sink) = (Switch::new(1, Conditions::CLEAN), Recorder::default());
     let [mut sender, mut receiver] = [0, 1].map(|rank| engine(rank, 16).0);
     (0..8).for_each(|_| sender.send(&mut wire, PeerId(1), Outgoing::control(LABEL, b"ping")));
     let presses = std::mem::take(&mut wire.sent).into_iter().map(|(_, packet)| {
@@ -242,7 +244,7 @@ fn only_a_packet_that_asks_for_nothing_lets_the_tick_wait() {
 
 #[test]
 fn packets_without_the_secret_are_dropped() {
-    let (mut wire, sink) = (Fabric::new(1, Conditions::CLEAN), Recorder::default());
+    let (mut wire, sink) = (Switch::new(1, Conditions::CLEAN), Recorder::default());
     engine(0, 64).0.send(&mut wire, PeerId(1), bulk(10));
     let (_, packet) = wire.sent.remove(0);
     let (mut stranger, stats) = engine(2, 64);
@@ -260,7 +262,7 @@ fn an_acknowledgement_passes_a_backlog_but_not_a_frame_that_has_begun() {
     let ack = Outgoing::control(LABEL, b"ack");
     net.act(0, |engine, wire| engine.send_ahead(wire, PeerId(1), ack));
     settle(&mut net);
-    let frames = net.nodes[1].sink.frames.take();
+    let frames = net.processes[1].sink.frames.take();
     let are_acks: Vec<_> = frames.iter().map(|(.., bytes)| bytes == b"ack").collect();
     assert_eq!(are_acks, [false, true, false, false]);
 }
@@ -272,8 +274,8 @@ fn a_farewell_ends_the_wait_for_a_lost_acknowledgement() {
     net.run_for(10);
     net.act(1, |engine, wire| engine.say_farewell(wire));
     net.pause(1, 3600 * SECOND);
-    assert!(net.run_until(10, |net| net.nodes[0].engine.is_drained()));
-    assert!(net.nodes[0].sink.lost.borrow().is_empty());
+    assert!(net.run_until(10, |net| net.processes[0].engine.is_drained()));
+    assert!(net.processes[0].sink.lost.borrow().is_empty());
 }
 
 #[test]
@@ -285,7 +287,7 @@ fn a_peer_that_leaves_with_a_frame_undelivered_is_lost() {
         engine.say_farewell(wire);
     });
     net.run_for(10);
-    assert_eq!(net.nodes[1].sink.lost.borrow().len(), 1);
+    assert_eq!(net.processes[1].sink.lost.borrow().len(), 1);
 }
 
 #[test]
@@ -293,16 +295,16 @@ fn both_ends_of_a_broken_transfer_notice_and_can_fail_it() {
     let mut net = Net::new(2, 1, Conditions::CLEAN);
     net.send(0, 1, bulk(4 << 20));
     net.run_for(50);
-    net.fabric.conditions.loss = 100;
+    net.switch.conditions.loss = 100;
     net.run_for(5 * SECOND);
     for (at, peer) in [(0, PeerId(1)), (1, PeerId(0))] {
-        assert!(net.nodes[at].silence > SECOND && net.nodes[at].engine.is_silent(peer));
+        assert!(net.processes[at].silence > SECOND && net.processes[at].engine.is_silent(peer));
         net.act(at, |engine, _| engine.lose(peer, "gone".into()));
     }
     net.send(0, 1, bulk(1));
     settle(&mut net);
-    let outcomes: Vec<_> = net.nodes[0].sink.done.take().iter().map(|done| done.1).collect();
+    let outcomes: Vec<_> = net.processes[0].sink.done.take().iter().map(|done| done.1).collect();
     assert_eq!(outcomes, [Err(Fault::PeerLost); 2]);
-    assert_eq!(*net.nodes[1].sink.unfilled.borrow(), 0);
-    assert!(net.nodes.iter().all(|node| node.sink.lost.borrow().len() == 1));
+    assert_eq!(*net.processes[1].sink.unfilled.borrow(), 0);
+    assert!(net.processes.iter().all(|process| process.sink.lost.borrow().len() == 1));
 }

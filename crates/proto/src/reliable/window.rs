@@ -1,6 +1,6 @@
 //! How many packets may be on their way to one peer.
 //!
-//! The receiver offers each busy sender a share of its queue, which prevents most loss when many
+//! The receiver grants each busy sender a share of its queue, which prevents most loss when many
 //! send to one. Loss that still happens, there or in the fabric, shrinks the sender's own limit.
 
 /// The most unacknowledged packets to one peer: as many as an acknowledgement has bits.
@@ -10,7 +10,7 @@ const FIRST_WINDOW: usize = 32;
 /// The most bytes in a short frame.
 pub const SHORT: usize = 192;
 
-/// What a receiver offers each of `senders`. Half of the queue is left for acknowledgements and
+/// What a receiver grants each of `senders`. Half of the queue is left for acknowledgements and
 /// for those who send little.
 pub fn share(receive_queue: usize, senders: usize) -> u8 {
     (receive_queue / 2 / senders.max(1)).clamp(MIN_WINDOW, MAX_WINDOW) as u8
@@ -19,7 +19,7 @@ pub fn share(receive_queue: usize, senders: usize) -> u8 {
 #[derive(Debug)]
 pub struct Window {
     limit: usize,
-    offered: usize,
+    advertised: usize,
     /// Packets acknowledged since `limit` last grew; `None` before the first loss.
     earned: Option<usize>,
     /// The last transmission before `limit` shrank. Losses up to it are one event.
@@ -27,28 +27,28 @@ pub struct Window {
 }
 
 impl Window {
-    /// Until the peer makes an offer, it is taken to be like this process, which offers `guess`.
+    /// Until the peer advertises a window, it is taken to be like this one, whose is `guess`.
     pub fn new(guess: u8) -> Self {
-        Self { limit: FIRST_WINDOW, offered: guess.into(), earned: None, shrunk_at: 0 }
+        Self { limit: FIRST_WINDOW, advertised: guess.into(), earned: None, shrunk_at: 0 }
     }
 
     #[inline(always)]
     pub fn size(&self) -> usize {
-        self.limit.min(self.offered)
+        self.limit.min(self.advertised)
     }
 
     /// The window for a frame of `bytes`. Short ones fill the receiver's queue but hardly load the
     /// fabric, so a burst of them can leave at once.
     #[inline(always)]
     pub fn size_for(&self, bytes: usize) -> usize {
-        if bytes <= SHORT { self.offered } else { self.size() }
+        if bytes <= SHORT { self.advertised } else { self.size() }
     }
 
     #[inline(always)]
-    pub fn on_offer(&mut self, offer: u8) {
-        if self.offered != offer.into() {
+    pub fn on_advertised(&mut self, advertised: u8) {
+        if self.advertised != advertised.into() {
             std::hint::cold_path();
-            self.offered = usize::from(offer).clamp(MIN_WINDOW, MAX_WINDOW);
+            self.advertised = usize::from(advertised).clamp(MIN_WINDOW, MAX_WINDOW);
         }
     }
 
@@ -93,9 +93,9 @@ mod tests {
     }
 
     #[test]
-    fn no_offer_closes_the_window() {
+    fn no_advertisement_closes_the_window() {
         let mut window = Window::new(share(4, 1000));
-        window.on_offer(0);
+        window.on_advertised(0);
         assert_eq!(window.size(), MIN_WINDOW);
     }
 }

@@ -17,8 +17,8 @@ use super::datagram::DatagramQp;
 use super::{Mailbox, News};
 use crate::rc::Config;
 use crate::rc::connection::{Common, Cqs, Endpoint, WorkId};
-use crate::rc::wire::{HEADER, Handshake, Hello, Listing, Place};
-use crate::verbs::{self, CmChannel, CmEvent, CmId, Fabric, RcTuning, Work};
+use crate::rc::wire::{HEADER, Handshake, Hello, Listing, RemoteBuffer};
+use crate::verbs::{self, CmChannel, CmEvent, CmId, Protocol, RcTuning, Work};
 
 /// How long a peer may be silent before the user is told.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -147,20 +147,20 @@ impl Calls {
 
     fn hello(&self, route: RouteId, callee: &Listing, call: Serial) -> Hello {
         let Common { plan, zeros, port, .. } = &*self.common;
-        let lane = &plan.lanes[usize::from(route.lane)];
+        let priority = &plan.priorities[usize::from(route.priority)];
         Hello {
             secret: callee.secret,
             call: call.into(),
             job: self.me.job.into(),
             rank: self.me.rank.into(),
-            buffer_size: (lane.buffer_size as u32).into(),
-            fence: Place {
+            buffer_size: (priority.buffer_size as u32).into(),
+            fence: RemoteBuffer {
                 address: zeros.span(0).address().into(),
                 rkey: zeros.region().rkey.into(),
             },
             mtu: (plan.tuning.max_mtu.min(port.record.mtu()) as u16).into(),
-            lane: route.lane,
-            receives: lane.window.receives as u8,
+            priority: route.priority,
+            receives: priority.window.receives as u8,
             reads_in: plan.tuning.reads_in,
         }
     }
@@ -180,7 +180,7 @@ impl Calls {
 
     /// Without one, either the route has been given up, or memory has been asked for.
     fn endpoint(&mut self, route: RouteId, serial: Serial) -> Option<Endpoint> {
-        let made = Endpoint::new(&self.common, &mut self.cqs, serial, route.lane.into());
+        let made = Endpoint::new(&self.common, &mut self.cqs, serial, route.priority.into());
         match (made, std::mem::replace(&mut self.reserve, Reserve::Untried)) {
             (Ok(end), _) => return Some(end),
             (Err(unmade), reserve) if !unmade.is_shortage || reserve == Reserve::Empty => {
@@ -243,7 +243,7 @@ impl Calls {
         // Two InfiniBand ports may reach each other while their IP addresses do not.
         let mut callee = self.callees[&route];
         let other_way = callee.service != 0 && callee.datagram_qp != 0 && self.datagrams.is_some();
-        let other_way = other_way && callee.port.is(Fabric::InfiniBand);
+        let other_way = other_way && callee.port.is(Protocol::InfiniBand);
         // With another way to try, an outage is not waited out.
         let evidence = match evidence {
             Evidence::Unreachable if other_way => Evidence::Refused,
@@ -316,7 +316,7 @@ impl Calls {
     }
 
     fn is_answer(&self, hello: &Hello, route: RouteId, serial: Serial) -> bool {
-        (hello.sender(), hello.lane, hello.call.get()) == (route.peer, route.lane, serial)
+        (hello.sender(), hello.priority, hello.call.get()) == (route.peer, route.priority, serial)
             && hello.secret == self.callees[&route].secret
     }
 
@@ -339,7 +339,7 @@ impl Calls {
 
     /// Decides on a call, and clears away what it displaces.
     fn judge(&mut self, hello: &Hello) -> (RouteId, Verdict) {
-        let route = RouteId { peer: hello.sender(), lane: hello.lane };
+        let route = RouteId { peer: hello.sender(), priority: hello.priority };
         let verdict = self.manager.incoming(route, hello.call.get());
         if let Verdict::Answer { displaced, .. } = verdict {
             if route.peer != self.me {

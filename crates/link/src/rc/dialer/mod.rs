@@ -23,7 +23,7 @@ use self::datagram::DatagramQp;
 use super::Config;
 use super::connection::{Common, Endpoint};
 use super::wire::{Hello, Listing};
-use crate::verbs::{CmChannel, Event, Fabric};
+use crate::verbs::{CmChannel, Event, Protocol};
 
 pub enum Order {
     Dial(RouteId, Listing),
@@ -91,7 +91,7 @@ impl Dialer {
     ) -> Result<(Self, Listing), String> {
         let (port, plan) = (&common.port, &common.plan);
         // rdma_cm takes the path from the subnet manager, and would ignore the user's.
-        let own_path = port.record.is(Fabric::InfiniBand) && plan.own_path;
+        let own_path = port.record.is(Protocol::InfiniBand) && plan.own_path;
         let manager = match (config.connect, port.record.ip()) {
             (Some("datagram"), _) => Err("btl_mvapi_connect rules out rdma_cm".into()),
             (None, _) if own_path => Err("the ib_ path parameters rule out rdma_cm".into()),
@@ -102,7 +102,7 @@ impl Dialer {
         };
         let datagrams = match config.connect {
             Some("rdmacm") => Err("btl_mvapi_connect rules out datagrams".into()),
-            _ if port.record.is(Fabric::Iwarp) => Err("iWARP has no datagrams".into()),
+            _ if port.record.is(Protocol::Iwarp) => Err("iWARP has no datagrams".into()),
             _ => DatagramQp::new(port, plan.tuning.path),
         };
         if let (Err(first), Err(second)) = (&manager, &datagrams) {

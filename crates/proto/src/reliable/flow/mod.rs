@@ -44,7 +44,7 @@ impl Resting {
 struct Heard {
     ack: Seq,
     echo: u16,
-    offer: u8,
+    advertised: u8,
     /// It has not been [taken in](Flow::take_in) yet.
     is_new: bool,
 }
@@ -85,7 +85,7 @@ pub struct Flow {
 }
 
 impl Flow {
-    pub fn wake(peer: PeerId, resting: Resting, offer: u8) -> Self {
+    pub fn wake(peer: PeerId, resting: Resting, advertised: u8) -> Self {
         Self {
             peer,
             path: resting.path,
@@ -94,8 +94,8 @@ impl Flow {
             queue: VecDeque::new(),
             sent: None,
             flight: Flight::new(resting.next),
-            window: Window::new(offer),
-            heard: Heard { ack: resting.next, echo: 0, offer, is_new: false },
+            window: Window::new(advertised),
+            heard: Heard { ack: resting.next, echo: 0, advertised, is_new: false },
             unasked: 0,
             number: resting.number,
             dated: resting.number,

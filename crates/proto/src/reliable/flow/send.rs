@@ -59,7 +59,13 @@ impl Flow {
         true
     }
 
-    pub fn send(&mut self, frame: Outgoing, ahead: bool, common: &mut Common, wire: &mut impl Wire) {
+    pub fn send(
+        &mut self,
+        frame: Outgoing,
+        ahead: bool,
+        common: &mut Common,
+        wire: &mut impl Wire,
+    ) {
         match ahead {
             true => self.queue.insert(self.sent.is_some().into(), frame),
             false => self.queue.push_back(frame),
@@ -211,7 +217,7 @@ impl Outline {
             echo: arrivals.echo().into(),
             label: self.label.into(),
             kind: self.kind,
-            offer: common.offer,
+            advertised: common.advertised,
         }
     }
 }

@@ -26,7 +26,7 @@ impl Flow {
     #[inline(always)]
     pub fn hear(&mut self, header: &Header) {
         let (ack, echo) = (Seq(header.ack.get()), header.echo.get());
-        self.heard = Heard { ack, echo, offer: header.offer, is_new: true };
+        self.heard = Heard { ack, echo, advertised: header.advertised, is_new: true };
     }
 
     /// Acts on what was heard, if that is still to do. `arrived` comes with an `Ack`.
@@ -40,7 +40,7 @@ impl Flow {
         }
         self.silence = 0;
         let Some(freed) = self.flight.acknowledge(self.heard.ack, &mut common.pool) else { return };
-        self.window.on_offer(self.heard.offer);
+        self.window.on_advertised(self.heard.advertised);
         self.window.on_acked(freed);
         // Data alone must not put off a retransmission: the peer may not be hearing this side.
         if freed > 0 || self.flight.is_empty() {

@@ -13,7 +13,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 /// Ports of different kinds cannot talk to each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
-pub enum Fabric {
+pub enum Protocol {
     InfiniBand = 1,
     RoceV1 = 2,
     RoceV2 = 3,
@@ -31,7 +31,7 @@ pub struct PortRecord {
     ip: [u8; 16],
     pub(super) lid: U16,
     mtu: U16,
-    fabric: u8,
+    protocol: u8,
     prefix_len: u8,
 }
 
@@ -39,7 +39,7 @@ const _: () = assert!(size_of::<PortRecord>() == 38);
 
 impl PortRecord {
     pub fn new(
-        fabric: Fabric,
+        protocol: Protocol,
         gid: [u8; 16],
         lid: u16,
         mtu: u16,
@@ -50,11 +50,11 @@ impl PortRecord {
             Some((IpAddr::V6(v6), len)) => (v6.octets(), len),
             None => ([0; 16], 0),
         };
-        Self { gid, ip, lid: lid.into(), mtu: mtu.into(), fabric: fabric as u8, prefix_len }
+        Self { gid, ip, lid: lid.into(), mtu: mtu.into(), protocol: protocol as u8, prefix_len }
     }
 
-    pub fn is(&self, fabric: Fabric) -> bool {
-        self.fabric == fabric as u8
+    pub fn is(&self, protocol: Protocol) -> bool {
+        self.protocol == protocol as u8
     }
 
     /// The most payload bytes in a packet: 256 to 4096.
@@ -73,13 +73,13 @@ impl PortRecord {
 
     /// Sorts ports alike on all hosts that are on the same subnets, and unconfigured ones last.
     pub fn subnet(&self) -> impl Ord + use<> {
-        let prefix = self.is(Fabric::InfiniBand).then(|| self.gid[..8].to_vec());
-        (self.is_unconfigured(), self.fabric, prefix, self.network().map(|it| it.trunc()))
+        let prefix = self.is(Protocol::InfiniBand).then(|| self.gid[..8].to_vec());
+        (self.is_unconfigured(), self.protocol, prefix, self.network().map(|it| it.trunc()))
     }
 
     /// An Ethernet port is active once it has a cable, and then nothing tells where that leads.
     fn is_unconfigured(&self) -> bool {
-        !self.is(Fabric::InfiniBand) && self.network().is_none()
+        !self.is(Protocol::InfiniBand) && self.network().is_none()
     }
 
     fn is_same_port(&self, other: &Self) -> bool {
@@ -87,9 +87,9 @@ impl PortRecord {
     }
 
     fn shares_subnet(&self, other: &Self) -> bool {
-        self.fabric == other.fabric
+        self.protocol == other.protocol
             && match (self.network(), other.network()) {
-                _ if self.is(Fabric::InfiniBand) => self.gid[..8] == other.gid[..8],
+                _ if self.is(Protocol::InfiniBand) => self.gid[..8] == other.gid[..8],
                 (Some(a), Some(b)) => a.contains(&b.addr()) && b.contains(&a.addr()),
                 _ => false,
             }
@@ -102,21 +102,21 @@ impl PortRecord {
     }
 
     fn may_be_routed(&self, other: &Self) -> bool {
-        self.fabric == other.fabric
-            && (self.is(Fabric::RoceV2) || self.is(Fabric::Iwarp))
+        self.protocol == other.protocol
+            && (self.is(Protocol::RoceV2) || self.is(Protocol::Iwarp))
             && self.ip().zip(other.ip()).is_some_and(|(a, b)| a.is_ipv4() == b.is_ipv4())
     }
 
     fn may_share_a_segment(&self, other: &Self) -> bool {
-        self.fabric == other.fabric && self.is_unconfigured() && other.is_unconfigured()
+        self.protocol == other.protocol && self.is_unconfigured() && other.is_unconfigured()
     }
 }
 
 impl fmt::Display for PortRecord {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let kinds = ["unknown", "InfiniBand", "RoCE v1", "RoCE v2", "iWARP"];
-        let kind = kinds.get(usize::from(self.fabric)).unwrap_or(&kinds[0]);
-        match self.network().filter(|_| !self.is(Fabric::InfiniBand)) {
+        let kind = kinds.get(usize::from(self.protocol)).unwrap_or(&kinds[0]);
+        match self.network().filter(|_| !self.is(Protocol::InfiniBand)) {
             Some(network) => write!(out, "{kind} {network}"),
             None => write!(out, "{kind} {}", Ipv6Addr::from(self.gid)),
         }
@@ -180,24 +180,24 @@ mod tests {
     const A: ProcName = ProcName { job: 1, rank: 0 };
     const B: ProcName = ProcName { job: 1, rank: 1 };
 
-    fn port(fabric: Fabric, subnet: u8, host: u8) -> PortRecord {
+    fn port(protocol: Protocol, subnet: u8, host: u8) -> PortRecord {
         let mut gid = [0; 16];
         (gid[7], gid[15]) = (subnet, host);
         let net =
-            (fabric != Fabric::InfiniBand).then_some((IpAddr::from([10, 0, subnet, host]), 24));
-        PortRecord::new(fabric, gid, host.into(), 1024, net)
+            (protocol != Protocol::InfiniBand).then_some((IpAddr::from([10, 0, subnet, host]), 24));
+        PortRecord::new(protocol, gid, host.into(), 1024, net)
     }
 
     #[test]
     fn ports_pair_within_their_subnet_whatever_their_order_and_number() {
-        let mine = [1, 2, 3].map(|subnet| port(Fabric::RoceV2, subnet, 1));
-        let theirs = [3, 1].map(|subnet| port(Fabric::RoceV2, subnet, 2));
+        let mine = [1, 2, 3].map(|subnet| port(Protocol::RoceV2, subnet, 1));
+        let theirs = [3, 1].map(|subnet| port(Protocol::RoceV2, subnet, 2));
         assert_eq!(pair_ports((A, &mine), (B, &theirs)), [Some(1), None, Some(0)]);
     }
 
     #[test]
     fn only_ip_fabrics_of_one_kind_pair_across_subnets() {
-        use Fabric::*;
+        use Protocol::*;
         for (a, b, expected) in [
             (RoceV2, RoceV2, Some(0)),
             (Iwarp, Iwarp, Some(0)),
@@ -212,17 +212,17 @@ mod tests {
     #[test]
     fn ethernet_ports_with_no_address_are_the_last_resort() {
         let [(bare_a, routed_a), (bare_b, routed_b)] = [1, 2].map(|host| {
-            let bare = PortRecord::new(Fabric::RoceV2, [host; 16], 0, 1024, None);
-            (bare, port(Fabric::RoceV2, host, host))
+            let bare = PortRecord::new(Protocol::RoceV2, [host; 16], 0, 1024, None);
+            (bare, port(Protocol::RoceV2, host, host))
         });
         assert_eq!(pair_ports((A, &[bare_a, routed_a]), (B, &[bare_b, routed_b])), [None, Some(1)]);
         assert_eq!(pair_ports((A, &[bare_a, routed_a]), (B, &[bare_b])), [Some(0), None]);
-        assert!(port(Fabric::Iwarp, 1, 1).subnet() < bare_a.subnet());
+        assert!(port(Protocol::Iwarp, 1, 1).subnet() < bare_a.subnet());
     }
 
     fn ports() -> impl Strategy<Value = Vec<PortRecord>> {
-        let fabric = prop_oneof![Just(Fabric::InfiniBand), Just(Fabric::RoceV2)];
-        prop::collection::vec((fabric, 0..3u8, 1..4u8).prop_map(|(f, s, h)| port(f, s, h)), 0..5)
+        let protocol = prop_oneof![Just(Protocol::InfiniBand), Just(Protocol::RoceV2)];
+        prop::collection::vec((protocol, 0..3u8, 1..4u8).prop_map(|(f, s, h)| port(f, s, h)), 0..5)
     }
 
     proptest! {
