@@ -126,6 +126,32 @@ static const char *param_files(void)
     return mca_base_var_get_value(index, &files, NULL, NULL) == OPAL_SUCCESS ? *files : NULL;
 }
 
+/* Open MPI reads the environment and its files only for a parameter that is registered. Without
+ * btl/tcp, it is registered for the moment, with the type that btl/tcp may give it later. */
+static char *btl_tcp_setting(const char *name, bool is_number)
+{
+    mca_base_var_storage_t own = {0};
+    const mca_base_var_storage_t *value = NULL;
+    mca_base_var_source_t source = MCA_BASE_VAR_SOURCE_DEFAULT;
+    int index = mca_base_var_find(NULL, "btl", "tcp", name);
+    bool is_loaded = index >= 0;
+    if (!is_loaded)
+        index = mca_base_var_register("opal", "btl", "tcp", name, NULL,
+                                      is_number ? MCA_BASE_VAR_TYPE_INT : MCA_BASE_VAR_TYPE_STRING,
+                                      NULL, 0, 0, OPAL_INFO_LVL_2, MCA_BASE_VAR_SCOPE_READONLY, &own);
+    char number[16], *text = NULL;
+    if (index >= 0 && mca_base_var_get_value(index, &value, &source, NULL) == OPAL_SUCCESS
+        && source != MCA_BASE_VAR_SOURCE_DEFAULT) {
+        if (is_number)
+            snprintf(number, sizeof number, "%d", value->intval);
+        if (is_number || value->stringval != NULL)
+            text = strdup(is_number ? number : value->stringval);
+    }
+    if (!is_loaded && index >= 0)
+        mca_base_var_deregister(index);
+    return text;
+}
+
 static void counter(const void *component, const char *name, const char *help, uint64_t *value)
 {
     mca_base_component_pvar_register(
@@ -351,6 +377,7 @@ const FerruleShim *shim_services(void)
         .known_procs = known_procs,
         .param = param,
         .param_files = param_files,
+        .btl_tcp_setting = btl_tcp_setting,
         .counter = counter,
         .publish = publish,
         .lookup = lookup,

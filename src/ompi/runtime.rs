@@ -172,6 +172,16 @@ impl Runtime for OmpiRuntime {
             || name.job != self.me().job && !(shim().is_connected)(name)
     }
 
+    fn btl_tcp_setting(&self, name: &str, is_number: bool) -> Option<String> {
+        // SAFETY: the name outlives the call, which returns NULL or a string that is ours to free.
+        unsafe {
+            let value = (shim().btl_tcp_setting)(c_string(name).as_ptr(), is_number);
+            let text = (!value.is_null()).then(|| CStr::from_ptr(value).to_string_lossy().into());
+            libc::free(value.cast());
+            text
+        }
+    }
+
     fn publish(&self, key: &str, record: &[u8]) {
         let (version, architecture) = record_prefix();
         let record = [&version[..], &architecture, record].concat();

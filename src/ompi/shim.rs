@@ -50,6 +50,8 @@ pub struct Shim {
     ) -> u8,
     /// The parameter files that Open MPI read, with commas or colons between them; or NULL.
     pub param_files: extern "C" fn() -> *const c_char,
+    /// What was set for a parameter of btl/tcp, from `malloc`; or NULL.
+    pub btl_tcp_setting: unsafe extern "C" fn(name: *const c_char, is_number: bool) -> *mut c_char,
     /// Registers an MPI_T variable.
     pub counter: unsafe extern "C" fn(
         component: *const c_void,

@@ -52,6 +52,12 @@ pub trait Runtime: Source + Sync {
         false
     }
 
+    /// What the user or the site set for a parameter of btl/tcp, loaded or not. `name` is the short
+    /// one, and `is_number` has to match the type that btl/tcp gives it.
+    fn btl_tcp_setting(&self, _name: &str, _is_number: bool) -> Option<String> {
+        None
+    }
+
     /// Publishes a record. It reaches peers only if called while a link opens.
     fn publish(&self, key: &str, record: &[u8]);
 

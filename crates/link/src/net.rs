@@ -2,9 +2,11 @@
 
 #![forbid(unsafe_code)]
 
+use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{fs, io};
 
 use if_addrs::IfAddr;
@@ -60,36 +62,100 @@ pub fn stack_id() -> Option<u64> {
     Some(hasher.finish())
 }
 
-/// Listens without blocking on every IPv4 and IPv6 address, at the first free port of `ports`,
-/// and returns that port too. With `0..=0` the kernel chooses it.
-pub fn listen(ports: RangeInclusive<u16>) -> io::Result<(Socket, u16)> {
-    let mut last = io::ErrorKind::AddrInUse.into();
-    for port in ports {
-        let both = listen_at(Ipv6Addr::UNSPECIFIED.into(), port);
-        let either = both.or_else(|error| match error.kind() {
-            io::ErrorKind::AddrInUse => Err(error),
-            _ => listen_at(Ipv4Addr::UNSPECIFIED.into(), port),
-        });
-        match either {
-            Ok(listening) => return Ok(listening),
-            Err(error) => last = error,
-        }
-    }
-    Err(last)
+/// Where a rank may listen.
+#[derive(Clone, Debug, Default)]
+pub struct Scope {
+    /// The addresses of the chosen interfaces, without loopback's.
+    pub chosen: Vec<IpAddr>,
+    pub loopback: Option<IpAddr>,
+    /// No interface is ruled out.
+    pub is_all: bool,
+    /// The job has ranks on other hosts.
+    pub has_other_hosts: bool,
 }
 
-fn listen_at(ip: IpAddr, port: u16) -> io::Result<(Socket, u16)> {
-    let address = SocketAddr::new(ip, port);
+/// Sockets that share one port and never block. A job on one host listens on loopback alone, and
+/// holds the port on the other addresses until it [`widen`](Self::widen)s.
+pub struct Listeners {
+    pub port: u16,
+    sockets: Vec<Socket>,
+    /// How many of `sockets` listen.
+    listening: AtomicUsize,
+}
+
+impl Listeners {
+    /// Takes the first port of `ports` that is free on every address. With `0..=0` the kernel
+    /// chooses it.
+    pub fn open(scope: &Scope, ports: RangeInclusive<u16>) -> io::Result<Self> {
+        // The kernel's choice for one address may be taken on the next.
+        let tries = if *ports.start() == 0 { 64 } else { 1 };
+        let mut last = io::ErrorKind::AddrInUse.into();
+        for port in ports.flat_map(|port| std::iter::repeat_n(port, tries)) {
+            match Self::open_at(scope, port) {
+                Ok(listeners) => return Ok(listeners),
+                Err(error) => last = error,
+            }
+        }
+        Err(last)
+    }
+
+    fn open_at(scope: &Scope, wanted: u16) -> io::Result<Self> {
+        let mut this = Self { port: wanted, sockets: Vec::new(), listening: 0.into() };
+        let mut bind = |ip| {
+            let socket = bind(SocketAddr::new(ip, this.port), wanted != 0)?;
+            this.port = socket.local_addr()?.as_socket().map_or(wanted, |bound| bound.port());
+            this.sockets.push(socket);
+            Ok::<_, io::Error>(())
+        };
+        if scope.is_all && scope.has_other_hosts {
+            bind(Ipv6Addr::UNSPECIFIED.into()).or_else(|error| match error.kind() {
+                io::ErrorKind::AddrInUse => Err(error),
+                _ => bind(Ipv4Addr::UNSPECIFIED.into()),
+            })?;
+        } else {
+            // Two interfaces may have one address.
+            let chosen: BTreeSet<_> = scope.chosen.iter().copied().collect();
+            scope.loopback.into_iter().chain(chosen).try_for_each(bind)?;
+        }
+        let count = if scope.has_other_hosts { usize::MAX } else { scope.loopback.iter().len() };
+        this.listen_on_first(count)?;
+        Ok(this)
+    }
+
+    fn listen_on_first(&self, count: usize) -> io::Result<Range<usize>> {
+        let count = count.min(self.sockets.len());
+        let new = self.listening.fetch_max(count, Ordering::Relaxed)..count;
+        new.clone().try_for_each(|index| self.sockets[index].listen(i32::MAX))?;
+        Ok(new)
+    }
+
+    /// Listens on every chosen address, and returns which [`sockets`](Self::sockets) that adds.
+    pub fn widen(&self) -> io::Result<Range<usize>> {
+        self.listen_on_first(usize::MAX)
+    }
+
+    /// Whether [`widen`](Self::widen) has nothing left to do.
+    pub fn is_wide(&self) -> bool {
+        self.sockets().len() == self.sockets.len()
+    }
+
+    /// Those that listen.
+    pub fn sockets(&self) -> &[Socket] {
+        &self.sockets[..self.listening.load(Ordering::Relaxed)]
+    }
+}
+
+fn bind(address: SocketAddr, is_fixed: bool) -> io::Result<Socket> {
     let socket = open(address)?;
-    if ip.is_ipv6() {
+    if address.is_ipv6() {
         socket.set_only_v6(false)?;
+        // An address whose duplicate detection is not over.
+        socket.set_freebind_v6(true)?;
     }
     // The connections of a job that has just ended must not keep its ports from the next one.
-    socket.set_reuse_address(port != 0)?;
+    socket.set_reuse_address(is_fixed)?;
     socket.bind(&address.into())?;
-    socket.listen(i32::MAX)?;
-    let port = socket.local_addr()?.as_socket().map_or(port, |bound| bound.port());
-    Ok((socket, port))
+    Ok(socket)
 }
 
 /// Starts to connect. The socket becomes writable once that is over, and `take_error` says how.
@@ -115,9 +181,32 @@ mod tests {
         assert!(interfaces().unwrap().iter().any(|found| found.net.addr().is_loopback()));
     }
 
+    /// Another loopback address stands in for an interface.
+    fn scope(has_other_hosts: bool) -> Scope {
+        let (loopback, chosen) = (Some([127, 0, 0, 1].into()), vec![[127, 0, 0, 2].into()]);
+        Scope { chosen, loopback, is_all: false, has_other_hosts }
+    }
+
+    fn answering(listeners: &Listeners) -> [bool; 3] {
+        let dial =
+            |last| std::net::TcpStream::connect((Ipv4Addr::new(127, 0, 0, last), listeners.port));
+        [1, 2, 3].map(|last| dial(last).is_ok())
+    }
+
     #[test]
     fn a_port_that_is_taken_is_refused() {
-        let (_held, port) = listen(0..=0).unwrap();
-        assert_eq!(listen(port..=port).unwrap_err().kind(), io::ErrorKind::AddrInUse);
+        let held = Listeners::open(&scope(false), 0..=0).unwrap();
+        let again = Listeners::open(&scope(false), held.port..=held.port);
+        assert_eq!(again.err().map(|error| error.kind()), Some(io::ErrorKind::AddrInUse));
+    }
+
+    #[test]
+    fn only_chosen_addresses_answer_and_on_one_host_only_when_needed() {
+        assert_eq!(answering(&Listeners::open(&scope(true), 0..=0).unwrap()), [true, true, false]);
+        let listeners = Listeners::open(&scope(false), 0..=0).unwrap();
+        assert_eq!(answering(&listeners), [true, false, false]);
+        assert_eq!(listeners.widen().unwrap(), 1..2);
+        assert_eq!(answering(&listeners), [true, true, false]);
+        assert!(listeners.is_wide() && listeners.widen().unwrap().is_empty());
     }
 }

@@ -71,10 +71,10 @@ pub struct Connector {
     shared: Arc<Shared>,
     me: Identity,
     here: Arc<Here>,
-    listener: Socket,
     /// Closed to make room for telling a caller that there is no descriptor for it.
     spare: Option<OwnedFd>,
-    paused_until: Option<Duration>,
+    /// The listeners that rest, and until when.
+    paused: Vec<(usize, Duration)>,
     races: FxHashMap<u64, (Dial, Race)>,
     attempts: FxHashMap<u64, Attempt>,
     last_key: u64,
@@ -82,21 +82,14 @@ pub struct Connector {
 }
 
 impl Connector {
-    pub fn new(
-        shared: Arc<Shared>,
-        me: Identity,
-        here: Arc<Here>,
-        listener: Socket,
-    ) -> io::Result<Self> {
-        epoll::add(&shared.events, &listener, Source::Listener.with(0), EventFlags::IN)?;
+    pub fn new(shared: Arc<Shared>, me: Identity, here: Arc<Here>) -> io::Result<Self> {
         let spare = Some(sys::with_descriptor(|| shared.events.try_clone())?);
         Ok(Self {
             shared,
             me,
             here,
-            listener,
             spare,
-            paused_until: None,
+            paused: Vec::new(),
             races: FxHashMap::default(),
             attempts: FxHashMap::default(),
             last_key: 0,
@@ -116,7 +109,8 @@ impl Connector {
 
     pub fn start(&mut self, dial: Dial, now: Duration) {
         let (key, name) = (self.new_key(), dial.peer.name);
-        let race = Race::new(&dial.plan, self.shared.config.retries, now);
+        let config = &self.shared.config;
+        let race = Race::new(&dial.plan, config.retries, config.outage_limit(), now);
         self.races.insert(key, (dial, race));
         self.prune(name);
     }
@@ -125,12 +119,12 @@ impl Connector {
     pub fn deadline(&self) -> Option<Duration> {
         let races = self.races.values().filter_map(|(_, race)| race.deadline());
         let attempts = self.attempts.values().filter_map(|attempt| attempt.deadline);
-        races.chain(attempts).chain(self.paused_until).min()
+        races.chain(attempts).chain(self.paused.iter().map(|paused| paused.1)).min()
     }
 
     pub fn tick(&mut self, now: Duration) {
-        if self.paused_until.take_if(|until| *until <= now).is_some() {
-            self.watch_listener(EventFlags::IN);
+        for (index, _) in self.paused.extract_if(.., |(_, until)| *until <= now) {
+            self.shared.watch_listener(index, EventFlags::IN);
         }
         let is_late = |attempt: &Attempt| attempt.deadline.is_some_and(|at| at <= now);
         for key in self.select(is_late) {
@@ -179,11 +173,13 @@ impl Connector {
         Some(attempt)
     }
 
-    pub fn accept(&mut self, now: Duration) {
+    pub fn accept(&mut self, index: usize, now: Duration) {
         // Another thread may have taken the spare's place while it was closed.
         self.spare = self.spare.take().or_else(|| self.shared.events.try_clone().ok());
-        let accept = |listener: &Socket| listener.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK);
-        match sys::with_descriptor(|| accept(&self.listener)) {
+        let shared = self.shared.clone();
+        let listener = &shared.listeners.sockets()[index];
+        let accept = || listener.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK);
+        match sys::with_descriptor(accept) {
             Ok((socket, _)) => {
                 // Without a handshake the caller sees a closed connection, and tries again.
                 let _ = self.greet(socket, now);
@@ -195,15 +191,14 @@ impl Connector {
                 let may_pass = self.attempts.values().any(|attempt| attempt.track.is_none());
                 if sys::is_out_of_descriptors(&error) && !may_pass {
                     self.spare = None;
-                    let refused =
-                        accept(&self.listener).map(|(socket, _)| refuse(&socket, Refusal::Full));
+                    let refused = accept().map(|(socket, _)| refuse(&socket, Refusal::Full));
                     self.spare = self.shared.events.try_clone().ok();
                     if refused.is_ok() {
                         return;
                     }
                 }
-                self.watch_listener(EventFlags::empty());
-                self.paused_until = Some(now + LISTENER_PAUSE);
+                shared.watch_listener(index, EventFlags::empty());
+                self.paused.push((index, now + LISTENER_PAUSE));
             }
         }
     }
@@ -213,11 +208,6 @@ impl Connector {
         let handshake = Some(Handshake::accept(self.me, random()));
         let deadline = Some(now + SILENCE_LIMIT);
         self.add(Attempt { socket, track: None, handshake, deadline }, EventFlags::IN)
-    }
-
-    fn watch_listener(&self, interest: EventFlags) {
-        epoll::modify(&self.shared.events, &self.listener, Source::Listener.with(0), interest)
-            .expect("the listener was added at the start");
     }
 
     /// Takes an attempt as far as it can go now.
@@ -295,6 +285,9 @@ impl Connector {
 
     fn report(&mut self, track: Track, failure: Failure, now: Duration) {
         let (setback, error) = match failure {
+            Failure::System(error) if sys::is_outage(&error) => {
+                (Setback::Outage, sys::explain(&error))
+            }
             Failure::System(error) => (Setback::Passing, sys::explain(&error)),
             Failure::HungUp => (Setback::Passing, "closed during the handshake".into()),
             Failure::Late => {

@@ -71,7 +71,7 @@ impl Keeper {
                 dials.into_iter().for_each(|dial| self.connector.start(dial, now));
             }
             Source::Arrivals => shared.set_attention(&mut shared.lock(), true),
-            Source::Listener => self.connector.accept(now),
+            Source::Listener => self.connector.accept(key as usize, now),
             Source::Attempt => self.connector.advance(key, now),
             Source::Room => {
                 if let Some(socket) = self.full.remove(&key).and_then(|lane| lane.upgrade()) {

@@ -19,6 +19,7 @@ mod poll;
 pub(crate) mod reader;
 mod sender;
 mod shared;
+pub(crate) mod site;
 #[cfg(test)]
 mod stream_tests;
 pub(crate) mod sys;
@@ -39,8 +40,10 @@ use self::lane::Lane;
 use self::poll::Pace;
 use self::sender::Goal;
 use self::shared::Shared;
+use self::site::{Complaint, Site};
 use self::sys::{Health, Wire};
-use crate::{Link, Open, net};
+use crate::net::Listeners;
+use crate::{Link, Open};
 use ferrule_base::params::Owner;
 use ferrule_base::stats::Stats;
 use ferrule_base::sync::Lock;
@@ -48,7 +51,7 @@ use ferrule_base::{Label, Outgoing, PeerId, Runtime, Shape, Sink};
 use ferrule_proto::tcp::frame::{Frame, MAX_MESSAGE};
 use ferrule_proto::tcp::handshake::Identity;
 use ferrule_proto::tcp::paths::Here;
-use ferrule_proto::tcp::record::{Address, Record};
+use ferrule_proto::tcp::record::Record;
 
 static STATS: Stats = Stats::new("tcp");
 
@@ -72,19 +75,27 @@ impl Open for Tcp {
 
     fn open(runtime: &'static dyn Runtime) -> Result<Vec<Self>, String> {
         let config = Config::load(runtime, Owner::MX)?;
-        let here = Arc::new(survey(runtime, &config)?);
-        let ports = config.ports();
-        let (listener, port) = sys::with_descriptor(|| net::listen(ports.clone())).map_err(|error| {
-            let (first, last, why) = (ports.start(), ports.end(), sys::explain(&error));
+        let Site { here, scope, ports, complaint } = Site::survey(runtime, &config)?;
+        match complaint {
+            Some(Complaint::Error(message)) => return Err(message),
+            Some(Complaint::Warning(message)) => runtime.warn(&format!("ferrule: {message}")),
+            None => {}
+        }
+        let listen = || Listeners::open(&scope, ports.range.clone());
+        let listeners = sys::with_descriptor(listen).map_err(|error| {
+            let (first, last, why) = (ports.range.start(), ports.range.end(), sys::explain(&error));
             if *first == 0 || sys::is_out_of_descriptors(&error) {
                 return format!("cannot listen on a TCP port: {why}");
             }
+            let [min, range] = ports.names;
             format!(
                 "cannot listen on any TCP port from {first} to {last}: {why}; each rank of a host \
-                 needs its own, so raise btl_mx_port_range or move btl_mx_port_min"
+                 needs its own, so raise {range} or move {min}"
             )
         })?;
-        sys::choose_congestion_control(&listener, config.congestion).map_err(|error| {
+        let (here, port) = (Arc::new(here), listeners.port);
+        let choose = |socket| sys::choose_congestion_control(socket, config.congestion);
+        listeners.sockets().iter().try_for_each(choose).map_err(|error| {
             format!(
                 "the kernel refuses btl_mx_congestion: {}; choose one that \
                  net.ipv4.tcp_allowed_congestion_control lists",
@@ -97,8 +108,8 @@ impl Open for Tcp {
                 filter: config.filter,
                 secret: ferrule_base::random(),
             };
-            let shared = Arc::new(Shared::new(config)?);
-            let connector = Connector::new(shared.clone(), me, here.clone(), listener)?;
+            let shared = Arc::new(Shared::new(config, listeners)?);
+            let connector = Connector::new(shared.clone(), me, here.clone())?;
             let for_thread = shared.clone();
             let thread = Some(sys::spawn(|| keeper::run(for_thread, connector))?);
             let addresses = here.addresses.clone();
@@ -121,37 +132,32 @@ impl Open for Tcp {
         })?;
         Ok(vec![link])
     }
-}
 
-/// Sorts this host's addresses into those to publish and the rest.
-fn survey(runtime: &dyn Runtime, config: &Config) -> Result<Here, String> {
-    let is_allowed = config.selector(|warning| runtime.warn(warning))?;
-    let all = sys::with_descriptor(net::interfaces)
-        .map_err(|error| format!("cannot list the network interfaces: {}", sys::explain(&error)))?;
-    if !all.iter().any(&is_allowed) && runtime.job_size() > runtime.local_size() {
-        let all: Vec<_> = all.iter().map(|found| format!("{} {}", found.name, found.net)).collect();
-        return Err(format!(
-            "btl_mx_if_include and btl_mx_if_exclude leave no interface; this host has {}",
-            all.join(", ")
-        ));
-    }
-    let mut here = Here { stack: net::stack_id().unwrap_or(0), ..Here::default() };
-    for found in all {
-        let net::Interface { net, index: interface, speed, .. } = found;
-        if is_allowed(&found) && !net.addr().is_loopback() {
-            here.addresses.push(Address { net, interface, speed });
-        } else {
-            here.unpublished.push(net);
+    /// Ranks of one host may be in different network namespaces.
+    fn start(&self, local: &[PeerId]) -> Result<(), String> {
+        for &peer in local.iter().take_while(|_| !self.shared.listeners.is_wide()) {
+            let _ = self.record(peer);
         }
+        Ok(())
     }
-    Ok(here)
 }
 
 impl Tcp {
+    /// What `peer` published. If loopback does not lead there, it may call on another address.
     fn record(&self, peer: PeerId) -> Result<Record, String> {
         let bytes = self.runtime.lookup(peer, RECORD_KEY);
         let bytes = bytes.ok_or("it has no TCP address; give all ranks the same transports")?;
-        Ok(Record::decode(&bytes).ok_or("the TCP address that it published is malformed")?)
+        let record =
+            Record::decode(&bytes).ok_or("the TCP address that it published is malformed")?;
+        let is_near =
+            record.stack == self.here.stack && (record.stack != 0 || self.runtime.is_local(peer));
+        if !is_near && !self.shared.listeners.is_wide() {
+            let widened =
+                self.shared.listeners.widen().and_then(|new| self.shared.add_listeners(new));
+            widened
+                .map_err(|error| format!("this rank cannot listen: {}", sys::explain(&error)))?;
+        }
+        Ok(record)
     }
 
     #[cold]

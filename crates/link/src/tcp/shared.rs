@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -14,7 +15,8 @@ use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerF
 use super::Config;
 use super::connector::Dial;
 use super::sender::Sender;
-use super::sys::with_descriptor;
+use super::sys::{self, with_descriptor};
+use crate::net::Listeners;
 
 /// The longest that a batch waits for a poll before the thread writes it.
 const FLUSH_DELAY: Duration = Duration::from_millis(1);
@@ -55,6 +57,7 @@ pub struct State {
 
 pub struct Shared {
     pub config: Config,
+    pub listeners: Listeners,
     state: Mutex<State>,
     /// The next poll has something to do. Written only under the mutex, which orders the rest.
     attention: AtomicBool,
@@ -66,7 +69,7 @@ pub struct Shared {
 }
 
 impl Shared {
-    pub fn new(config: Config) -> io::Result<Self> {
+    pub fn new(config: Config, listeners: Listeners) -> io::Result<Self> {
         let new_set = || with_descriptor(|| Ok(epoll::create(CreateFlags::CLOEXEC)?));
         let (arrivals, events) = (new_set()?, new_set()?);
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
@@ -78,7 +81,25 @@ impl Shared {
         let sender = Sender::new(config.most_lanes());
         let state = State { sender, dials: Vec::new(), is_alarm_set: false, is_stopping: false };
         let (state, attention) = (Mutex::new(state), AtomicBool::new(false));
-        Ok(Self { config, state, attention, arrivals, events, alarm })
+        let shared = Self { config, listeners, state, attention, arrivals, events, alarm };
+        shared.add_listeners(0..shared.listeners.sockets().len())?;
+        Ok(shared)
+    }
+
+    /// Has the thread accept on these of the listeners.
+    pub fn add_listeners(&self, indices: Range<usize>) -> io::Result<()> {
+        for index in indices {
+            let (socket, source) = (&self.listeners.sockets()[index], Source::Listener);
+            epoll::add(&self.events, socket, source.with(index as u64), EventFlags::IN)?;
+            sys::choose_congestion_control(socket, self.config.congestion)?;
+        }
+        Ok(())
+    }
+
+    pub fn watch_listener(&self, index: usize, interest: EventFlags) {
+        let (socket, source) = (&self.listeners.sockets()[index], Source::Listener);
+        epoll::modify(&self.events, socket, source.with(index as u64), interest)
+            .expect("the listener was added");
     }
 
     #[inline(always)]

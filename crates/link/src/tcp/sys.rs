@@ -123,6 +123,12 @@ impl Health {
     }
 }
 
+/// Whether the error says that no route leads to a host, which a restarting switch causes too.
+pub fn is_outage(error: &io::Error) -> bool {
+    use libc::{EHOSTDOWN, EHOSTUNREACH, ENETDOWN, ENETUNREACH};
+    matches!(error.raw_os_error(), Some(ENETUNREACH | EHOSTUNREACH | ENETDOWN | EHOSTDOWN))
+}
+
 pub fn is_out_of_descriptors(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
 }

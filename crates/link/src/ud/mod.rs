@@ -24,6 +24,7 @@ use self::queues::{Packet, Queues};
 use self::record::{Directory, Entry};
 use self::watch::Watch;
 use self::wire::Adapter;
+use crate::tcp::{self, site::Site};
 use crate::verbs::{self, Port, Protocol, Selection};
 use crate::{Link, Open};
 use ferrule_base::params::Owner;
@@ -152,6 +153,8 @@ impl Link for Ud {
 
     fn reach(&self, peer: PeerId) -> Result<String, String> {
         let entry = self.directory.partner(peer)?;
+        let admitted = self.state.lock().watch.prober.admit(&entry.probe_address);
+        admitted.map_err(|error| format!("this rank cannot listen on TCP: {error}"))?;
         Ok(format!("datagrams from {} to {}", self.port.name, entry.port))
     }
 
@@ -262,6 +265,12 @@ impl Open for Ud {
         }
         Ok(links)
     }
+
+    /// Ranks of one host may be in different network namespaces.
+    fn start(&self, local: &[PeerId]) -> Result<(), String> {
+        local.iter().for_each(|&peer| _ = self.reach(peer));
+        Ok(())
+    }
 }
 
 fn open_port(
@@ -275,7 +284,8 @@ fn open_port(
     let queues = Queues::new(&port, config, config.receives(runtime.job_size()))?;
     let (name, sends, receives) = (&port.name, queues.sends(), queues.receives());
     runtime.trace(&format!("ofud: {name} has {sends} send and {receives} receive buffers"));
-    let prober = match config.probe.then(|| Prober::open(port.record.ip())) {
+    let site = Site::survey(runtime, &tcp::Config::load(runtime, Owner::MX)?)?;
+    let prober = match config.probe.then(|| Prober::open(&site.scope, port.record.ip())) {
         Some(Ok(prober)) => prober,
         Some(Err(error)) => {
             runtime.warn(&format!(

@@ -17,7 +17,7 @@ use socket2::Socket;
 use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use crate::net;
+use crate::net::{self, Listeners, Scope};
 
 /// The peers that are probed at one time, which bounds the descriptors in use.
 const AT_ONCE: usize = 4;
@@ -121,7 +121,7 @@ struct Suspect {
 /// This process's listener, and the probes of its silent peers.
 pub struct Prober {
     pub probe_address: ProbeAddress,
-    listener: Option<Socket>,
+    listener: Option<Listeners>,
     local: Vec<IpAddr>,
     suspects: FxHashMap<PeerId, Suspect>,
     waiting: VecDeque<PeerId>,
@@ -141,17 +141,15 @@ impl Prober {
         }
     }
 
-    /// Starts to listen. `preferred` is published ahead of the host's other addresses.
-    pub fn open(preferred: Option<IpAddr>) -> io::Result<Self> {
-        let mut local: Vec<_> = net::interfaces()?.iter().map(|it| it.net.addr()).collect();
-        local.sort_by_key(|&ip| (Some(ip) != preferred, ip.is_ipv6()));
-        let (listener, port) = net::listen(0..=0)?;
+    /// Starts to listen on the addresses of `scope`. `preferred` is published ahead of the others.
+    pub fn open(scope: &Scope, preferred: Option<IpAddr>) -> io::Result<Self> {
+        let local = net::interfaces()?.iter().map(|it| it.net.addr()).collect();
+        let mut chosen = scope.chosen.clone();
+        chosen.sort_by_key(|&ip| (Some(ip) != preferred, ip.is_ipv6()));
+        let listener = Listeners::open(scope, 0..=0)?;
         let stack = net::stack_id().unwrap_or(0).into();
-        let mut probe_address =
-            ProbeAddress { stack, port: port.into(), ..ProbeAddress::new_zeroed() };
-        for (slot, ip) in
-            probe_address.addresses.iter_mut().zip(local.iter().filter(|ip| !ip.is_loopback()))
-        {
+        let mut probe_address = ProbeAddress { stack, port: listener.port.into(), ..ProbeAddress::new_zeroed() };
+        for (slot, ip) in probe_address.addresses.iter_mut().zip(chosen) {
             *slot = match ip {
                 IpAddr::V4(v4) => v4.to_ipv6_mapped().octets(),
                 IpAddr::V6(v6) => v6.octets(),
@@ -160,13 +158,14 @@ impl Prober {
         Ok(Self { probe_address, listener: Some(listener), local, ..Self::closed() })
     }
 
+    /// Lets the process behind `probe_address` probe this one, if it cannot over loopback.
+    pub fn admit(&self, probe_address: &ProbeAddress) -> io::Result<()> {
+        let is_near = probe_address.stack == self.probe_address.stack && probe_address.stack != 0;
+        self.listener.iter().filter(|_| !is_near).try_for_each(|it| it.widen().map(drop))
+    }
+
     /// Starts to probe `peer`, unless that is already being done or this process does not listen.
-    pub fn suspect(
-        &mut self,
-        peer: PeerId,
-        routine: bool,
-        probe_address: impl FnOnce() -> Option<ProbeAddress>,
-    ) {
+    pub fn suspect(&mut self, peer: PeerId, routine: bool, probe_address: impl FnOnce() -> Option<ProbeAddress>) {
         if let Some(suspect) = self.suspects.get_mut(&peer) {
             suspect.routine &= routine;
         } else if self.listener.is_some() {
@@ -185,7 +184,7 @@ impl Prober {
         now: Micros,
         is_silent: impl Fn(PeerId, bool) -> bool,
     ) -> Vec<(PeerId, &'static str)> {
-        if let Some(listener) = &self.listener {
+        for listener in self.listener.iter().flat_map(Listeners::sockets) {
             std::iter::from_fn(|| listener.accept().ok()).take(64).for_each(drop);
         }
         self.suspects.retain(|&peer, suspect| is_silent(peer, suspect.routine));
@@ -229,6 +228,11 @@ mod tests {
     use super::Answer::*;
     use super::*;
 
+    fn on_loopback() -> Prober {
+        let scope = Scope { loopback: Some(Ipv4Addr::LOCALHOST.into()), ..Scope::default() };
+        Prober::open(&scope, None).unwrap()
+    }
+
     #[test]
     fn only_a_definite_no_from_every_address_is_evidence() {
         assert!(evidence(&[Refused, Unreachable], false).is_some());
@@ -252,9 +256,9 @@ mod tests {
 
     #[test]
     fn a_process_counts_as_gone_once_its_listener_has_closed() {
-        let [mut prober, peer] = [(); 2].map(|()| Prober::open(None).unwrap());
+        let [mut prober, peer] = [(); 2].map(|()| on_loopback());
         // The peer computes: it accepts nothing, and its backlog soon overflows.
-        peer.listener.as_ref().unwrap().listen(1).unwrap();
+        peer.listener.as_ref().unwrap().sockets()[0].listen(1).unwrap();
         prober.suspect(PeerId(1), false, || Some(peer.probe_address));
         let mut now = 0;
         let mut verdict = |rounds| {
@@ -271,7 +275,7 @@ mod tests {
 
     #[test]
     fn a_routine_probe_ends_with_the_first_good_answer() {
-        let [mut prober, peer] = [(); 2].map(|()| Prober::open(None).unwrap());
+        let [mut prober, peer] = [(); 2].map(|()| on_loopback());
         prober.suspect(PeerId(1), true, || Some(peer.probe_address));
         let cleared = (0..10_000).any(|_| {
             std::thread::sleep(Duration::from_millis(1));

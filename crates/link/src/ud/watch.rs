@@ -22,7 +22,7 @@ const ROUTINE_PER_RANK: Micros = 1000;
 pub struct Watch {
     port: Arc<Port>,
     directory: Directory,
-    prober: Prober,
+    pub prober: Prober,
     /// `peer_timeout`, if set.
     timeout: Option<Micros>,
     /// When to [`look`](Self::look) next.

@@ -82,12 +82,16 @@ pub struct Plan {
 }
 
 impl Here {
+    /// The address at which ranks of this host meet.
+    pub fn loopback(&self) -> Option<IpAddr> {
+        self.unpublished.iter().map(IpNet::addr).filter(IpAddr::is_loopback).min()
+    }
+
     /// `neighbour` says that the launcher put the peer on this host.
     pub fn plan(&self, peer: &Record, neighbour: bool) -> Plan {
         let mut plan = Plan::default();
         if neighbour || peer.stack == self.stack {
-            let loopback = self.unpublished.iter().map(IpNet::addr).filter(IpAddr::is_loopback);
-            plan.paths.extend(loopback.min().map(|ip| Path {
+            plan.paths.extend(self.loopback().map(|ip| Path {
                 to: (ip, peer.port).into(),
                 speed: LOOPBACK_SPEED,
                 from_interface: Some(0),
@@ -114,7 +118,9 @@ impl Here {
         let shared = family.clone().filter(|mine| mine.net.contains(&ip));
         let direct = shared.max_by_key(|mine| mine.net.prefix_len());
         if direct.is_none() && self.unpublished.iter().any(|net| net.contains(&ip)) {
-            return Err("btl_mx_if_include or btl_mx_if_exclude rules out its subnet here");
+            return Err(
+                "if_include or if_exclude, of btl_mx or btl_tcp, rules out its subnet here",
+            );
         }
         let mine = direct.or(family.max_by_key(|mine| mine.speed));
         let mine = mine.ok_or("this host has no usable address of that IP version")?;

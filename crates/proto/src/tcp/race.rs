@@ -20,6 +20,8 @@ const BACKOFF: Duration = Duration::from_millis(100);
 pub enum Setback {
     /// This side was too slow; the path is not to blame.
     Excused,
+    /// There is no route just now. Such failures count as one attempt, until its time is up.
+    Outage,
     Passing,
     Final,
 }
@@ -35,6 +37,8 @@ struct Track {
     path: Path,
     state: State,
     failures: u32,
+    /// When the present attempt first found no route.
+    outage: Option<Duration>,
     error: String,
 }
 
@@ -49,20 +53,23 @@ pub struct Race {
     tracks: Vec<Track>,
     skipped: Vec<String>,
     attempts: u32,
+    outage_limit: Duration,
 }
 
 impl Race {
-    /// Each path is given up after `attempts` failures.
-    pub fn new(plan: &Plan, attempts: u32, now: Duration) -> Self {
+    /// Each path is given up after `attempts` failures, of which one for want of a route takes
+    /// `outage_limit`.
+    pub fn new(plan: &Plan, attempts: u32, outage_limit: Duration, now: Duration) -> Self {
         let stagger = STAGGER.min(ALL_STARTED / plan.paths.len().max(1) as u32);
         let tracks = (0..).zip(&plan.paths).map(|(place, &path)| Track {
             path,
             state: State::Due(now + stagger * place),
             failures: 0,
+            outage: None,
             error: String::new(),
         });
         let skipped = plan.skipped.iter().map(|(ip, reason)| format!("{ip}: not tried, {reason}"));
-        Self { tracks: tracks.collect(), skipped: skipped.collect(), attempts }
+        Self { tracks: tracks.collect(), skipped: skipped.collect(), attempts, outage_limit }
     }
 
     /// A track to dial now. Its outcome goes to [`failed`](Self::failed) or [`stop`](Self::stop).
@@ -84,9 +91,16 @@ impl Race {
         if track.state == State::Over {
             return;
         }
-        track.failures += u32::from(setback != Setback::Excused);
+        let counts = match setback {
+            Setback::Excused => false,
+            Setback::Outage => now >= *track.outage.get_or_insert(now) + self.outage_limit,
+            Setback::Passing | Setback::Final => true,
+        };
+        if counts {
+            (track.failures, track.outage) = (track.failures + 1, None);
+        }
         track.error = error;
-        track.state = if setback == Setback::Final || track.failures >= self.attempts {
+        track.state = if setback == Setback::Final || counts && track.failures >= self.attempts {
             State::Over
         } else {
             State::Due(now + BACKOFF * (1 << track.failures.clamp(1, 5)) / 2)
@@ -145,6 +159,7 @@ mod tests {
     use super::*;
 
     const START: Duration = Duration::ZERO;
+    const OUTAGE: Duration = Duration::from_secs(10);
 
     fn race(speeds: &[u32], attempts: u32) -> Race {
         let paths = (0..).zip(speeds).map(|(n, &speed)| Path {
@@ -153,7 +168,7 @@ mod tests {
             from_interface: Some(n.into()),
             to_interface: n.into(),
         });
-        Race::new(&Plan { paths: paths.collect(), skipped: Vec::new() }, attempts, START)
+        Race::new(&Plan { paths: paths.collect(), skipped: Vec::new() }, attempts, OUTAGE, START)
     }
 
     /// Starts every track at its time, and returns the last of those times.
@@ -193,6 +208,16 @@ mod tests {
         }
         assert!(race.is_over());
         assert_eq!(race.errors(), ["10.0.0.2:7: refused (2 attempts)"]);
+    }
+
+    #[test]
+    fn a_path_without_a_route_is_tried_for_the_whole_time_of_its_attempts() {
+        let (mut race, mut now) = (race(&[10], 3), START);
+        while !race.is_over() {
+            now = start_all(&mut race);
+            race.failed(0, Setback::Outage, "no route".into(), now);
+        }
+        assert!((3 * OUTAGE..3 * OUTAGE + Duration::from_secs(2)).contains(&now), "{now:?}");
     }
 
     #[test]
