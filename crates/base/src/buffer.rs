@@ -38,6 +38,12 @@ impl SendBuffer {
         unsafe { Self::new(Span::new(bytes.as_ptr().cast_mut(), bytes.len()), done) }
     }
 
+    /// Whether somebody hears when it is over.
+    #[inline(always)]
+    pub fn is_awaited(&self) -> bool {
+        self.done.is_some()
+    }
+
     /// Gives up the memory.
     #[inline(always)]
     pub fn finish(self) -> Option<Token> {

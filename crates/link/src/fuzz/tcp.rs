@@ -5,20 +5,22 @@ use std::io::IoSlice;
 
 use ferrule_base::fuzz::{Input, Lender};
 use ferrule_base::{Fault, PeerId, ProcName, Sink};
-use ferrule_proto::tcp::handshake::{Handshake, Identity, Step};
-use ferrule_proto::tcp::lanes::Grade;
+use ferrule_proto::tcp::Wire;
+use ferrule_proto::tcp::handshake::{Claim, Handshake, Identity, Step};
+use ferrule_proto::tcp::resume::{Generation, Splice};
+use ferrule_proto::tcp::streams::Grade;
 use rustix::io::Errno;
 
 use crate::tcp::reader::{Event, Order, Pool, Reader};
-use crate::tcp::sys::Wire;
 
 /// A true handshake, damaged on its way. Whatever it then proves must still be true.
 pub fn tcp_handshake(bytes: &[u8]) {
     let mut input = Input::new(bytes);
     let names = [0, 1].map(|rank| ProcName { job: 1, rank });
     let acceptor = Identity { name: names[1], filter: 5, secret: [9; 16] };
-    let grade = Grade { speed: 100, upward: true, serial: 3, interfaces: [2, 4] };
-    let (dialler, mut message) = Handshake::dial(names[0], acceptor, grade, [1; 16]);
+    let grade = Grade { speed: 100, upward: true, serial: 3, interfaces: [2, 4], is_extra: false };
+    let claim = Claim { grade, generation: Generation { count: 2, by_origin: false } };
+    let (dialler, mut message) = Handshake::dial(names[0], acceptor, claim, [1; 16]);
     let mut sides = [Handshake::accept(acceptor, [2; 16]), dialler];
     for at in [0, 1, 0, 1] {
         input.damage(&mut message);
@@ -29,7 +31,7 @@ pub fn tcp_handshake(bytes: &[u8]) {
             match sides[at].feed(rest.split_off(..len).expect("that many are left")) {
                 Step::Continue(reply) => message = reply,
                 Step::Proven(reply, name, proven) => {
-                    assert_eq!((name, proven), (names[at], grade));
+                    assert_eq!((name, proven), (names[at], claim));
                     (message, rest) = (reply, &[]);
                 }
                 Step::Refused(_) => return,
@@ -39,12 +41,12 @@ pub fn tcp_handshake(bytes: &[u8]) {
 }
 
 /// Gives out its bytes, at most `stride` at a time.
-struct Lane<'a> {
+struct Recording<'a> {
     bytes: RefCell<&'a [u8]>,
     stride: usize,
 }
 
-impl Wire for Lane<'_> {
+impl Wire for Recording<'_> {
     fn pull(&self, direct: &mut [u8], rest: &mut [u8]) -> Result<usize, Errno> {
         let mut bytes = self.bytes.borrow_mut();
         let count = self.stride.min(bytes.len()).min(direct.len() + rest.len());
@@ -60,12 +62,21 @@ impl Wire for Lane<'_> {
     }
 }
 
-/// Any bytes on two lanes from one peer, read in turn until one is malformed or both have ended.
+/// Any bytes on two streams from one peer, each resumed once, read in turn until one is malformed
+/// or both have ended.
 pub fn tcp_stream(bytes: &[u8]) {
     let mut input = Input::new(bytes);
     let stride = 1 + input.below(256);
-    let lanes =
-        [input.chunk(255), input.rest()].map(|bytes| Lane { bytes: RefCell::new(bytes), stride });
+    let mut streams = [Splice::default(), Splice::default()];
+    let resumed = [input.chunk(40), input.chunk(40)];
+    for ((splice, first), second) in
+        streams.iter_mut().zip([input.chunk(255), input.rest()]).zip(resumed)
+    {
+        for (count, bytes) in (0..).zip([first, second]) {
+            let generation = Generation { count, by_origin: true };
+            splice.add(Recording { bytes: RefCell::new(bytes), stride }, generation);
+        }
+    }
     let (mut order, mut pool, sink) = (Order::default(), Pool::default(), Lender::default());
     let mut readers = [Reader::default(), Reader::default()];
     let (mut ended, mut stuck) = ([false; 2], 0);
@@ -79,7 +90,8 @@ pub fn tcp_stream(bytes: &[u8]) {
             }
             Ok(Event::Done(token, outcome)) => sink.done(token, outcome),
             Ok(Event::Starved) => {
-                ended[at] = reader.fill(&lanes[at], &mut order, &mut pool, false).is_err()
+                let pull = |direct: &mut _, rest: &mut _| streams[at].pull(direct, rest);
+                ended[at] = reader.fill(pull, &mut order, &mut pool, false).is_err();
             }
             Ok(Event::Waiting) => moved = false,
             Ok(Event::Retired | Event::Closed) => ended[at] = true,

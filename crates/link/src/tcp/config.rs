@@ -28,6 +28,8 @@ ferrule_base::params! {
             "Whether large messages are striped over equally fast paths";
         max_btls: usize = "8", Number(1, 64),
             "The most paths to one peer that bonding uses";
+        max_streams: usize = "8", Number(1, 32),
+            "The most TCP streams that long transfers to one peer grow to, while more of them help";
         dead_peer_seconds: u32 = "60", Number(3, 43200),
             "Seconds for which a peer's host may answer nothing before the peer counts as lost";
         congestion: Option<&'static str> = "auto", Choice(&["system", "cubic", "reno", "dctcp"]),
@@ -36,7 +38,7 @@ ferrule_base::params! {
 }
 
 impl Config {
-    pub(super) fn most_lanes(&self) -> usize {
+    pub(super) fn most_paths(&self) -> usize {
         if self.bonding { self.max_btls } else { 1 }
     }
 

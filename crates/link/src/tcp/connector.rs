@@ -1,71 +1,37 @@
-//! Dials and accepts connections, and takes them through the handshake, on the link's thread.
+//! Dials and accepts connections, and takes them through the handshake, on the helper thread.
 
 #![forbid(unsafe_code)]
 
-use std::io::{self, IoSlice};
+use std::io;
+use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ferrule_base::{ProcName, random};
 use ferrule_proto::tcp::frame::Frame;
-use ferrule_proto::tcp::handshake::{Handshake, Identity, LONGEST, Refusal, Step};
-use ferrule_proto::tcp::lanes::Grade;
-use ferrule_proto::tcp::paths::{Here, Path, Plan};
+use ferrule_proto::tcp::handshake::{Claim, Handshake, Identity, Refusal};
+use ferrule_proto::tcp::paths::Here;
 use ferrule_proto::tcp::race::{Race, Setback};
+use ferrule_proto::tcp::resume::Generation;
+use ferrule_proto::tcp::streams::Grade;
 use rustc_hash::FxHashMap;
 use rustix::event::epoll::{self, EventFlags};
 use rustix::io::Errno;
-use socket2::Socket;
+use socket2::{SockAddr, Socket};
 
-use super::STATS;
-use super::sender::Goal;
+use super::attempt::{Attempt, Failure, Proof, Track};
+use super::connection::Connection;
+use super::dial::{Dial, Goal};
+use super::sender::SILENCE;
 use super::shared::{Shared, Source};
-use super::sys::{self, Health, Wire};
+use super::{STATS, sys};
 use crate::net;
 
 /// How long a caller may take to prove itself. A rank that was too slow dials again.
 const SILENCE_LIMIT: Duration = Duration::from_secs(3);
 /// How long the listener rests when it can accept nobody.
 const LISTENER_PAUSE: Duration = Duration::from_millis(100);
-
-/// A request to dial a peer.
-pub struct Dial {
-    pub peer: Identity,
-    pub plan: Plan,
-    pub goal: Goal,
-}
-
-/// A track of a race.
-#[derive(Clone, Copy)]
-struct Track {
-    race: u64,
-    index: usize,
-    path: Path,
-}
-
-/// A connection that is not proven yet.
-struct Attempt {
-    socket: Socket,
-    /// `None` if the other side dialled.
-    track: Option<Track>,
-    /// `None` until the kernel has connected.
-    handshake: Option<Handshake>,
-    deadline: Option<Duration>,
-}
-
-enum Failure {
-    System(io::Error),
-    Refused(Refusal),
-    HungUp,
-    Late,
-}
-
-impl<E: Into<io::Error>> From<E> for Failure {
-    fn from(error: E) -> Self {
-        Self::System(error.into())
-    }
-}
 
 pub struct Connector {
     shared: Arc<Shared>,
@@ -108,9 +74,8 @@ impl Connector {
     }
 
     pub fn start(&mut self, dial: Dial, now: Duration) {
-        let (key, name) = (self.new_key(), dial.peer.name);
-        let config = &self.shared.config;
-        let race = Race::new(&dial.plan, config.retries, config.outage_limit(), now);
+        let (key, name) = (self.new_key(), dial.contact.identity.name);
+        let race = dial.race(&self.shared.config, now);
         self.races.insert(key, (dial, race));
         self.prune(name);
     }
@@ -131,7 +96,9 @@ impl Connector {
             // This process may have been stopped, with the other side on time.
             self.advance(key, now);
             if self.attempts.get(&key).is_some_and(is_late) {
-                self.fail(key, Failure::Late, now);
+                let race = self.attempts[&key].track.and_then(|track| self.races.get(&track.race));
+                let limit = race.and_then(|(dial, _)| dial.connect_limit(&self.shared.config));
+                self.fail(key, Failure::Late(limit.unwrap_or(SILENCE_LIMIT)), now);
             }
         }
         let mut due = Vec::new();
@@ -140,18 +107,36 @@ impl Connector {
             due.extend(starts.map(|(index, path)| Track { race: key, index, path }));
         }
         for track in due {
-            let socket = sys::with_descriptor(|| net::dial(track.path.to));
-            let deadline = self.shared.config.connect_limit().map(|limit| now + limit);
-            let attempt =
-                |socket| Attempt { socket, track: Some(track), handshake: None, deadline };
-            if let Err(error) = socket.and_then(|socket| self.add(attempt(socket), EventFlags::OUT))
-            {
-                self.report(track, error.into(), now);
-            }
+            self.connect(track, now).unwrap_or_else(|error| self.report(track, error.into(), now));
         }
-        for (_, (dial, race)) in self.races.extract_if(|_, (_, race)| race.is_over()) {
-            self.shared.update(|sender| sender.give_up(dial.peer.name, no_path(&race)));
+        let is_shaking = |race: u64| {
+            let of_race = |it: &&Attempt| it.track.is_some_and(|track| track.race == race);
+            self.attempts.values().filter(of_race).any(|attempt| attempt.handshake.is_some())
+        };
+        let is_lost = |&key: &u64, (dial, race): &mut (Dial, Race)| match dial.goal {
+            _ if race.is_over() => true,
+            // Other addresses may stay silent for long, and the peer's host has had its say.
+            Goal::Resume(it) => race.refusal(Some(it.address)).is_some() && !is_shaking(key),
+            _ => false,
+        };
+        for (_, (dial, race)) in self.races.extract_if(is_lost).collect::<Vec<_>>() {
+            let name = dial.contact.identity.name;
+            self.shared.change(|sender| match dial.goal {
+                Goal::Resume(resume) => sender.give_up_resuming(&resume, race.refusal(None)),
+                _ => sender.give_up(name, no_path(&race)),
+            });
+            self.prune(name);
         }
+    }
+
+    fn connect(&mut self, track: Track, now: Duration) -> io::Result<()> {
+        let socket = sys::with_descriptor(|| net::dial(track.path.to))?;
+        let deadline =
+            self.races[&track.race].0.connect_limit(&self.shared.config).map(|it| now + it);
+        let connection = Connection::new(self.new_key(), socket, track.path.to.ip());
+        let attempt =
+            Attempt { connection, track: Some(track), handshake: None, deadline, claim: None };
+        self.add(attempt, EventFlags::OUT)
     }
 
     fn select(&self, wanted: impl Fn(&Attempt) -> bool) -> Vec<u64> {
@@ -159,8 +144,13 @@ impl Connector {
     }
 
     fn add(&mut self, attempt: Attempt, interest: EventFlags) -> io::Result<()> {
-        let key = self.new_key();
-        epoll::add(&self.shared.events, &attempt.socket, Source::Attempt.with(key), interest)?;
+        let key = attempt.connection.id;
+        epoll::add(
+            &self.shared.events,
+            &attempt.connection.socket,
+            Source::Attempt.with(key),
+            interest,
+        )?;
         self.attempts.insert(key, attempt);
         self.is_active = true;
         Ok(())
@@ -169,7 +159,7 @@ impl Connector {
     fn remove(&mut self, key: u64) -> Option<Attempt> {
         let attempt = self.attempts.remove(&key)?;
         // Closing is not enough: a forked child may hold the socket too.
-        let _ = epoll::delete(&self.shared.events, &attempt.socket);
+        let _ = epoll::delete(&self.shared.events, &attempt.connection.socket);
         Some(attempt)
     }
 
@@ -180,18 +170,20 @@ impl Connector {
         let listener = &shared.listeners.sockets()[index];
         let accept = || listener.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK);
         match sys::with_descriptor(accept) {
-            Ok((socket, _)) => {
+            Ok((socket, address)) => {
                 // Without a handshake the caller sees a closed connection, and tries again.
-                let _ = self.greet(socket, now);
+                let _ = self.greet(socket, &address, now);
             }
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
             Err(error) => {
                 // Callers that have yet to prove themselves soon free their descriptors, or keep
-                // them as lanes.
+                // them as streams.
                 let may_pass = self.attempts.values().any(|attempt| attempt.track.is_none());
                 if sys::is_out_of_descriptors(&error) && !may_pass {
                     self.spare = None;
-                    let refused = accept().map(|(socket, _)| refuse(&socket, Refusal::Full));
+                    let refused = accept().map(|(socket, _)| {
+                        socket.send_with_flags(&Refusal::Full.encode(), libc::MSG_NOSIGNAL).is_ok()
+                    });
                     self.spare = self.shared.events.try_clone().ok();
                     if refused.is_ok() {
                         return;
@@ -203,56 +195,58 @@ impl Connector {
         }
     }
 
-    fn greet(&mut self, socket: Socket, now: Duration) -> io::Result<()> {
+    fn greet(&mut self, socket: Socket, address: &SockAddr, now: Duration) -> io::Result<()> {
         sys::tune(&socket, &self.shared.config)?;
+        let address = address.as_socket().ok_or(Errno::AFNOSUPPORT)?.ip();
+        let connection = Connection::new(self.new_key(), socket, address);
         let handshake = Some(Handshake::accept(self.me, random()));
         let deadline = Some(now + SILENCE_LIMIT);
-        self.add(Attempt { socket, track: None, handshake, deadline }, EventFlags::IN)
+        self.add(
+            Attempt { connection, track: None, handshake, deadline, claim: None },
+            EventFlags::IN,
+        )
     }
 
     /// Takes an attempt as far as it can go now.
     pub fn advance(&mut self, key: u64, now: Duration) {
-        match self.try_advance(key) {
-            Ok(None) => {}
-            Ok(Some((name, grade))) => {
-                let Some(attempt) = self.remove(key) else { return };
-                if let Some(track) = attempt.track
-                    && let Some((_, race)) = self.races.get_mut(&track.race)
-                {
-                    race.stop(track.index);
-                }
-                self.shared.update(|sender| sender.adopt(name, attempt.socket, grade));
-                self.prune(name);
-            }
-            Err(failure) => self.fail(key, failure, now),
-        }
+        self.try_advance(key, now).unwrap_or_else(|failure| self.fail(key, failure, now));
     }
 
-    fn try_advance(&mut self, key: u64) -> Result<Option<(ProcName, Grade)>, Failure> {
-        let Some(attempt) = self.attempts.get_mut(&key) else { return Ok(None) };
-        let Some(handshake) = &mut attempt.handshake else {
-            return self.say_hello(key).map(|()| None);
-        };
-        let mut bytes = [0; LONGEST];
-        let step = match attempt.socket.pull(&mut [], &mut bytes[..handshake.wants()]) {
-            Ok(0) => return Err(Failure::HungUp),
-            Ok(count) => handshake.feed(&bytes[..count]),
-            Err(Errno::AGAIN) => return Ok(None),
-            Err(error) => return Err(error.into()),
-        };
-        match step {
-            Step::Continue(reply) => say(&attempt.socket, &reply).map(|()| None),
-            Step::Proven(reply, name, grade) => {
-                say(&attempt.socket, &reply).map(|()| Some((name, grade)))
-            }
-            Step::Refused(refusal) => Err(Failure::Refused(refusal)),
+    fn try_advance(&mut self, key: u64, now: Duration) -> Result<(), Failure> {
+        let Some(attempt) = self.attempts.get_mut(&key) else { return Ok(()) };
+        if attempt.handshake.is_none() {
+            return self.say_hello(key);
         }
+        let Some(Proof { reply, peer, claim }) = attempt.shake(&self.shared.claims)? else {
+            return Ok(());
+        };
+        if attempt.track.is_none() {
+            self.shared.lock().sender.admit(peer, claim, false).map_err(Failure::Refused)?;
+            attempt.connection.say(&reply)?;
+        }
+        let Attempt { connection, track, claim: _held, .. } =
+            self.remove(key).expect("it was found");
+        self.shared.change(|sender| sender.adopt(peer, connection, claim, track.is_some()));
+        if let Some(track) = track
+            && let Some((dial, race)) = self.races.get_mut(&track.race)
+        {
+            match dial.goal {
+                // If it is still needed, a newer connection came and went during the handshake.
+                Goal::Resume(_) => {
+                    race.failed(track.index, Setback::Excused, "overtaken".into(), now)
+                }
+                _ => race.stop(track.index),
+            }
+        }
+        self.prune(peer);
+        Ok(())
     }
 
     /// Starts the handshake if the kernel has connected.
     fn say_hello(&mut self, key: u64) -> Result<(), Failure> {
         let attempt = self.attempts.get_mut(&key).expect("the caller found it");
-        let (socket, track) = (&attempt.socket, attempt.track.expect("only a dial connects"));
+        let (socket, track) =
+            (&attempt.connection.socket, attempt.track.expect("only a dial connects"));
         if let Some(error) = socket.take_error()? {
             return Err(error.into());
         } else if socket.peer_addr().is_err() {
@@ -261,13 +255,24 @@ impl Connector {
         sys::tune(socket, &self.shared.config)?;
         let source = socket.local_addr()?.as_socket().map(|source| source.ip());
         let path = source.map_or(track.path, |source| self.here.settle(track.path, source));
-        let peer = self.races[&track.race].0.peer;
-        let grade = path.grade(self.me.name < peer.name, key as u32);
-        let (handshake, hello) = Handshake::dial(self.me.name, peer, grade, random());
+        let Dial { contact, goal } = &self.races[&track.race].0;
+        let peer = contact.identity;
+        let claim = if let Goal::Resume(resume) = goal {
+            let Some(generation) = self.shared.lock().sender.next_generation(resume) else {
+                self.prune(peer.name);
+                return Ok(());
+            };
+            Claim { grade: resume.grade, generation }
+        } else {
+            let (grade, is_extra) =
+                (path.grade(self.me.name < peer.name, key as u32), matches!(goal, Goal::Extra(_)));
+            Claim { grade: Grade { is_extra, ..grade }, generation: Generation::FIRST }
+        };
+        let (handshake, hello) = Handshake::dial(self.me.name, peer, claim, random());
         epoll::modify(&self.shared.events, socket, Source::Attempt.with(key), EventFlags::IN)?;
         // From here on the peer may take as long as it likes.
         (attempt.handshake, attempt.deadline) = (Some(handshake), None);
-        say(socket, &hello)
+        Ok(attempt.connection.say(&hello)?)
     }
 
     fn fail(&mut self, key: u64, failure: Failure, now: Duration) {
@@ -276,100 +281,84 @@ impl Connector {
             return self.report(track, failure, now);
         }
         STATS.dropped.add(1);
-        match failure {
-            Failure::Refused(refusal) => refuse(&attempt.socket, refusal),
-            Failure::Late => refuse(&attempt.socket, Refusal::Silent),
-            Failure::System(_) | Failure::HungUp => {}
-        }
+        let _ = match failure {
+            Failure::Refused(refusal) => attempt.connection.say(&refusal.encode()),
+            Failure::Late(_) => attempt.connection.say(&Refusal::Silent.encode()),
+            Failure::System(_) | Failure::HungUp => Ok(()),
+        };
     }
 
     fn report(&mut self, track: Track, failure: Failure, now: Duration) {
-        let (setback, error) = match failure {
-            Failure::System(error) if sys::is_outage(&error) => {
-                (Setback::Outage, sys::explain(&error))
-            }
-            Failure::System(error) => (Setback::Passing, sys::explain(&error)),
-            Failure::HungUp => (Setback::Passing, "closed during the handshake".into()),
-            Failure::Late => {
-                (Setback::Passing, format!("no answer in {} ms", self.shared.config.timeout))
-            }
-            Failure::Refused(why @ Refusal::Silent) => (Setback::Excused, why.to_string()),
-            Failure::Refused(why @ Refusal::Full) => (Setback::Passing, why.to_string()),
-            Failure::Refused(why) => (Setback::Final, why.to_string()),
-        };
-        if let Some((_, race)) = self.races.get_mut(&track.race) {
-            race.failed(track.index, setback, error, now);
+        let Some((dial, race)) = self.races.get_mut(&track.race) else { return };
+        if let (Goal::Resume(resume), Failure::Refused(Refusal::Finished)) = (dial.goal, &failure) {
+            self.shared.change(|sender| sender.finish_resuming(&resume));
         }
+        let (setback, error) = failure.judge(matches!(dial.goal, Goal::Resume(_)));
+        race.failed(track.index, setback, error, now);
     }
 
-    /// Stops the dials to a peer that its present lanes make pointless.
+    /// Stops the dials to a peer that its present streams make pointless.
     fn prune(&mut self, name: ProcName) {
-        let kept = self.shared.lock().sender.grades(name);
-        self.races.retain(|_, (dial, race)| {
-            if let Some(kept) = kept.as_ref().filter(|_| dial.peer.name == name) {
+        let mut state = self.shared.lock();
+        let kept = state.sender.grades(name);
+        self.races.retain(|_, (dial, race)| match (dial.goal, &kept) {
+            (Goal::Resume(resume), _) => state.sender.still_needs(&resume),
+            _ if dial.contact.identity.name != name => true,
+            (_, None) => false,
+            (Goal::Extra(_), _) => true,
+            (goal, Some(kept)) => {
                 let most =
-                    if dial.goal == Goal::Bond { self.shared.config.most_lanes() } else { 1 };
+                    if matches!(goal, Goal::Bond) { self.shared.config.most_paths() } else { 1 };
                 race.prune(kept, most, self.me.name < name);
+                true
             }
-            dial.peer.name != name || kept.is_some()
         });
+        drop(state);
         let is_wanted = |track: Track| {
             self.races.get(&track.race).is_some_and(|(_, race)| race.is_running(track.index))
         };
-        for key in
-            self.select(|attempt| !attempt.track.is_none_or(is_wanted) && !attempt.has_claimed())
-        {
+        for key in self.select(|it| !it.track.is_none_or(is_wanted) && it.claim.is_none()) {
             self.remove(key);
         }
     }
 
-    /// Fails the handshakes whose other host has been silent for `limit`; says if any are left.
-    pub fn check_health(&mut self, limit: Duration, now: Duration) -> bool {
+    /// Fails the handshakes whose other host is silent; says if any are left.
+    pub fn check_health(&mut self, now: Duration) -> bool {
         let is_silent = |attempt: &Attempt| {
-            attempt.handshake.is_some() && Health::of(&attempt.socket).is_silent_for(limit)
+            let goal = attempt.track.and_then(|track| Some(self.races.get(&track.race)?.0.goal));
+            let limit = match goal {
+                Some(Goal::Connect | Goal::Bond) => self.shared.config.dead_time(),
+                _ => SILENCE,
+            };
+            attempt.handshake.is_some() && attempt.connection.health().is_silent_for(limit)
         };
         for key in self.select(is_silent) {
+            // What the kernel has acknowledged up to the last moment must be read.
+            self.attempts.get(&key).inspect(|attempt| attempt.connection.stop());
+            self.advance(key, now);
             self.fail(key, Errno::TIMEDOUT.into(), now);
         }
         !self.attempts.is_empty()
     }
 
-    /// Closes everything, in good order where the other side may count it as a lane.
-    pub fn stop(self) {
+    /// Closes everything, in good order where the other side may count it as a new stream.
+    pub fn stop(mut self) {
+        for listener in self.shared.listeners.sockets() {
+            // Unlike closing, this takes effect even if a forked child holds the socket.
+            let _ = listener.shutdown(Shutdown::Read);
+        }
         let mut close = Vec::new();
         Frame::Close.encode(&mut close);
-        for attempt in self.attempts.values().filter(|attempt| attempt.has_claimed()) {
-            let _ = say(&attempt.socket, &close);
-        }
+        self.attempts
+            .retain(|_, it| it.handshake.as_ref().is_some_and(Handshake::has_claimed_anew));
+        self.attempts.values().for_each(|attempt| _ = attempt.connection.say(&close));
         // Closing with the answer unread resets the connection, and then nothing is sent again.
         let start = Instant::now();
-        let is_unsettled = |it: &Attempt| it.has_claimed() && !Health::of(&it.socket).is_settled();
+        let is_unsettled = |it: &Attempt| !it.connection.health().is_settled();
         while self.attempts.values().any(is_unsettled) && start.elapsed() < SILENCE_LIMIT {
             std::thread::sleep(Duration::from_millis(1));
         }
     }
-}
-
-impl Attempt {
-    fn has_claimed(&self) -> bool {
-        self.handshake.as_ref().is_some_and(Handshake::has_claimed)
-    }
-}
-
-/// Writes a few bytes to a socket that has room. If the other side has gone, a read tells why.
-fn say(socket: &Socket, bytes: &[u8]) -> Result<(), Failure> {
-    if bytes.is_empty() {
-        return Ok(());
-    }
-    match socket.push(&[IoSlice::new(bytes)]) {
-        Ok(count) if count < bytes.len() => Err(Errno::NOBUFS.into()),
-        Ok(_) | Err(Errno::PIPE | Errno::CONNRESET) => Ok(()),
-        Err(error) => Err(error.into()),
-    }
-}
-
-fn refuse(socket: &Socket, refusal: Refusal) {
-    let _ = say(socket, &refusal.encode());
 }
 
 fn no_path(race: &Race) -> String {

@@ -2,67 +2,72 @@
 //!
 //! | File | Job | Runs on |
 //! |---|---|---|
-//! | `sender`, `lane`, `outbox`, `news` | peers, their connections, and what goes out | any thread, under one mutex (`shared`) |
-//! | `poll`, `inbox`, `reader` | what comes in, and every call of the sink | the thread that polls |
-//! | `keeper`, `connector` | dialling, accepting, late flushes, silent hosts | the link's own thread |
+//! | `sender`, `stream`, `queue`, `body`, `notice` | peers, their streams, and what goes out | any thread, under one mutex (`shared`) |
+//! | `poll`, `receiver`, `reader` | what comes in, and every call of the sink | the thread that polls |
+//! | `helper`, `connector`, `dial`, `attempt` | dialling, accepting, late flushes, silent hosts | the helper thread |
+//! | `connection`, `sys`, `site` | sockets, and the interfaces and ports for them | any thread |
 //!
 //! The protocols are in [`ferrule_proto::tcp`].
 
+mod attempt;
+mod body;
 mod config;
+mod connection;
 mod connector;
-mod inbox;
-mod keeper;
-mod lane;
-mod news;
-mod outbox;
+mod dial;
+mod helper;
+mod notice;
 mod poll;
+mod queue;
 pub(crate) mod reader;
+mod receiver;
+#[cfg(test)]
+mod resume_tests;
 mod sender;
 mod shared;
 pub(crate) mod site;
+mod stream;
 #[cfg(test)]
 mod stream_tests;
-pub(crate) mod sys;
+mod sys;
 #[cfg(test)]
 mod tests;
 
 use std::io;
-use std::net::Shutdown;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 pub use config::Config;
-
-use self::connector::{Connector, Dial};
-use self::inbox::Inbox;
-use self::lane::Lane;
-use self::poll::Pace;
-use self::sender::Goal;
-use self::shared::Shared;
-use self::site::{Complaint, Site};
-use self::sys::{Health, Wire};
-use crate::net::Listeners;
-use crate::{Link, Open};
 use ferrule_base::params::Owner;
 use ferrule_base::stats::Stats;
 use ferrule_base::sync::Lock;
-use ferrule_base::{Label, Outgoing, PeerId, Runtime, Shape, Sink};
-use ferrule_proto::tcp::frame::{Frame, MAX_MESSAGE};
+use ferrule_base::{Fault, Label, Outgoing, PeerId, ReceiveBuffer, Runtime, Shape, Sink, Token};
+use ferrule_proto::tcp::frame::MAX_MESSAGE;
 use ferrule_proto::tcp::handshake::Identity;
 use ferrule_proto::tcp::paths::Here;
 use ferrule_proto::tcp::record::Record;
 
+use self::connector::Connector;
+use self::dial::Contact;
+use self::poll::Pace;
+use self::receiver::Receiver;
+use self::shared::Shared;
+use self::site::{Complaint, Site};
+use self::stream::Caller;
+use crate::net::Listeners;
+use crate::{Link, Open};
+
 static STATS: Stats = Stats::new("tcp");
 
 const RECORD_KEY: &str = "tcp";
-/// Closing waits for a peer's kernel to take the last bytes, until it has been silent for so long.
-const LINGER: Duration = Duration::from_secs(if cfg!(test) { 1 } else { 10 });
+/// The longest sleep between looks at the streams while closing.
+const CLOSING_NAP: Duration = Duration::from_millis(20);
 
 pub struct Tcp {
     pace: Pace,
     shared: Arc<Shared>,
-    inbox: Lock<Inbox>,
+    receiver: Lock<Receiver>,
     runtime: &'static dyn Runtime,
     here: Arc<Here>,
     thread: Option<JoinHandle<()>>,
@@ -111,14 +116,14 @@ impl Open for Tcp {
             let shared = Arc::new(Shared::new(config, listeners)?);
             let connector = Connector::new(shared.clone(), me, here.clone())?;
             let for_thread = shared.clone();
-            let thread = Some(sys::spawn(|| keeper::run(for_thread, connector))?);
+            let thread = Some(sys::spawn(|| helper::run(for_thread, connector))?);
             let addresses = here.addresses.clone();
             let record = Record { secret: me.secret, stack: here.stack, port, addresses };
             runtime.publish(RECORD_KEY, &record.encode());
             Ok(Self {
                 pace: Pace::default(),
                 shared,
-                inbox: Lock::default(),
+                receiver: Lock::default(),
                 runtime,
                 here,
                 thread,
@@ -161,17 +166,19 @@ impl Tcp {
     }
 
     #[cold]
-    fn dial(&self, peer: PeerId, goal: Goal) {
+    fn introduce(&self, peer: PeerId) {
         let name = self.runtime.name(peer);
-        match self.record(peer) {
-            Ok(record) => {
-                let plan = self.here.plan(&record, self.runtime.is_local(peer));
-                let (filter, secret) = (self.shared.config.filter, record.secret);
-                let dial = Dial { peer: Identity { name, filter, secret }, plan, goal };
-                self.shared.tell_thread(|state| state.dials.push(dial));
-            }
-            Err(cause) => self.shared.update(|sender| sender.give_up(name, cause)),
-        }
+        let contact = self.record(peer).map(|record| Contact {
+            identity: Identity { name, filter: self.shared.config.filter, secret: record.secret },
+            plan: self.here.plan(&record, self.runtime.is_local(peer)),
+        });
+        self.shared.update(|sender| sender.introduce(peer, name, contact));
+    }
+
+    #[inline(always)]
+    fn try_frame(&self, peer: PeerId, kind: (Shape, Label), parts: [&[u8]; 2]) -> bool {
+        let caller = self.pace.caller(Caller::Tries);
+        self.shared.update(|sender| sender.copy(peer, kind, parts, caller))
     }
 }
 
@@ -187,29 +194,27 @@ impl Link for Tcp {
 
     #[inline]
     fn try_send(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool {
-        self.shared.update(|sender| sender.copy(peer, Shape::Message, label, head, body))
+        self.try_frame(peer, (Shape::Message, label), [head, body])
     }
 
     fn try_send_bulk(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool {
-        self.shared.update(|sender| sender.copy(peer, Shape::Bulk, label, head, body))
+        self.try_frame(peer, (Shape::Bulk, label), [head, body])
     }
 
-    #[expect(clippy::result_large_err)]
     fn send(&self, peer: PeerId, frame: Outgoing) {
         assert!(frame.shape == Shape::Bulk || frame.size() <= MAX_MESSAGE);
-        let sent = self.shared.update(|sender| match sender.knows(peer) {
-            true => Ok(sender.send(peer, frame)),
-            false => Err(frame),
+        let caller =
+            self.pace.caller(if frame.body.is_awaited() { Caller::Waits } else { Caller::Leaves });
+        let declined = self.shared.update(|sender| {
+            if !sender.knows(peer) {
+                return Some(frame);
+            }
+            sender.send(peer, frame, caller);
+            None
         });
-        let goal = sent.unwrap_or_else(|frame| {
-            let name = self.runtime.name(peer);
-            self.shared.update(|sender| {
-                sender.introduce(peer, name);
-                sender.send(peer, frame)
-            })
-        });
-        if let Some(goal) = goal {
-            self.dial(peer, goal);
+        if let Some(frame) = declined {
+            self.introduce(peer);
+            self.shared.update(|sender| sender.send(peer, frame, caller));
         }
     }
 
@@ -219,7 +224,7 @@ impl Link for Tcp {
     }
 
     fn is_drained(&self) -> bool {
-        self.shared.lock().sender.is_drained()
+        self.shared.update(|sender| sender.is_drained())
     }
 
     fn dump(&self, peer: Option<PeerId>) -> String {
@@ -233,45 +238,37 @@ impl Link for Tcp {
 
 impl Drop for Tcp {
     fn drop(&mut self) {
-        self.shared.tell_thread(|state| state.is_stopping = true);
+        self.receiver.lock().discard();
+        self.shared.update(|sender| sender.close());
+        let start = Instant::now();
+        // Unread bytes may be what keeps a peer, closing too, from reading; or its farewell.
+        loop {
+            let is_closed = self.shared.update(|sender| sender.is_closed(start.elapsed()));
+            let events = self.pass(&Discard);
+            if is_closed {
+                break;
+            } else if events == 0 {
+                thread::sleep((start.elapsed() / 8).clamp(Duration::from_micros(100), CLOSING_NAP));
+            }
+        }
+        self.shared.stop_thread();
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
-        }
-        let mut lanes = self.shared.lock().sender.take_lanes();
-        for lane in lanes.iter_mut().filter(|lane| !lane.is_retired) {
-            lane.outbox.copy(Frame::Close, &[]);
-        }
-        let start = Instant::now();
-        loop {
-            lanes.retain_mut(lingers);
-            if lanes.is_empty() {
-                break;
-            }
-            thread::sleep((start.elapsed() / 8).clamp(Duration::from_micros(200), LINGER / 100));
         }
     }
 }
 
-/// Takes a lane a step towards closing, and says whether closing now could lose bytes.
-///
-/// Bytes that arrive for a closed socket make the kernel reset the connection and discard what
-/// it has not delivered, so the socket stays open until the peer's kernel has everything.
-fn lingers(lane: &mut Lane) -> bool {
-    // Unread bytes may be what keeps the peer, closing too, from reading.
-    let mut unread = [0; 16 << 10];
-    let reads = std::iter::repeat_with(|| lane.socket.pull(&mut [], &mut unread));
-    reads.take(256).take_while(|read| matches!(read, Ok(1..))).for_each(drop);
-    if lane.outbox.lent_bodies() > 0 {
-        // Their owners have stopped waiting, so the memory may be gone.
-        return false;
+/// Takes what arrives after the last front end has gone.
+struct Discard;
+
+impl Sink for Discard {
+    fn message(&self, _: PeerId, _: Label, _: &mut [u8]) {}
+
+    fn place(&self, _: PeerId, _: Label, _: &[u8], _: usize) -> ReceiveBuffer {
+        ReceiveBuffer::DISCARD
     }
-    lane.flush(|_, _| ());
-    if lane.outbox.is_empty() {
-        // Unlike closing, this takes effect even if a forked child holds the socket.
-        let _ = lane.socket.shutdown(Shutdown::Write);
-    }
-    let health = Health::of(&lane.socket);
-    lane.broken.is_none()
-        && !health.is_silent_for(LINGER)
-        && (lane.has_work() || !health.is_settled())
+
+    fn done(&self, _: Token, _: Result<(), Fault>) {}
+
+    fn lost(&self, _: PeerId, _: &str) {}
 }

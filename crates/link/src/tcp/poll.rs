@@ -12,17 +12,17 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use ferrule_base::{Fault, Sink};
 use rustix::io::Errno;
 
-use super::inbox::{Lanes, Turn};
-use super::lane::LaneId;
-use super::news::Notice;
+use super::notice::{Arrival, Notice};
 use super::reader::Event;
+use super::receiver::{Streams, Turn};
+use super::stream::{Caller, StreamId};
 use super::{STATS, Tcp};
 
 /// The passes without an event after which the link dozes: a few milliseconds of spinning.
 const PATIENCE: u32 = 8192;
-/// A dozing link that has lanes looks at them once in this many passes.
+/// A dozing link that has streams looks at them once in this many passes.
 const PEEK_INTERVAL: u32 = 2048;
-/// The most lanes that one pass flushes, and the most notices that it reports at a time.
+/// The most full streams that one pass flushes, and the most notices that it reports at a time.
 const FLUSHES: usize = 32;
 const NOTICES: usize = 256;
 
@@ -33,8 +33,18 @@ pub struct Pace {
     skip: AtomicU32,
     /// The passes left before dozing.
     patience: AtomicU32,
-    /// Some lane had bytes that its socket did not take.
+    /// Some stream had bytes that its socket did not take, or a body that is not released.
     has_backlog: AtomicBool,
+    /// A pass is under way, and will write what is sent meanwhile.
+    is_polling: AtomicBool,
+}
+
+impl Pace {
+    /// `otherwise`, unless a pass is under way.
+    #[inline(always)]
+    pub fn caller(&self, otherwise: Caller) -> Caller {
+        if self.is_polling.load(Relaxed) { Caller::Polls } else { otherwise }
+    }
 }
 
 impl Tcp {
@@ -49,24 +59,29 @@ impl Tcp {
     }
 
     #[inline(never)]
-    fn pass<S: Sink>(&self, sink: &S) -> usize {
-        let Pace { skip, patience, has_backlog } = &self.pace;
+    pub(super) fn pass<S: Sink>(&self, sink: &S) -> usize {
+        let Pace { skip, patience, has_backlog, is_polling } = &self.pace;
+        let is_nested = is_polling.load(Relaxed);
+        is_polling.store(true, Relaxed);
         skip.store(0, Relaxed);
         let was_called = self.shared.needs_attention();
         let mut events = 0;
         if was_called || has_backlog.load(Relaxed) {
             events += self.serve_sender(sink);
         }
-        let mut ready = Lanes::new();
-        self.inbox.lock().find_ready(&self.shared.arrivals, &mut ready);
+        let mut ready = Streams::new();
+        self.receiver.lock().find_ready(&self.shared.arrivals, &mut ready);
         for &id in &ready {
-            events += self.read_lane(id, sink);
+            events += self.read_stream(id, sink);
         }
-        if events > 0 && self.shared.needs_attention() {
+        if self.shared.needs_attention() {
             events += self.serve_sender(sink);
         }
+        is_polling.store(is_nested, Relaxed);
         match patience.load(Relaxed) {
             _ if was_called || events > 0 => patience.store(PATIENCE, Relaxed),
+            // Nothing wakes the thread when the kernel acknowledges.
+            1 if self.shared.lock().sender.has_unsettled() => patience.store(PATIENCE, Relaxed),
             0 => self.doze(),
             1 => self.fall_asleep(),
             left => patience.store(left - 1, Relaxed),
@@ -76,7 +91,7 @@ impl Tcp {
 
     #[cold]
     fn fall_asleep(&self) {
-        let result = self.inbox.lock().end_direct(&self.shared.arrivals);
+        let result = self.receiver.lock().end_direct(&self.shared.arrivals);
         result.unwrap_or_else(|(id, error)| self.fail(id, error));
         self.shared.watch_arrivals();
         self.pace.patience.store(0, Relaxed);
@@ -84,7 +99,7 @@ impl Tcp {
     }
 
     fn doze(&self) {
-        let passes = if self.inbox.lock().is_empty() { u32::MAX } else { PEEK_INTERVAL };
+        let passes = if self.receiver.lock().is_empty() { u32::MAX } else { PEEK_INTERVAL };
         self.pace.skip.store(passes, Relaxed);
     }
 
@@ -96,21 +111,24 @@ impl Tcp {
             let mut state = self.shared.lock();
             let sender = &mut state.sender;
             // One at a time, so that a nested poll finds the rest.
-            let notice = sender.news.notices.pop_front();
-            let is_last = sender.news.notices.is_empty();
-            if is_last {
+            let notice = sender.notices.0.pop_front();
+            if sender.notices.0.is_empty() {
                 sender.polls += 1;
                 events += sender.flush_some(FLUSHES);
-                self.pace.has_backlog.store(sender.has_unflushed(), Relaxed);
+                sender.settle();
+                let has_backlog = sender.has_unflushed() || sender.has_unsettled();
+                self.pace.has_backlog.store(has_backlog, Relaxed);
             }
-            let has_more = !sender.news.notices.is_empty();
+            let has_more = !sender.notices.0.is_empty();
             self.shared.set_attention(&mut state, has_more);
+            self.shared.arm(&mut state);
             drop(state);
             if let Some(notice) = notice {
                 self.report(notice, sink);
                 events += 1;
             }
-            if !has_more {
+            // The sink may have sent something.
+            if !self.shared.needs_attention() {
                 break;
             }
         }
@@ -121,30 +139,54 @@ impl Tcp {
     fn report<S: Sink>(&self, notice: Notice, sink: &S) {
         match notice {
             Notice::Done(token, outcome) => sink.done(token, outcome),
-            Notice::Lane(id, name, socket, address) => {
-                let peer = self.runtime.peer(name);
-                self.runtime.trace(&format!(
-                    "tcp: connected to {} at {address}",
-                    self.runtime.describe(peer)
-                ));
-                self.shared.lock().sender.introduce(peer, name);
-                let added = self.inbox.lock().add(&self.shared.arrivals, id, peer, socket);
-                added.unwrap_or_else(|error| self.fail(id, error));
+            Notice::Connected(arrival) => self.start_reading(arrival),
+            Notice::Warning(name, text) => {
+                let (me, peer) =
+                    (self.runtime.me().rank, self.runtime.describe(self.runtime.peer(name)));
+                self.runtime.warn(&format!("ferrule: rank {me}, about {peer}: {text}"));
             }
             Notice::Lost(name, cause) => {
                 let peer = self.runtime.peer(name);
-                let unfilled = self.inbox.lock().forget(&self.shared.arrivals, peer);
+                let unfilled = self.receiver.lock().forget(&self.shared.arrivals, peer);
                 sink.lost(peer, &cause);
                 unfilled.into_iter().for_each(|token| sink.done(token, Err(Fault::PeerLost)));
             }
         }
     }
 
+    #[cold]
+    fn start_reading(&self, arrival: Arrival) {
+        let (id, peer) = (arrival.stream, self.runtime.peer(arrival.peer));
+        let verb = if arrival.is_new { "connected" } else { "connected again" };
+        let (name, address) = (self.runtime.describe(peer), arrival.connection.address);
+        self.runtime.trace(&format!("tcp: {verb} to {name} at {address}"));
+        let added = self.receiver.lock().add(&self.shared.arrivals, peer, arrival);
+        added.unwrap_or_else(|error| self.fail(id, error));
+        if !self.shared.lock().sender.knows(peer) {
+            self.introduce(peer);
+        }
+    }
+
+    /// Tells the sending side of connections that have ended.
+    #[cold]
+    fn report_ends(&self, id: StreamId) {
+        let (spent, has_gap) = self.receiver.lock().take_news(&self.shared.arrivals, id);
+        let mut is_lost = false;
+        self.shared.update(|sender| {
+            // The connection with the missing bytes may be on its way here.
+            is_lost = has_gap && !self.shared.has_claims() && sender.notices.0.is_empty();
+            spent.iter().for_each(|spent| sender.spend(id, spent.generation, spent.error));
+        });
+        if is_lost {
+            self.fail(id, Errno::NODATA);
+        }
+    }
+
     #[inline]
-    fn read_lane<S: Sink>(&self, id: LaneId, sink: &S) -> usize {
+    fn read_stream<S: Sink>(&self, id: StreamId, sink: &S) -> usize {
         let (mut turn, mut events) = (Turn::default(), 0);
         loop {
-            let next = self.inbox.lock().next(id, &mut turn);
+            let next = self.receiver.lock().next(id, &mut turn);
             match next {
                 Ok(None) => break,
                 Ok(Some((peer, Event::Message(label, mut loan)))) => {
@@ -154,32 +196,35 @@ impl Tcp {
                 Ok(Some((peer, Event::Place(label, head, len)))) => {
                     STATS.count_received(head.len() + len);
                     let buffer = sink.place(peer, label, &head, len);
-                    self.inbox.lock().receive_into(id, buffer);
+                    self.receiver.lock().receive_into(id, buffer);
                 }
                 Ok(Some((_, Event::Done(token, outcome)))) => sink.done(token, outcome),
                 Ok(Some((_, last))) => {
-                    self.inbox.lock().remove(&self.shared.arrivals, id);
+                    self.receiver.lock().remove(&self.shared.arrivals, id);
                     self.shared.update(|sender| sender.read_out(id, matches!(last, Event::Closed)));
                 }
                 Err(error) => self.fail(id, error),
             }
             events += 1;
         }
+        if turn.has_news {
+            self.report_ends(id);
+        }
         if turn.reads > 0 {
-            let noted = self.inbox.lock().note(&self.shared.arrivals, id, &turn);
+            let noted = self.receiver.lock().note(&self.shared.arrivals, id, &turn);
             noted.unwrap_or_else(|(id, error)| self.fail(id, error));
         }
         events.max(turn.reads as usize)
     }
 
-    /// Gives up a lane, and with it the peer.
+    /// Gives up a stream, and with it the peer.
     #[cold]
-    fn fail(&self, id: LaneId, error: Errno) {
-        let unfilled = self.inbox.lock().remove(&self.shared.arrivals, id);
+    fn fail(&self, id: StreamId, error: Errno) {
+        let unfilled = self.receiver.lock().remove(&self.shared.arrivals, id);
         self.shared.update(|sender| {
             sender.fail(id, error);
             let failed = unfilled.map(|token| Notice::Done(token, Err(Fault::PeerLost)));
-            sender.news.notices.extend(failed);
+            sender.notices.0.extend(failed);
         });
     }
 }

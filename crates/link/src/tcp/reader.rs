@@ -1,4 +1,4 @@
-//! Turns the bytes of one lane back into frames.
+//! Turns the bytes of one stream back into frames.
 //!
 //! A message is handed out where it lies in a buffer. The sink may poll again while it holds one,
 //! so bytes that were handed out are never touched again: a buffer that is still on loan is not
@@ -12,8 +12,6 @@ use ferrule_base::{Fault, Head, Label, ReceiveBuffer, Token};
 use ferrule_proto::tcp::frame::{Frame, INTACT, MAX_MESSAGE, Malformed, TRAILER};
 use rustc_hash::FxHashMap;
 use rustix::io::Errno;
-
-use super::sys::Wire;
 
 const BUFFER: usize = 2 * MAX_MESSAGE;
 /// The size of a first read. It bounds how much of a large body is copied twice.
@@ -46,7 +44,7 @@ impl Buffer {
     }
 }
 
-/// Buffers that no lane is using. A lane holds one only while it has part of a frame.
+/// Buffers that no stream is using. A stream holds one only while it has part of a frame.
 #[derive(Default)]
 pub struct Pool(Vec<Buffer>);
 
@@ -87,15 +85,15 @@ pub enum Event {
     Done(Token, Result<(), Fault>),
     /// Nothing more until [`Reader::fill`].
     Starved,
-    /// Nothing more until another lane has delivered.
+    /// Nothing more until another stream has delivered.
     Waiting,
-    /// The lane carries nothing more.
+    /// The stream carries nothing more.
     Retired,
-    /// Nor does the peer, on any lane, after what it has already sent.
+    /// Nor does the peer, on any stream, after what it has already sent.
     Closed,
 }
 
-/// What the lanes from one peer share.
+/// What the streams from one peer share.
 #[derive(Default)]
 pub struct Order {
     /// The ordered frames so far.
@@ -106,7 +104,7 @@ pub struct Order {
 struct Stripe {
     buffer: ReceiveBuffer,
     len: usize,
-    /// Bytes that no piece has begun to bring, and those that have not arrived.
+    /// Bytes that no fragment has begun to bring, and those that have not arrived.
     unclaimed: usize,
     missing: usize,
     outcome: Result<(), Fault>,
@@ -114,7 +112,12 @@ struct Stripe {
 
 impl Order {
     fn stripe(&mut self, number: u64) -> &mut Stripe {
-        self.stripes.get_mut(&number).expect("a piece of it is missing")
+        self.stripes.get_mut(&number).expect("a fragment of it is missing")
+    }
+
+    /// Has what is still to come discarded.
+    pub fn discard(&mut self) {
+        self.stripes.values_mut().for_each(|stripe| stripe.buffer.truncate(0));
     }
 
     /// The receive buffers that will now never be filled.
@@ -125,7 +128,7 @@ impl Order {
 
 enum Whole {
     Bulk(ReceiveBuffer),
-    Piece { number: u64, len: usize },
+    Fragment { number: u64, len: usize },
 }
 
 /// A body that is arriving: `left` bytes, which go to `at` in a receive buffer, and the trailer.
@@ -142,7 +145,7 @@ impl Body {
         let buffer = match &mut self.whole {
             _ if self.outcome.is_err() => return &mut [],
             Whole::Bulk(buffer) => buffer,
-            Whole::Piece { number, .. } => &mut order.stripe(*number).buffer,
+            Whole::Fragment { number, .. } => &mut order.stripe(*number).buffer,
         };
         buffer.room(self.at, self.left)
     }
@@ -217,17 +220,17 @@ impl Reader {
                 self.state = State::Placing { len, striped };
                 Some(event)
             }
-            Frame::Piece { number, .. } if number >= order.count => {
+            Frame::Fragment { number, .. } if number >= order.count => {
                 return Ok(Some(Event::Waiting));
             }
-            Frame::Piece { number, offset, len } => {
+            Frame::Fragment { number, offset, len } => {
                 let (offset, len) = (offset as usize, len as usize);
                 let stripe = order.stripes.get_mut(&number).ok_or(Malformed)?;
                 if len == 0 || len > stripe.unclaimed || offset > stripe.len - len {
                     return Err(Malformed);
                 }
                 stripe.unclaimed -= len;
-                self.expect_body(offset, len, Whole::Piece { number, len });
+                self.expect_body(offset, len, Whole::Fragment { number, len });
                 None
             }
             Frame::After { count } if count > order.count => return Ok(Some(Event::Waiting)),
@@ -292,7 +295,7 @@ impl Reader {
                 order.count += 1;
                 Some(Event::Done(buffer.finish()?, outcome))
             }
-            Whole::Piece { number, len } => {
+            Whole::Fragment { number, len } => {
                 let stripe = order.stripe(number);
                 stripe.missing -= len;
                 stripe.outcome = stripe.outcome.and(outcome);
@@ -310,7 +313,7 @@ impl Reader {
     #[inline]
     pub fn fill(
         &mut self,
-        wire: &impl Wire,
+        pull: impl FnOnce(&mut [u8], &mut [u8]) -> Result<usize, Errno>,
         order: &mut Order,
         pool: &mut Pool,
         again: bool,
@@ -334,7 +337,7 @@ impl Reader {
             0 if again || kept > 0 => BUFFER,
             0 => FIRST_READ,
         };
-        let count = match (wire.pull(direct, &mut bytes[kept..limit]), body) {
+        let count = match (pull(direct, &mut bytes[kept..limit]), body) {
             (Ok(0), _) => return Err(Errno::PIPE),
             (Ok(count), Some(body)) => {
                 body.advance(count.min(room));
@@ -359,6 +362,13 @@ impl Reader {
             && pool.0.len() < SPARE_BUFFERS
         {
             pool.0.push(buffer);
+        }
+    }
+
+    /// Has the rest of the body that is arriving discarded.
+    pub fn discard(&mut self) {
+        if let State::Body(Body { whole: Whole::Bulk(buffer), .. }) = &mut self.state {
+            buffer.truncate(0);
         }
     }
 

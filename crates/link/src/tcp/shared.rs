@@ -1,10 +1,11 @@
-//! What MPI's threads and the link's own thread share, and how each gets the other's attention.
+//! What MPI's threads and the helper thread share, and how each gets the other's attention.
 
 #![forbid(unsafe_code)]
 
 use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -13,25 +14,25 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
 use super::Config;
-use super::connector::Dial;
 use super::sender::Sender;
 use super::sys::{self, with_descriptor};
 use crate::net::Listeners;
 
 /// The longest that a batch waits for a poll before the thread writes it.
 const FLUSH_DELAY: Duration = Duration::from_millis(1);
+const AT_ONCE: Duration = Duration::from_nanos(1);
 
 /// What an event in the thread's epoll set is about.
 #[derive(Clone, Copy, Debug)]
 #[repr(u64)]
 pub enum Source {
     Alarm,
-    /// Some lane has bytes to read.
+    /// Some stream has bytes to read.
     Arrivals,
     Listener,
     /// A connection that is not proven yet.
     Attempt,
-    /// A lane that was full has room.
+    /// A stream that was full has room.
     Room,
 }
 
@@ -48,10 +49,8 @@ impl Source {
 
 pub struct State {
     pub sender: Sender,
-    /// For the thread to start.
-    pub dials: Vec<Dial>,
-    /// The thread will soon flush every lane.
-    pub is_alarm_set: bool,
+    /// The delay after which the thread will flush every stream, and dial.
+    pub alarm: Option<Duration>,
     pub is_stopping: bool,
 }
 
@@ -61,11 +60,13 @@ pub struct Shared {
     state: Mutex<State>,
     /// The next poll has something to do. Written only under the mutex, which orders the rest.
     attention: AtomicBool,
-    /// The epoll set of the lanes, which `poll` reads.
+    /// The epoll set of the streams, which `poll` reads.
     pub arrivals: OwnedFd,
     /// The epoll set in which the thread sleeps.
     pub events: OwnedFd,
     alarm: OwnedFd,
+    /// Has a clone in each attempt on which the peer may already be writing.
+    pub claims: Arc<()>,
 }
 
 impl Shared {
@@ -78,10 +79,19 @@ impl Shared {
         // Setting the timer clears it, so with an edge for each expiry it need never be read.
         epoll::add(&events, &alarm, Source::Alarm.with(0), EventFlags::IN | EventFlags::ET)?;
         epoll::add(&events, &arrivals, Source::Arrivals.with(0), EventFlags::ONESHOT)?;
-        let sender = Sender::new(config.most_lanes());
-        let state = State { sender, dials: Vec::new(), is_alarm_set: false, is_stopping: false };
+        let sender = Sender::new(config.clone());
+        let state = State { sender, alarm: None, is_stopping: false };
         let (state, attention) = (Mutex::new(state), AtomicBool::new(false));
-        let shared = Self { config, listeners, state, attention, arrivals, events, alarm };
+        let shared = Self {
+            config,
+            listeners,
+            state,
+            attention,
+            arrivals,
+            events,
+            alarm,
+            claims: Arc::default(),
+        };
         shared.add_listeners(0..shared.listeners.sockets().len())?;
         Ok(shared)
     }
@@ -123,29 +133,52 @@ impl Shared {
         let mut state = self.lock();
         let result = change(&mut state.sender);
         self.set_attention(&mut state, true);
-        if state.sender.has_unflushed() && !state.is_alarm_set {
-            self.set_alarm(&mut state, FLUSH_DELAY);
-        }
+        self.arm(&mut state);
         result
     }
 
-    /// Changes the state, and has the thread look at it now.
-    pub fn tell_thread(&self, change: impl FnOnce(&mut State)) {
+    /// [`update`](Self::update) for the thread, which leaves a dozing link alone if it can.
+    pub fn change(&self, change: impl FnOnce(&mut Sender)) {
         let mut state = self.lock();
-        change(&mut state);
-        self.set_alarm(&mut state, Duration::from_nanos(1));
+        change(&mut state.sender);
+        if !state.sender.notices.0.is_empty() || state.sender.has_unsettled() {
+            self.set_attention(&mut state, true);
+        }
+        self.arm(&mut state);
+    }
+
+    /// Makes sure that the thread will see to what the sender has for it.
+    #[inline(always)]
+    pub fn arm(&self, state: &mut State) {
+        if !state.sender.dials.is_empty() {
+            self.set_alarm(state, AT_ONCE);
+        } else if state.sender.has_unflushed() && state.alarm.is_none() {
+            self.set_alarm(state, FLUSH_DELAY);
+        }
+    }
+
+    pub fn stop_thread(&self) {
+        let mut state = self.lock();
+        state.is_stopping = true;
+        self.set_alarm(&mut state, AT_ONCE);
+    }
+
+    pub fn has_claims(&self) -> bool {
+        Arc::strong_count(&self.claims) > 1
     }
 
     #[cold]
     fn set_alarm(&self, state: &mut State, after: Duration) {
+        if state.alarm.replace(after) == Some(after) {
+            return;
+        }
         let it_value = Timespec { tv_sec: 0, tv_nsec: after.subsec_nanos().into() };
         let once = Itimerspec { it_interval: Timespec::default(), it_value };
         time::timerfd_settime(&self.alarm, TimerfdTimerFlags::empty(), &once)
             .expect("a valid timer");
-        state.is_alarm_set = true;
     }
 
-    /// Has the thread ask for attention, once, when any lane has bytes to read.
+    /// Has the thread ask for attention, once, when any stream has bytes to read.
     pub fn watch_arrivals(&self) {
         let once = EventFlags::IN | EventFlags::ONESHOT;
         epoll::modify(&self.events, &self.arrivals, Source::Arrivals.with(0), once)

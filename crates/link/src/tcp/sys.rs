@@ -6,7 +6,10 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 use std::{mem, ptr};
 
+use ferrule_proto::tcp::Wire;
+use ferrule_proto::tcp::growth::Sample;
 use rustix::io::{Errno, retry_on_intr};
+use rustix::ioctl::{Getter, Opcode, ioctl};
 use rustix::net::{RecvFlags, SendFlags};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use socket2::{Socket, TcpKeepalive};
@@ -14,32 +17,35 @@ use socket2::{Socket, TcpKeepalive};
 use super::Config;
 use crate::thread;
 
-/// A stream of bytes that never blocks. Tests put a script in the socket's place.
-pub trait Wire {
-    /// Fills `direct` and then `rest`, as far as bytes have arrived. 0 is the end of the stream.
-    fn pull(&self, direct: &mut [u8], rest: &mut [u8]) -> Result<usize, Errno>;
+/// A socket's own bytes.
+pub struct Raw<'a>(pub &'a Socket);
 
-    fn push(&self, parts: &[IoSlice]) -> Result<usize, Errno>;
-}
-
-impl Wire for Socket {
+impl Wire for Raw<'_> {
     #[inline]
     fn pull(&self, direct: &mut [u8], rest: &mut [u8]) -> Result<usize, Errno> {
         if direct.is_empty() {
-            let read = retry_on_intr(|| rustix::net::recv(self, &mut *rest, RecvFlags::empty()));
+            let read = retry_on_intr(|| rustix::net::recv(self.0, &mut *rest, RecvFlags::empty()));
             return read.map(|(count, _)| count);
         }
         let mut parts = [IoSliceMut::new(direct), IoSliceMut::new(rest)];
-        retry_on_intr(|| rustix::io::readv(self, &mut parts))
+        retry_on_intr(|| rustix::io::readv(self.0, &mut parts))
     }
 
     #[inline]
     fn push(&self, parts: &[IoSlice]) -> Result<usize, Errno> {
         retry_on_intr(|| match parts {
-            [only] => rustix::net::send(self, only, SendFlags::NOSIGNAL),
-            _ => rustix::net::sendmsg(self, parts, &mut Default::default(), SendFlags::NOSIGNAL),
+            [only] => rustix::net::send(self.0, only, SendFlags::NOSIGNAL),
+            _ => rustix::net::sendmsg(self.0, parts, &mut Default::default(), SendFlags::NOSIGNAL),
         })
     }
+}
+
+/// The bytes written that the peer's kernel has not acknowledged, also after a reset.
+#[inline]
+pub fn unacknowledged(socket: &Socket) -> usize {
+    // SAFETY: SIOCOUTQ, which has this number, writes one integer.
+    let count = unsafe { ioctl(socket, Getter::<{ libc::TIOCOUTQ as Opcode }, u32>::new()) };
+    count.map_or(usize::MAX / 2, |count| count as usize)
 }
 
 /// From Linux 6.15: the longest wait between retransmissions and between window probes.
@@ -112,9 +118,21 @@ impl Health {
         self.0.tcpi_state == TCP_CLOSE || (self.0.tcpi_unacked, self.0.tcpi_notsent_bytes) == (0, 0)
     }
 
-    /// Whether nothing waits for the peer's window. Linux soon gives up a closed socket that does.
-    pub fn is_sent(&self) -> bool {
-        self.0.tcpi_state == TCP_CLOSE || self.0.tcpi_notsent_bytes == 0
+    pub fn is_over(&self) -> bool {
+        self.0.tcpi_state == TCP_CLOSE
+    }
+
+    /// Adds this connection's figures to those of its peer's others.
+    pub fn add_to(&self, sample: &mut Sample) {
+        sample.acknowledged += self.0.tcpi_bytes_acked;
+        sample.held_by_receiver += Duration::from_micros(self.0.tcpi_rwnd_limited);
+        sample.is_backlogged &= self.0.tcpi_notsent_bytes > 0;
+        sample.round_trip = sample.round_trip.max(self.round_trip());
+    }
+
+    /// The shortest so far.
+    fn round_trip(&self) -> Duration {
+        Duration::from_micros(self.0.tcpi_min_rtt.min(self.0.tcpi_rtt).into())
     }
 
     /// Bytes a second, once at least `sample` bytes have been delivered.

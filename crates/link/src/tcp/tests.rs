@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use ferrule_base::testing::{Numbered, Recorder, TestRuntime, numbered};
+use ferrule_base::testing::{Numbered, Random, Recorder, TestRuntime, numbered};
 use ferrule_base::{Channel, Fault, Head, ReceiveBuffer, Span, Token};
 
 use super::*;
@@ -52,17 +52,39 @@ fn connected_pair() -> Vec<Rank> {
     ranks
 }
 
+/// Sends to rank 1 until the socket and the link's own buffer are both full.
+fn fill(rank: &Rank) -> usize {
+    let copy = |sender: &mut sender::Sender| {
+        sender.copy(PeerId(1), (Shape::Message, LABEL), [&[], &[7; 999]], Caller::Polls)
+    };
+    std::iter::repeat_with(|| rank.link.shared.update(copy)).take_while(|taken| *taken).count()
+}
+
 #[test]
 fn ranks_that_all_dial_each_other_and_themselves_lose_and_reorder_nothing() {
+    all_to_all(10, 0);
+}
+
+#[test]
+fn nor_do_they_while_their_connections_keep_breaking() {
+    all_to_all(4, 10);
+}
+
+/// Before `breaks` percent of the sends, the sender's connections break.
+fn all_to_all(runs: u64, breaks: usize) {
     const COUNT: usize = 40;
     let body = &*pattern(300_000).leak();
     let len = |number: usize| [0, 1, 777, 20_001, MAX_MESSAGE - 8, 300_000][number % 6];
-    for _ in 0..10 {
-        let ranks = job(3);
+    for seed in 0..runs {
+        let (ranks, mut random) = (job(3), Random(seed));
         for number in 0..COUNT {
             let shape =
                 if number % 6 == 5 || number % 7 == 0 { Shape::Bulk } else { Shape::Message };
             for (rank, to) in ranks.iter().flat_map(|rank| (0..3).map(move |to| (rank, to))) {
+                if random.percent(breaks) {
+                    rank.link.shared.lock().sender.sabotage();
+                    thread::sleep(Duration::from_micros(random.below(1000) as u64));
+                }
                 rank.link.send(PeerId(to), frame(shape, number, &body[..len(number)]));
                 rank.link.poll(&rank.sink);
             }
@@ -80,8 +102,8 @@ fn ranks_that_all_dial_each_other_and_themselves_lose_and_reorder_nothing() {
             assert!(rank.sink.done.take().iter().all(|(_, outcome)| outcome.is_ok()));
         }
         // Of two crossed connections one closes. A rank holds both ends of the one to itself.
-        let lanes = |rank: &Rank| rank.link.dump(None).matches("lane to").count();
-        poll_until(&ranks, || ranks.iter().all(|rank| lanes(rank) == 4));
+        let streams = |rank: &Rank| rank.link.dump(None).matches("stream to").count();
+        poll_until(&ranks, || ranks.iter().all(|rank| streams(rank) == 4));
         assert!(ranks.iter().all(|rank| rank.sink.lost.borrow().is_empty()));
     }
 }
@@ -89,11 +111,65 @@ fn ranks_that_all_dial_each_other_and_themselves_lose_and_reorder_nothing() {
 #[test]
 fn what_was_reported_complete_arrives_without_another_call_by_the_sender() {
     let ranks = connected_pair();
-    // Until the socket and the link's own buffer are both full.
-    let sends = std::iter::repeat_with(|| ranks[0].link.try_send(PeerId(1), LABEL, &[], &[7; 999]));
-    let count = sends.take_while(|taken| *taken).count();
+    let count = fill(&ranks[0]);
     assert!(count > 200);
     poll_until(&ranks[1..], || ranks[1].sink.has(count));
+}
+
+#[test]
+fn nothing_is_held_back_once_all_is_reported_complete() {
+    let ranks = connected_pair();
+    let Rank { link, sink } = &ranks[0];
+    let is_held = || link.shared.lock().sender.unflushed().next().is_some();
+    for count in 1..40 {
+        sink.done.take();
+        let declined = (0..count).filter(|_| !link.try_send(PeerId(1), LABEL, b"data", &[]));
+        let awaited =
+            declined.inspect(|_| link.send(PeerId(1), frame(Shape::Message, 0, &[]))).count();
+        poll_until(&ranks[..1], || sink.done.borrow().len() == awaited);
+        assert!(!is_held(), "after a burst of {count}");
+        (0..count).for_each(|_| link.send(PeerId(1), Outgoing::control(LABEL, b"acknowledgement")));
+        assert!(!is_held(), "after {count} acknowledgements");
+        poll_until(&ranks[1..], || ranks[1].sink.has(2 * count));
+        ranks[1].sink.frames.take();
+    }
+}
+
+#[test]
+fn an_acknowledgement_overtakes_a_backlog_of_long_transfers() {
+    let ranks = connected_pair();
+    let body = &*vec![1; 4 << 20].leak();
+    for number in 0..16 {
+        ranks[0]
+            .link
+            .send(PeerId(1), Outgoing { background: true, ..frame(Shape::Bulk, number, body) });
+    }
+    ranks[0].link.send(PeerId(1), Outgoing::control(LABEL, b"acknowledgement"));
+    let unfilled = Cell::new(0);
+    let sink =
+        Meddler(&ranks[1].sink, |_: &[u8]| unfilled.set(*ranks[1].sink.unfilled.borrow()), |it| it);
+    poll_until(&ranks[..1], || ranks[1].link.poll(&sink) > 0 && ranks[1].sink.has(17));
+    assert!(unfilled.get() >= 8, "only {} transfers were overtaken", unfilled.get());
+}
+
+#[test]
+fn closing_goes_on_over_a_new_connection() {
+    let mut ranks = connected_pair();
+    let count = fill(&ranks[0]);
+    let closing = ranks.remove(0).link;
+    let closing = thread::spawn(|| drop(closing));
+    ranks[0].link.shared.lock().sender.sabotage();
+    poll_until(&ranks, || ranks[0].link.dump(None).contains("Closed"));
+    closing.join().unwrap();
+    assert!(ranks[0].sink.has(count) && ranks[0].sink.lost.borrow().is_empty());
+}
+
+#[test]
+fn closing_does_not_wait_for_a_peer_that_has_closed() {
+    let mut ranks = connected_pair();
+    fill(&ranks[0]);
+    drop(ranks.pop());
+    drop(ranks);
 }
 
 #[test]
@@ -101,7 +177,7 @@ fn a_dozing_link_is_told_of_an_arrival() {
     let ranks = connected_pair();
     for count in 1..4 {
         (0..20_000).for_each(|_| _ = ranks[1].link.poll(&ranks[1].sink));
-        assert!(ranks[0].link.try_send(PeerId(1), LABEL, b"wake", &[]));
+        ranks[0].link.send(PeerId(1), Outgoing::control(LABEL, b"wake"));
         poll_until(&ranks[..1], || ranks[1].link.shared.needs_attention());
         ranks[1].link.poll(&ranks[1].sink);
         assert!(ranks[1].sink.has(count));
@@ -127,11 +203,10 @@ fn closing_delivers_the_last_bytes_and_is_no_loss() {
 #[test]
 fn closing_waits_for_a_peer_that_computes_with_a_full_socket() {
     let mut ranks = connected_pair();
-    let sends = std::iter::repeat_with(|| ranks[0].link.try_send(PeerId(1), LABEL, &[], &[7; 999]));
-    let count = sends.take_while(|taken| *taken).count();
+    let count = fill(&ranks[0]);
     let closing = ranks.remove(0).link;
     let closing = thread::spawn(|| drop(closing));
-    thread::sleep(2 * LINGER);
+    thread::sleep(sender::LINGER + sender::SILENCE);
     poll_until(&ranks, || ranks[0].link.dump(None).contains("Closed"));
     closing.join().unwrap();
     assert!(ranks[0].sink.has(count) && ranks[0].sink.lost.borrow().is_empty());
@@ -139,10 +214,11 @@ fn closing_waits_for_a_peer_that_computes_with_a_full_socket() {
 
 #[test]
 fn a_peer_that_vanishes_is_lost_once_and_its_frames_fail() {
-    let ranks = connected_pair();
-    drop(ranks[1].link.shared.lock().sender.take_lanes());
-    ranks[1].link.inbox.lock().forget(&ranks[1].link.shared.arrivals, PeerId(0));
-    ranks[1].link.shared.lock().sender.news.notices.clear();
+    let mut ranks = connected_pair();
+    ranks[1].link.shared.stop_thread();
+    ranks[1].link.thread.take().unwrap().join().unwrap();
+    ranks[1].link.shared.lock().sender.sabotage();
+    std::mem::forget(ranks.pop());
     ranks[0].link.send(PeerId(1), frame(Shape::Bulk, 0, vec![0; 64 << 20].leak()));
     poll_until(&ranks[..1], || !ranks[0].sink.lost.borrow().is_empty());
     ranks[0].link.send(PeerId(1), frame(Shape::Message, 1, &[]));

@@ -1,9 +1,9 @@
-//! The frames on a lane.
+//! The frames on a stream.
 //!
 //! Messages, bulk frames and the announcements of striped ones are *ordered*: both sides count
-//! them, across all lanes of the pair. [`Frame::After`] and [`Frame::Piece`] name a count, and
-//! their lane waits until the receiver has reached it. A frame only ever waits for frames that
-//! were queued before it, so lanes cannot block each other for good.
+//! them, across all streams of the pair. [`Frame::After`] and [`Frame::Fragment`] name a count, and
+//! their stream waits until the receiver has reached it. A frame only ever waits for frames that
+//! were queued before it, so streams cannot block each other for good.
 //!
 //! A body that is sent in place is followed by a trailer, since the sender learns only half way
 //! that it cannot read it. The rest of such a body is zeros, and the trailer says so.
@@ -26,15 +26,15 @@ pub enum Frame<'a> {
     Message { label: Label, len: usize, trailer: bool },
     /// Followed by `len` bytes and a trailer.
     Bulk { label: Label, head: &'a [u8], len: u64 },
-    /// A bulk frame whose body comes in pieces.
+    /// A bulk frame whose body comes in fragments.
     Striped { label: Label, head: &'a [u8], len: u64 },
     /// Part of the body of ordered frame `number`. Followed by `len` bytes and a trailer.
-    Piece { number: u64, offset: u64, len: u64 },
+    Fragment { number: u64, offset: u64, len: u64 },
     /// The ordered frames go on here, after the first `count`.
     After { count: u64 },
-    /// The sender will put nothing more on this lane, and has a better one.
+    /// The sender will put nothing more on this stream, and has a better one.
     Retire,
-    /// The sender will put nothing more on this lane, and is finalizing.
+    /// The sender will put nothing more on this stream, and is finalizing.
     Close,
 }
 
@@ -58,7 +58,7 @@ const MESSAGE: u8 = 1;
 const MESSAGE_WITH_TRAILER: u8 = 2;
 const BULK: u8 = 3;
 const STRIPED: u8 = 4;
-const PIECE: u8 = 5;
+const FRAGMENT: u8 = 5;
 const AFTER: u8 = 6;
 const RETIRE: u8 = 7;
 const CLOSE: u8 = 8;
@@ -75,7 +75,9 @@ impl<'a> Frame<'a> {
             }
             Self::Bulk { label, head, len } => put(out, BULK, label.to_wire(), &[len], head),
             Self::Striped { label, head, len } => put(out, STRIPED, label.to_wire(), &[len], head),
-            Self::Piece { number, offset, len } => put(out, PIECE, 0, &[number, offset, len], &[]),
+            Self::Fragment { number, offset, len } => {
+                put(out, FRAGMENT, 0, &[number, offset, len], &[])
+            }
             Self::After { count } => put(out, AFTER, 0, &[count], &[]),
             Self::Retire => put(out, RETIRE, 0, &[], &[]),
             Self::Close => put(out, CLOSE, 0, &[], &[]),
@@ -96,7 +98,7 @@ impl<'a> Frame<'a> {
             _ if head_len > MAX_HEAD => return Err(Malformed),
             RETIRE | CLOSE => 0,
             BULK | STRIPED | AFTER => 1,
-            PIECE => 3,
+            FRAGMENT => 3,
             _ => return Err(Malformed),
         };
         let Ok((numbers, rest)) = <[U64<LE>]>::ref_from_prefix_with_elems(rest, count) else {
@@ -107,7 +109,7 @@ impl<'a> Frame<'a> {
         let frame = match header.kind {
             BULK => Self::Bulk { label, head, len: at(0) },
             STRIPED => Self::Striped { label, head, len: at(0) },
-            PIECE => Self::Piece { number: at(0), offset: at(1), len: at(2) },
+            FRAGMENT => Self::Fragment { number: at(0), offset: at(1), len: at(2) },
             AFTER => Self::After { count: at(0) },
             RETIRE => Self::Retire,
             _ => Self::Close,
@@ -147,7 +149,7 @@ mod tests {
                 Frame::Message { label, len: short, trailer },
                 Frame::Bulk { label, head, len },
                 Frame::Striped { label, head, len },
-                Frame::Piece { number, offset, len },
+                Frame::Fragment { number, offset, len },
                 Frame::After { count: number },
                 Frame::Retire,
                 Frame::Close,

@@ -2,7 +2,7 @@
 //!
 //! 1. The dialler says who it is and whom it wants, with a random number.
 //! 2. The acceptor answers with a number of its own and a keyed hash of both.
-//! 3. The dialler claims the connection as a lane, with a keyed hash of that too.
+//! 3. The dialler claims the connection for a stream, with a keyed hash of that too.
 //! 4. The acceptor confirms. Only now may the dialler send, so a connection that the acceptor
 //!    dropped has carried nothing and can be dialled again.
 //!
@@ -13,13 +13,14 @@ use ferrule_base::{ProcName, WIRE_VERSION};
 use siphasher::sip128::SipHasher24;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, LE, U16, U32, Unaligned};
 
-use super::lanes::Grade;
 use super::record::Secret;
+use super::resume::Generation;
+use super::streams::Grade;
 
 pub type Nonce = [u8; 16];
 type Proof = [u8; 16];
 
-/// Why a connection did not become a lane.
+/// Why a connection was not taken into use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
     #[error("something other than Ferrule answers there")]
@@ -34,6 +35,38 @@ pub enum Refusal {
     Full,
     #[error("it stopped waiting for this rank")]
     Silent,
+    #[error("it has finished with that stream")]
+    Finished,
+    #[error("it has given this rank up")]
+    GivenUp,
+}
+
+/// The stream that a connection is for, and its place among that stream's connections.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Claim {
+    pub grade: Grade,
+    pub generation: Generation,
+}
+
+impl Claim {
+    /// Names the stream at one end: its serial number, and whether that end is its origin.
+    pub fn key(&self, has_dialled: bool) -> (u32, bool) {
+        (self.grade.serial, has_dialled == self.generation.by_origin)
+    }
+
+    fn to_wire(self) -> [U32<LE>; 6] {
+        let Grade { speed, upward, serial, interfaces: [dialler, acceptor], is_extra } = self.grade;
+        let Generation { count, by_origin } = self.generation;
+        let flags = u32::from_le_bytes([upward.into(), is_extra.into(), by_origin.into(), 0]);
+        [speed, serial, dialler, acceptor, count, flags].map(U32::new)
+    }
+
+    fn from_wire(words: [U32<LE>; 6]) -> Self {
+        let [speed, serial, dialler, acceptor, count, flags] = words.map(U32::get);
+        let [upward, is_extra, by_origin, _] = flags.to_le_bytes().map(|flag| flag != 0);
+        let grade = Grade { speed, upward, serial, interfaces: [dialler, acceptor], is_extra };
+        Self { grade, generation: Generation { count, by_origin } }
+    }
 }
 
 /// What to do after some bytes arrived.
@@ -41,8 +74,8 @@ pub enum Refusal {
 pub enum Step {
     /// Send these bytes, if any, and read on.
     Continue(Vec<u8>),
-    /// Send these bytes, if any; from then on the connection is a lane to that peer.
-    Proven(Vec<u8>, ProcName, Grade),
+    /// Send these bytes, if any; from then on the connection carries a stream of that peer.
+    Proven(Vec<u8>, ProcName, Claim),
     Refused(Refusal),
 }
 
@@ -78,24 +111,29 @@ struct Reply {
 
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
-struct Claim {
+struct WireClaim {
     preamble: Preamble,
-    /// The speed, the serial number and the two interfaces of a [`Grade`].
-    grade: [U32<LE>; 4],
+    words: [U32<LE>; 6],
     proof: Proof,
 }
 
 const _: () = assert!(size_of::<Hello>() == 44 && size_of::<Reply>() == 41);
-const _: () = assert!(size_of::<Claim>() == 40);
+const _: () = assert!(size_of::<WireClaim>() == 48);
 
 /// No message is longer.
-pub const LONGEST: usize = size_of::<Hello>();
+pub const LONGEST: usize = size_of::<WireClaim>();
 
 const ANSWER: u8 = 0;
 const CONFIRM: u8 = 1;
 /// The verdicts from 2 up.
-const REFUSALS: [Refusal; 4] =
-    [Refusal::WrongProcess, Refusal::Filter, Refusal::Full, Refusal::Silent];
+const REFUSALS: [Refusal; 6] = [
+    Refusal::WrongProcess,
+    Refusal::Filter,
+    Refusal::Full,
+    Refusal::Silent,
+    Refusal::Finished,
+    Refusal::GivenUp,
+];
 
 impl Refusal {
     /// What an acceptor sends before it closes. A stranger gets nothing.
@@ -119,8 +157,8 @@ pub struct Identity {
 
 /// The message that is awaited.
 enum Stage {
-    Answer(Hello, Grade),
-    Confirm(Hello, Grade),
+    Answer(Hello, Claim),
+    Confirm(Hello, Claim),
     Hello(Identity, Nonce),
     Claim(Hello, Nonce),
 }
@@ -134,10 +172,10 @@ pub struct Handshake {
 
 impl Handshake {
     /// The dialler's side, and its first message. `to` holds the dialler's own filter.
-    pub fn dial(from: ProcName, to: Identity, grade: Grade, nonce: Nonce) -> (Self, Vec<u8>) {
+    pub fn dial(from: ProcName, to: Identity, claim: Claim, nonce: Nonce) -> (Self, Vec<u8>) {
         let (filter, from) = (to.filter.into(), to_wire(from));
         let hello = Hello { preamble: PREAMBLE, filter, from, to: to_wire(to.name), nonce };
-        let stage = Stage::Answer(hello, grade);
+        let stage = Stage::Answer(hello, claim);
         (Self { secret: to.secret, stage, partial: Vec::new() }, hello.as_bytes().into())
     }
 
@@ -145,17 +183,22 @@ impl Handshake {
         Self { secret: me.secret, stage: Stage::Hello(me, nonce), partial: Vec::new() }
     }
 
-    /// Whether the other side may already be using the connection as a lane.
+    /// Whether the other side may already be writing on the connection.
     pub fn has_claimed(&self) -> bool {
         matches!(self.stage, Stage::Confirm(..))
     }
 
-    /// The most bytes to read next. What follows them may be the lane's.
+    /// Whether it may, and for a stream that begins with this connection.
+    pub fn has_claimed_anew(&self) -> bool {
+        matches!(self.stage, Stage::Confirm(_, claim) if claim.generation == Generation::FIRST)
+    }
+
+    /// The most bytes to read next. What follows them may be the stream's.
     pub fn wants(&self) -> usize {
         let whole = match self.stage {
             Stage::Answer(..) | Stage::Confirm(..) => size_of::<Reply>(),
             Stage::Hello(..) => size_of::<Hello>(),
-            Stage::Claim(..) => size_of::<Claim>(),
+            Stage::Claim(..) => size_of::<WireClaim>(),
         };
         whole - self.partial.len()
     }
@@ -191,26 +234,22 @@ impl Handshake {
                 self.stage = Stage::Claim(hello, nonce);
                 Ok(Step::Continue(self.reply(&hello, nonce, ANSWER)))
             }
-            Stage::Answer(hello, grade) => {
+            Stage::Answer(hello, claim) => {
                 let nonce = self.check_reply(&hello, &read(&message), ANSWER)?;
-                self.stage = Stage::Confirm(hello, grade);
-                let [dialler, acceptor] = grade.interfaces;
-                let grade = [grade.speed, grade.serial, dialler, acceptor].map(U32::new);
-                let proof = self.prove(&hello, nonce, grade.as_bytes());
-                Ok(Step::Continue(Claim { preamble: PREAMBLE, grade, proof }.as_bytes().into()))
+                self.stage = Stage::Confirm(hello, claim);
+                let words = claim.to_wire();
+                let proof = self.prove(&hello, nonce, words.as_bytes());
+                Ok(Step::Continue(WireClaim { preamble: PREAMBLE, words, proof }.as_bytes().into()))
             }
             Stage::Claim(hello, nonce) => {
-                let claim: Claim = read(&message);
-                check(claim.proof, self.prove(&hello, nonce, claim.grade.as_bytes()))?;
-                let [speed, serial, dialler, acceptor] = claim.grade.map(U32::get);
-                let (from, to) = (from_wire(hello.from), from_wire(hello.to));
-                let grade =
-                    Grade { speed, serial, upward: from < to, interfaces: [dialler, acceptor] };
-                Ok(Step::Proven(self.reply(&hello, nonce, CONFIRM), from, grade))
+                let WireClaim { words, proof, .. } = read(&message);
+                check(proof, self.prove(&hello, nonce, words.as_bytes()))?;
+                let reply = self.reply(&hello, nonce, CONFIRM);
+                Ok(Step::Proven(reply, from_wire(hello.from), Claim::from_wire(words)))
             }
-            Stage::Confirm(hello, grade) => {
+            Stage::Confirm(hello, claim) => {
                 self.check_reply(&hello, &read(&message), CONFIRM)?;
-                Ok(Step::Proven(Vec::new(), from_wire(hello.to), grade))
+                Ok(Step::Proven(Vec::new(), from_wire(hello.to), claim))
             }
         }
     }
@@ -261,7 +300,10 @@ mod tests {
     const DIALLER: ProcName = ProcName { job: 1, rank: 0 };
     const ACCEPTOR: Identity =
         Identity { name: ProcName { job: 1, rank: 1 }, filter: 5, secret: [9; 16] };
-    const GRADE: Grade = Grade { speed: 100, upward: true, serial: 3, interfaces: [2, 4] };
+    const CLAIM: Claim = Claim {
+        grade: Grade { speed: 100, upward: true, serial: 3, interfaces: [2, 4], is_extra: true },
+        generation: Generation { count: 7, by_origin: false },
+    };
 
     /// Feeds `message` in reads of `stride` bytes, until it causes something.
     fn deliver(side: &mut Handshake, message: &[u8], stride: usize) -> Step {
@@ -275,16 +317,16 @@ mod tests {
         acceptor: Identity,
         stride: usize,
         mut meddle: impl FnMut(usize, &mut Vec<u8>),
-    ) -> Result<Vec<(ProcName, Grade)>, Refusal> {
-        let (dialler, mut message) = Handshake::dial(DIALLER, ACCEPTOR, GRADE, [1; 16]);
+    ) -> Result<Vec<(ProcName, Claim)>, Refusal> {
+        let (dialler, mut message) = Handshake::dial(DIALLER, ACCEPTOR, CLAIM, [1; 16]);
         let mut sides = [Handshake::accept(acceptor, [2; 16]), dialler];
         let mut proven = Vec::new();
         for turn in 0..4 {
             meddle(turn, &mut message);
             message = match deliver(&mut sides[turn % 2], &message, stride) {
                 Step::Continue(next) => next,
-                Step::Proven(next, name, grade) => {
-                    proven.push((name, grade));
+                Step::Proven(next, name, claim) => {
+                    proven.push((name, claim));
                     next
                 }
                 Step::Refused(refusal) if turn == 0 && refusal != Refusal::Foreign => {
@@ -300,7 +342,7 @@ mod tests {
     fn both_sides_agree_however_reads_are_split() {
         for stride in 1..=LONGEST {
             let proven = shake(ACCEPTOR, stride, |_, _| ());
-            assert_eq!(proven, Ok(vec![(DIALLER, GRADE), (ACCEPTOR.name, GRADE)]));
+            assert_eq!(proven, Ok(vec![(DIALLER, CLAIM), (ACCEPTOR.name, CLAIM)]));
         }
     }
 
@@ -316,7 +358,7 @@ mod tests {
 
     #[test]
     fn no_byte_of_any_message_can_be_changed() {
-        for (turn, len) in [44, 41, 40, 41].into_iter().enumerate() {
+        for (turn, len) in [44, 41, 48, 41].into_iter().enumerate() {
             for at in 0..len {
                 let flip = |now, message: &mut Vec<u8>| {
                     if now == turn {

@@ -3,10 +3,11 @@
 //! Paths start one after another, a moment apart, and each is retried on its own. The first to
 //! be proven carries traffic at once. Those that could still improve on it go on; the rest stop.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
-use super::lanes::Grade;
 use super::paths::{Path, Plan};
+use super::streams::Grade;
 
 /// The wait before the next path starts, unless that would leave the last one later than
 /// [`ALL_STARTED`].
@@ -40,6 +41,8 @@ struct Track {
     /// When the present attempt first found no route.
     outage: Option<Duration>,
     error: String,
+    /// The error is an answer, and not the lack of one.
+    is_refused: bool,
 }
 
 impl Track {
@@ -67,6 +70,7 @@ impl Race {
             failures: 0,
             outage: None,
             error: String::new(),
+            is_refused: false,
         });
         let skipped = plan.skipped.iter().map(|(ip, reason)| format!("{ip}: not tried, {reason}"));
         Self { tracks: tracks.collect(), skipped: skipped.collect(), attempts, outage_limit }
@@ -99,7 +103,7 @@ impl Race {
         if counts {
             (track.failures, track.outage) = (track.failures + 1, None);
         }
-        track.error = error;
+        (track.error, track.is_refused) = (error, setback != Setback::Outage);
         track.state = if setback == Setback::Final || counts && track.failures >= self.attempts {
             State::Over
         } else {
@@ -114,7 +118,7 @@ impl Race {
         self.tracks[index].state = State::Over;
     }
 
-    /// Stops every track that can neither beat the `kept` lanes nor join them, up to `most` in
+    /// Stops every track that can neither beat the `kept` streams nor join them, up to `most` in
     /// all, and lets the others start at once. `upward` says that this side has the lower name.
     pub fn prune(&mut self, kept: &[Grade], most: usize, upward: bool) {
         let Some(best) = kept.first() else { return };
@@ -136,6 +140,12 @@ impl Race {
         self.tracks.iter().all(|track| track.state == State::Over)
     }
 
+    /// Why the path to `address`, or any path, was given up, if not for want of an answer.
+    pub fn refusal(&self, address: Option<IpAddr>) -> Option<&str> {
+        let mut refused = self.tracks.iter().filter(|it| it.state == State::Over && it.is_refused);
+        refused.find(|it| address.is_none_or(|ip| ip == it.path.to.ip())).map(|it| &*it.error)
+    }
+
     /// Every address with what went wrong there.
     pub fn errors(&self) -> Vec<String> {
         let tried = self.tracks.iter().map(|Track { path, failures, error, .. }| match failures {
@@ -147,10 +157,10 @@ impl Race {
 }
 
 impl Path {
-    /// The grade of a lane on this path. An unknown interface counts as one of its own.
+    /// The grade of a stream on this path. An unknown interface counts as one of its own.
     pub fn grade(&self, upward: bool, serial: u32) -> Grade {
         let interfaces = [self.from_interface.unwrap_or(u32::MAX), self.to_interface];
-        Grade { speed: self.speed, upward, serial, interfaces }
+        Grade { speed: self.speed, upward, serial, interfaces, is_extra: false }
     }
 }
 
@@ -221,7 +231,7 @@ mod tests {
     }
 
     #[test]
-    fn a_lane_stops_all_but_faster_paths_and_those_to_be_bonded() {
+    fn a_stream_stops_all_but_faster_paths_and_those_to_be_bonded() {
         for (most, running) in [(1, [true, false, false, false]), (2, [true, false, true, false])] {
             let mut race = race(&[100, 10, 10, 1], 1);
             start_all(&mut race);

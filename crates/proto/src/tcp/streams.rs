@@ -1,18 +1,18 @@
-//! Which of the connections between two ranks to keep, and what each carries.
+//! Which of the streams between two ranks to keep, and what each carries.
 //!
-//! Both ranks put their lanes in the same order, without talking. Each sends its ordered frames
-//! on the best lane it has, and retires those that add nothing. That settles crossed dials and a
-//! fast path that answers late in one way, and nobody ever retires the best lane.
+//! Both ranks put their streams in the same order, without talking. Each sends its ordered frames
+//! on the best stream it has, and retires those that add nothing. That settles crossed dials and a
+//! fast path that answers late in one way, and nobody ever retires the best stream.
 
 use std::cmp::Reverse;
 
-/// The least that is worth a lane of its own, in bytes.
-pub const MIN_PIECE: usize = 128 << 10;
+/// The least that is worth a stream of its own, in bytes.
+pub const MIN_FRAGMENT: usize = 128 << 10;
 
-/// The least that a slow lane is given, in bytes.
+/// The least that a slow stream is given, in bytes.
 const CRUMB: usize = 8 << 10;
 
-/// What the dialler found out about a lane. Both sides hold the same value.
+/// What the dialler found out about a stream. Both sides hold the same value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Grade {
     /// Of the slower interface, in Mbit/s.
@@ -23,10 +23,12 @@ pub struct Grade {
     pub serial: u32,
     /// The dialler's interface, then the acceptor's.
     pub interfaces: [u32; 2],
+    /// It shares the path of another, and carries only the dialler's fragments.
+    pub is_extra: bool,
 }
 
 impl Grade {
-    /// Sorts the best lane first.
+    /// Sorts the best stream first.
     pub fn order(&self) -> impl Ord + use<> {
         (Reverse(self.speed), !self.upward, self.serial)
     }
@@ -37,7 +39,7 @@ impl Grade {
         if self.upward { [dialler, acceptor] } else { [acceptor, dialler] }
     }
 
-    /// Whether a lane of this grade adds bandwidth to `kept`, where the best is first.
+    /// Whether a stream of this grade adds bandwidth to `kept`, where the best is first.
     pub fn adds_to(&self, kept: &[Self], most: usize) -> bool {
         let apart = |other: &Self| (0..2).all(|end| self.ends()[end] != other.ends()[end]);
         kept.first().is_none_or(|best| self.speed >= best.speed)
@@ -46,35 +48,36 @@ impl Grade {
     }
 }
 
-/// Splits `len` bytes among lanes, the best first, by the `rates` at which they have delivered.
+/// Splits `len` bytes among streams, the best first, by the `rates` at which they have delivered.
 ///
 /// An interface may state a speed that its network lacks, and a rate is only a noisy sample. So
-/// lanes within a factor of four of the fastest get equal shares. A slower one gets what it can
+/// streams within a factor of four of the fastest get equal shares. A slower one gets what it can
 /// deliver in half their time, which also corrects a sample that was too low. Where that is next
-/// to nothing, or there is no rate yet, it gets a piece to be measured by, ever more rarely as the
+/// to nothing, or there is no rate yet, it gets a fragment to be measured by, ever more rarely as the
 /// count of `earlier` splits grows.
 pub fn shares(len: usize, rates: &[Option<u64>], earlier: u64) -> Vec<usize> {
     let fastest = rates.iter().flatten().max();
-    let is_fast = |lane: usize| match fastest {
-        Some(fastest) => rates[lane].is_some_and(|rate| rate >= fastest / 4),
-        None => lane == 0,
+    let is_fast = |stream: usize| match fastest {
+        Some(fastest) => rates[stream].is_some_and(|rate| rate >= fastest / 4),
+        None => stream == 0,
     };
-    let lanes = 0..rates.len();
-    let fast = lanes.clone().filter(|lane| is_fast(*lane)).count();
+    let streams = 0..rates.len();
+    let fast = streams.clone().filter(|stream| is_fast(*stream)).count();
     let measure = earlier == 0 || earlier.is_power_of_two();
-    let sample = if measure { MIN_PIECE.min(len / rates.len()) } else { 0 };
-    let slow_share = |lane: usize| {
-        let (rate, fastest) = (rates[lane].unwrap_or(0), fastest.map_or(1, |rate| 1.max(*rate)));
+    let sample = if measure { MIN_FRAGMENT.min(len / rates.len()) } else { 0 };
+    let slow_share = |stream: usize| {
+        let (rate, fastest) = (rates[stream].unwrap_or(0), fastest.map_or(1, |rate| 1.max(*rate)));
         let earned =
             ((len / rates.len()) as u128 * u128::from(rate) / u128::from(fastest) / 2) as usize;
         if earned < CRUMB { sample } else { earned.max(sample) }
     };
-    let rest = len - lanes.clone().filter(|lane| !is_fast(*lane)).map(slow_share).sum::<usize>();
+    let rest =
+        len - streams.clone().filter(|stream| !is_fast(*stream)).map(slow_share).sum::<usize>();
     let mut odd = rest % fast;
-    let share = |lane| {
-        if is_fast(lane) { rest / fast + std::mem::take(&mut odd) } else { slow_share(lane) }
+    let share = |stream| {
+        if is_fast(stream) { rest / fast + std::mem::take(&mut odd) } else { slow_share(stream) }
     };
-    lanes.map(share).collect()
+    streams.map(share).collect()
 }
 
 #[cfg(test)]
@@ -83,7 +86,8 @@ mod tests {
 
     use super::*;
 
-    const UP: Grade = Grade { speed: 1000, upward: true, serial: 7, interfaces: [2, 3] };
+    const UP: Grade =
+        Grade { speed: 1000, upward: true, serial: 7, interfaces: [2, 3], is_extra: false };
 
     #[test]
     fn of_two_crossed_dials_on_one_path_the_lower_ranks_is_kept() {
@@ -93,7 +97,7 @@ mod tests {
     }
 
     #[test]
-    fn a_second_lane_needs_its_own_interfaces_the_same_speed_and_room() {
+    fn a_second_stream_needs_its_own_interfaces_the_same_speed_and_room() {
         let other = Grade { interfaces: [4, 5], ..UP };
         assert!(other.adds_to(&[UP], 2));
         assert!(!other.adds_to(&[UP], 1));
@@ -102,14 +106,14 @@ mod tests {
     }
 
     #[test]
-    fn a_lane_that_proved_slow_gets_only_rare_samples() {
+    fn a_stream_that_proved_slow_gets_only_rare_samples() {
         let rates = [Some(10), Some(1000), Some(700)];
         assert_eq!(shares(1 << 20, &rates, 3), [0, 1 << 19, 1 << 19]);
-        assert_eq!(shares(1 << 20, &rates, 4)[0], MIN_PIECE);
+        assert_eq!(shares(1 << 20, &rates, 4)[0], MIN_FRAGMENT);
     }
 
     #[test]
-    fn a_lane_with_one_low_sample_keeps_being_measured() {
+    fn a_stream_with_one_low_sample_keeps_being_measured() {
         assert_eq!(shares(1 << 20, &[Some(800), Some(100)], 3), [992 << 10, 32 << 10]);
     }
 

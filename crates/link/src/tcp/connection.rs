@@ -1,0 +1,65 @@
+//! One TCP connection, as the stream on it sees it.
+
+#![forbid(unsafe_code)]
+
+use std::io::IoSlice;
+use std::net::{IpAddr, Shutdown};
+
+use ferrule_proto::tcp::Wire;
+use rustix::io::Errno;
+use socket2::Socket;
+
+use super::sys::{self, Health, Raw};
+
+pub struct Connection {
+    /// Never reused.
+    pub id: u64,
+    pub socket: Socket,
+    /// Of the other end.
+    pub address: IpAddr,
+}
+
+impl Connection {
+    pub fn new(id: u64, socket: Socket, address: IpAddr) -> Self {
+        Self { id, socket, address: address.to_canonical() }
+    }
+
+    pub fn health(&self) -> Health {
+        Health::of(&self.socket)
+    }
+
+    /// At least as many of the last bytes pushed as the peer's kernel has not acknowledged.
+    #[inline]
+    pub fn unacknowledged(&self) -> usize {
+        sys::unacknowledged(&self.socket)
+    }
+
+    /// Writes a few bytes while there is room. If the other side has gone, a read tells why.
+    pub fn say(&self, bytes: &[u8]) -> Result<(), Errno> {
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        match self.push(&[IoSlice::new(bytes)]) {
+            Ok(count) if count < bytes.len() => Err(Errno::NOBUFS),
+            Ok(_) | Err(Errno::PIPE | Errno::CONNRESET) => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Has the kernel acknowledge nothing more. What it has can still be read, and then ends.
+    pub fn stop(&self) {
+        let _ = self.socket.shutdown(Shutdown::Both);
+    }
+}
+
+impl Wire for Connection {
+    #[inline]
+    fn pull(&self, direct: &mut [u8], rest: &mut [u8]) -> Result<usize, Errno> {
+        Raw(&self.socket).pull(direct, rest)
+    }
+
+    #[inline]
+    fn push(&self, parts: &[IoSlice]) -> Result<usize, Errno> {
+        Raw(&self.socket).push(parts)
+    }
+}
