@@ -81,6 +81,10 @@ typedef struct FerruleShim {
    */
   const char *(*param_files)(void);
   /*
+   What was set for a parameter of btl/tcp, from `malloc`; or NULL.
+   */
+  char *(*btl_tcp_setting)(const char *name, bool is_number);
+  /*
    Registers an MPI_T variable.
    */
   void (*counter)(const void *component, const char *name, const char *help, uint64_t *value);

@@ -6,6 +6,7 @@ pub mod harness;
 mod bench;
 mod cable;
 pub mod cases;
+mod cloud;
 mod compatibility;
 mod diagnostics;
 mod install;
@@ -24,6 +25,7 @@ fn main() {
         lab::trials, // one line for each file
         bench::trials,
         cases::trials,
+        cloud::trials,
         compatibility::trials,
         diagnostics::trials,
         install::trials,

@@ -29,17 +29,21 @@ is_connected() { ip netns exec b ss -Htn state established src "$1" | grep -q .;
 note_sent() { for name; do cat "/sys/class/net/$name/statistics/tx_bytes" >"sent-$name"; done; }
 "#;
 
-const SECOND_CABLE: &str = "cable eth1 10.5.0.1/24 10.5.0.2/24";
+pub const SECOND_CABLE: &str = "cable eth1 10.5.0.1/24 10.5.0.2/24";
 const MIB: u64 = 1 << 20;
 
 /// Two hosts, set up by shell code that has [`TOOLS`].
-fn hosts(setup: &str) -> Job {
-    let job = Job::new(Mx).file("tools", TOOLS).two_hosts(&format!(". ./tools\n{setup}"));
-    job.mca("btl_mx_port_min", 7000).limit(90)
+pub fn hosts(setup: &str) -> Job {
+    with_tools(Job::new(Mx).two_hosts(""), setup).mca("btl_mx_port_min", 7000)
+}
+
+/// Adds shell code that has [`TOOLS`] to the setup.
+pub fn with_tools(job: Job, setup: &str) -> Job {
+    job.file("tools", TOOLS).setup(&format!(". ./tools\n{setup}")).limit(90)
 }
 
 /// Runs `tests/programs/steps.c`. A step is its words, then ` -- ` and its command if it has one.
-fn steps(job: Job, steps: &[&str]) -> Job {
+pub fn steps(job: Job, steps: &[&str]) -> Job {
     steps.iter().fold(job.program("steps"), |job, step| {
         let (words, command) = step.split_once(" -- ").unwrap_or((step, ""));
         let job = job.args(&words.split(' ').collect::<Vec<_>>());
@@ -54,11 +58,11 @@ fn exchange(job: Job) -> Job {
 }
 
 /// Keeps the launcher on eth0, whatever the test does to the other interfaces.
-fn spare_the_launcher(job: Job) -> Job {
+pub fn spare_the_launcher(job: Job) -> Job {
     job.mca("oob_tcp_if_include", "eth0")
 }
 
-fn counts(job: Job, counter: &'static str, least: u64) -> Job {
+pub fn counts(job: Job, counter: &'static str, least: u64) -> Job {
     job.check(move |outcome| {
         let count = outcome.total("tcp", counter);
         ensure!(count >= least, "{counter} is {count}, not at least {least}");
@@ -71,7 +75,7 @@ fn sent(outcome: &Outcome, interface: &str) -> Result<u64> {
 }
 
 /// Sends 64 MiB from `a` to `b`, of which eth1 must carry a number of MiB within `share`.
-fn bulk(job: Job, share: std::ops::RangeInclusive<u64>) -> Job {
+pub fn bulk(job: Job, share: std::ops::RangeInclusive<u64>) -> Job {
     steps(job, &["flow 32 2097152", "all 8", "on 0 -- note_sent eth1"]).check(move |outcome| {
         let carried = sent(outcome, "eth1")? / MIB;
         ensure!(share.contains(&carried), "eth1 carried {carried} MiB, not {share:?}");
@@ -80,7 +84,7 @@ fn bulk(job: Job, share: std::ops::RangeInclusive<u64>) -> Job {
 }
 
 /// The job must end with one message from Ferrule, which has all of `parts`.
-fn ends_with(job: Job, parts: &[&str]) -> Job {
+pub fn ends_with(job: Job, parts: &[&str]) -> Job {
     parts.iter().fold(job, |job, part| job.fails_with(part)).check(|outcome| {
         let count = outcome.stderr.matches("ferrule: ").count();
         ensure!(count <= 1, "{count} messages from Ferrule");
@@ -90,7 +94,7 @@ fn ends_with(job: Job, parts: &[&str]) -> Job {
 
 /// From 4.1.1 to 4.1.4, osc/rdma waits for a lock that it holds itself when it looks up a dynamic
 /// window's memory on another host, whatever the BTL.
-fn suite_on_4(job: Job, args: &[&str]) -> Job {
+pub fn suite_on_4(job: Job, args: &[&str]) -> Job {
     suite(job, &[args, &["--skip", "windows.dynamic"]].concat())
 }
 
@@ -180,14 +184,14 @@ fn speeds() -> Vec<Trial> {
     let slow_eth0 = "echo 100 >speed$RANK; mount --bind speed$RANK /sys/class/net/eth0/speed";
     let late = two("rule a 'iif eth1 drop'; rule b 'iif eth1 drop'").in_each_rank(slow_eth0);
     let mend = "on 0 -- mend a; mend b; await is_connected 10.5.0.2";
-    // The worse lane is retired while it holds more than the computing receiver has room for.
+    // The worse stream is retired while it holds more than the computing receiver has room for.
     let laden = late.clone().mca("btl_mx_dead_peer_seconds", 6);
     let laden = steps(laden, &["all 8", "on 1 -- sleep 12", "flow 8 60000", mend, "all 8"]);
     let late = steps(late, &["all 8", mend, "all 8"]);
     let even = two("throttle eth0 400mbit; throttle eth1 400mbit");
     let even = steps(even, &["all 8", "flow 1 300000", "on 0 -- await is_connected 10.5.0.2"]);
     vec![
-        laden.trial("tcp::speeds::a_retired_lane_keeps_its_unsent_bytes"),
+        laden.trial("tcp::speeds::a_retired_stream_keeps_its_unsent_bytes"),
         bulk(late, 56..=80).trial("tcp::paths::the_fast_network_answers_late"),
         bulk(two("throttle eth0 20mbit"), 48..=80)
             .trial("tcp::paths::a_network_is_slower_than_it_says"),
@@ -221,6 +225,7 @@ fn refusals() -> Vec<Trial> {
     );
     let blocked = hosts(&blocked).mca("btl_mx_timeout", 300).mca("btl_mx_retries", 2);
     let apart = hosts("cable eth1 10.5.0.1/24 10.6.0.2/24").mca("btl_mx_if_include", "eth1");
+    let apart = apart.mca("btl_mx_timeout", 300);
     let filters = hosts("").in_each_rank("export OMPI_MCA_btl_mx_filter=$RANK");
     let cramped = hosts("").ranks(3).mca("btl_mx_port_range", 1);
     let limited = |limits: &str| hosts("").wrapper(&["prlimit", &format!("--nofile={limits}")]);

@@ -48,7 +48,8 @@ pub trait Link: Send + Sync + 'static {
     /// Says why this link can, or cannot, serve `peer`, from what the peer published.
     ///
     /// Both sides must come to the same answer. It makes no connection and never waits for the
-    /// peer. A link also accepts frames from, and replies to, peers it was not asked about.
+    /// peer. A link also accepts frames from, and replies to, peers it was not asked about,
+    /// if they are of this job.
     fn reach(&self, peer: PeerId) -> Result<String, String>;
 
     /// Sends a message now, leaving both slices free for reuse, or does nothing and returns false.

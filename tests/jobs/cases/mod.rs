@@ -10,6 +10,7 @@ mod endings;
 mod flow_control;
 mod lifetimes;
 mod matching;
+mod network;
 mod shared_memory;
 mod windows;
 
@@ -80,6 +81,7 @@ pub fn trials() -> Vec<Trial> {
         shared_memory::trials,
         windows::trials,
         endings::trials,
+        network::trials,
     ];
     areas.iter().flat_map(|trials| trials()).collect()
 }

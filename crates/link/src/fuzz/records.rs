@@ -13,7 +13,7 @@ pub fn records(bytes: &[u8]) {
         let address = |text| Address { net: net(text), interface: 2, speed: 1000 };
         let addresses = vec![address("10.0.0.1/24"), address("fd00::1/64")];
         let here = Here { stack: 0, addresses, unpublished: vec![net("127.0.0.1/8")] };
-        let mut race = Race::new(&here.plan(&record, false), Duration::ZERO, 1, Duration::ZERO);
+        let mut race = Race::new(&here.plan(&record, false), 1, Duration::ZERO, Duration::ZERO);
         while let Some((index, _)) = race.start_next(Duration::from_secs(60)) {
             race.stop(index);
         }

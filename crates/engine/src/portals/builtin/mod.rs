@@ -122,6 +122,9 @@ impl<L: Link, const FAULTY: bool> Provider for Builtin<L, FAULTY> {
     }
 
     fn introduce(&self, peers: &[PeerId]) -> Result<(), String> {
+        // A link may have to open up before a rank of another job can call.
+        let is_foreign = |peer: &&PeerId| self.runtime.name(**peer).job != self.runtime.me().job;
+        peers.iter().filter(is_foreign).for_each(|&peer| _ = self.link.reach(peer));
         peers.iter().filter(|_| self.logical).try_for_each(|&peer| self.resolve(peer).map(drop))
     }
 
