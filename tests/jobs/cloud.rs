@@ -46,7 +46,7 @@ fn disturbed(job: Job, disturb: &str) -> Job {
 /// The conformance suite, while the hosts take turns to reset every connection.
 pub fn resets(job: Job, args: &[&str]) -> Job {
     let reset = "for host in a b; do
-          ip netns exec $host ss -K state established '( sport >= :7000 and sport <= :7009 )' || :
+          ip netns exec $host ss -Kt state established '( sport >= :7000 and sport <= :7009 )' || :
           sleep 0.1
         done";
     counts(suite_on_4(disturbed(with_tools(job, ""), reset), args), "retransmissions", 2)
@@ -73,7 +73,7 @@ fn healing() -> Vec<Trial> {
         &["flow 1 8", narrow, "flow 1 300000", "expect"],
     );
     let reset =
-        "post 100 60000 -- ss -K state established dport = :7000 >/dev/null; await test -e arrived";
+        "post 100 60000 -- ss -Kt state established dport = :7000 >/dev/null; await test -e arrived";
     let mut trials = on_two_hosts("resets", |job| resets(job, &["--scale", "0.1"]));
     trials.extend([
         resets(hosts("").ranks(4), &["--threads"]).trial("soak::cloud::resets"),
