@@ -167,6 +167,7 @@ unsafe extern "C" fn send<P: Provider>(
     // SAFETY: see the module's documentation.
     entry(|| unsafe {
         if outgoing.try_send::<P>() {
+            running::<P>().flush(peer::<P, Request>(raw, to));
             return SUCCESS;
         }
         // A caller that only ever sends would not notice the credit that came back.

@@ -140,7 +140,10 @@ pub unsafe extern "C" fn any_send(
     // SAFETY: see the PML's documentation.
     entry(|| unsafe {
         match outgoing.attempt() {
-            Attempt::Over(code) => code,
+            Attempt::Over(code) => {
+                running().flush(peer::<Provider, Request>(raw, to));
+                code
+            }
             Attempt::Pending(peer, data) => {
                 // A caller that only ever sends would not notice the credit that came back.
                 if running().lacks_credit(peer, data.size()) {

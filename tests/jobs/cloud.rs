@@ -72,8 +72,7 @@ fn healing() -> Vec<Trial> {
         hosts("").mca("btl_mx_dead_peer_seconds", 5),
         &["flow 1 8", narrow, "flow 1 300000", "expect"],
     );
-    let reset =
-        "post 100 60000 -- ss -Kt state established dport = :7000 >/dev/null; await test -e arrived";
+    let reset = "post 100 60000 -- ss -Kt state established dport = :7000 >/dev/null; await test -e arrived";
     let mut trials = on_two_hosts("resets", |job| resets(job, &["--scale", "0.1"]));
     trials.extend([
         resets(hosts("").ranks(4), &["--threads"]).trial("soak::cloud::resets"),

@@ -79,6 +79,13 @@ pub trait Link: Send + Sync + 'static {
         self.send(peer, frame);
     }
 
+    /// Sends on whatever is held back for `peer` to share a system call with later frames.
+    ///
+    /// A link that batches has the first such frames complete only at a poll. So this is for a
+    /// blocking send that returns without one.
+    #[inline(always)]
+    fn flush(&self, _peer: PeerId) {}
+
     /// Does a bounded amount of work without blocking, and returns the number of events.
     fn poll<S: Sink>(&self, sink: &S) -> usize;
 

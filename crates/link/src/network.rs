@@ -148,6 +148,12 @@ impl Link for Network {
         routed!(self.send_ack(peer, frame));
     }
 
+    /// Adapters hold nothing back.
+    #[inline]
+    fn flush(&self, peer: PeerId) {
+        self.tcp.as_deref().inspect(|tcp| tcp.flush(peer));
+    }
+
     fn poll<S: Sink>(&self, _: &S) -> usize {
         0
     }

@@ -90,6 +90,12 @@ impl<R: Link> Link for Route<R> {
         routed!(self.send_ack(peer, frame));
     }
 
+    /// Shared memory holds nothing back.
+    #[inline]
+    fn flush(&self, peer: PeerId) {
+        self.far.flush(peer);
+    }
+
     fn poll<S: Sink>(&self, _: &S) -> usize {
         0
     }

@@ -73,7 +73,8 @@ fn outage(job: Job) -> Job {
 
 /// pml/ob1 does not tell a BTL which sends block.
 fn held(job: Job) -> Job {
-    passing(job, "held", &["3"])
+    let isends = if job.transport() == Mx { "3" } else { "12" };
+    passing(job, "held", &[isends])
 }
 
 fn batched(job: Job) -> Job {

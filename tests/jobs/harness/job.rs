@@ -99,6 +99,10 @@ impl Job {
         }
     }
 
+    pub fn transport(&self) -> Transport {
+        self.transport
+    }
+
     pub fn ompi(self, ompi: OpenMpi) -> Self {
         Self { ompi, ..self }
     }

@@ -273,6 +273,9 @@ pub trait Provider: Send + Sync + 'static {
     /// Finds a peer's address, and says how it is reached. The error is a message for the user.
     fn resolve(&self, peer: PeerId) -> Result<(Process, String), String>;
 
+    /// Sends on the puts to `process` that are held back for a batch.
+    fn flush(&self, _process: Process) {}
+
     /// Whether shared memory is known to carry the operations on `process`.
     fn is_near(&self, _process: Process) -> bool {
         false

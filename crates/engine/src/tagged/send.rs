@@ -132,6 +132,12 @@ impl<P: Provider, R: Request> Tagged<P, R> {
         self.put_now::<IN_LINE>(to, comm.envelope(to, tag, data.len()), data)
     }
 
+    /// Ends a blocking send that has not polled, so that it leaves nothing behind.
+    #[inline]
+    pub fn flush(&self, to: &Peer) {
+        self.provider.flush(to.process);
+    }
+
     #[inline(always)]
     fn put_now<const IN_LINE: bool>(&self, to: &Peer, envelope: Envelope, data: Span) -> bool {
         let cost = cost(data.len());

@@ -175,6 +175,22 @@ impl Tcp {
         self.shared.update(|sender| sender.introduce(peer, name, contact));
     }
 
+    fn send_frame(&self, peer: PeerId, frame: Outgoing, caller: Caller) {
+        assert!(frame.shape == Shape::Bulk || frame.size() <= MAX_MESSAGE);
+        let caller = self.pace.caller(caller);
+        let declined = self.shared.update(|sender| {
+            if !sender.knows(peer) {
+                return Some(frame);
+            }
+            sender.send(peer, frame, caller);
+            None
+        });
+        if let Some(frame) = declined {
+            self.introduce(peer);
+            self.shared.update(|sender| sender.send(peer, frame, caller));
+        }
+    }
+
     #[inline(always)]
     fn try_frame(&self, peer: PeerId, kind: (Shape, Label), parts: [&[u8]; 2]) -> bool {
         let caller = self.pace.caller(Caller::Tries);
@@ -202,19 +218,18 @@ impl Link for Tcp {
     }
 
     fn send(&self, peer: PeerId, frame: Outgoing) {
-        assert!(frame.shape == Shape::Bulk || frame.size() <= MAX_MESSAGE);
-        let caller =
-            self.pace.caller(if frame.body.is_awaited() { Caller::Waits } else { Caller::Leaves });
-        let declined = self.shared.update(|sender| {
-            if !sender.knows(peer) {
-                return Some(frame);
-            }
-            sender.send(peer, frame, caller);
-            None
-        });
-        if let Some(frame) = declined {
-            self.introduce(peer);
-            self.shared.update(|sender| sender.send(peer, frame, caller));
+        let caller = if frame.body.is_awaited() { Caller::Waits } else { Caller::Leaves };
+        self.send_frame(peer, frame, caller);
+    }
+
+    fn send_ack(&self, peer: PeerId, frame: Outgoing) {
+        self.send_frame(peer, frame, Caller::Leaves);
+    }
+
+    #[inline]
+    fn flush(&self, peer: PeerId) {
+        if self.shared.needs_attention() && self.pace.caller(Caller::Leaves) == Caller::Leaves {
+            self.shared.update(|sender| sender.end_batch(peer));
         }
     }
 

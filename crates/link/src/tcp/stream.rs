@@ -148,6 +148,16 @@ impl Stream {
         }
     }
 
+    /// Writes what is held back, and says if there was anything. A new batch may follow.
+    pub fn end_batch(&mut self, polls: u64) -> bool {
+        self.waiters = 0;
+        let is_held = self.has_work() && !self.is_full;
+        if is_held {
+            self.offer(polls);
+        }
+        is_held
+    }
+
     #[inline(always)]
     fn note_lone(&mut self, polls: u64) {
         if self.last_lone.0 != polls {

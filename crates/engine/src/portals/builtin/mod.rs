@@ -137,6 +137,11 @@ impl<L: Link, const FAULTY: bool> Provider for Builtin<L, FAULTY> {
         Ok((Process(peer.0.into()), route?))
     }
 
+    #[inline]
+    fn flush(&self, process: Process) {
+        self.link.flush(peer(process));
+    }
+
     fn is_near(&self, process: Process) -> bool {
         self.link.near(peer(process)).is_some()
     }

@@ -225,6 +225,16 @@ impl Sender {
         self.review(id);
     }
 
+    /// Writes what is held back for a peer.
+    pub fn end_batch(&mut self, to: PeerId) {
+        let polls = self.polls;
+        if let Some(&id) = self.by_id.get(to).and_then(|index| self.peers[*index].kept.first())
+            && self.stream(id).end_batch(polls)
+        {
+            self.review(id);
+        }
+    }
+
     /// Writes what the stream's socket takes, and says whether that was anything.
     fn flush(&mut self, id: StreamId) -> bool {
         let Some(stream) = self.streams.get_mut(&id) else { return false };
