@@ -9,6 +9,7 @@ pub mod cases;
 mod cloud;
 mod compatibility;
 mod diagnostics;
+mod encryption;
 mod install;
 mod lab;
 mod matched;
@@ -28,6 +29,7 @@ fn main() {
         cloud::trials,
         compatibility::trials,
         diagnostics::trials,
+        encryption::trials,
         install::trials,
         mvapi::trials,
         ofud::trials,

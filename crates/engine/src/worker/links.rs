@@ -35,6 +35,10 @@ impl Worker {
 
     #[cfg(feature = "verbs")]
     fn adapter(&self, links: &Links) -> Result<Option<Adapter>, String> {
+        if links.tcp && ferrule_link::tcp::demands_encryption(self.runtime())? {
+            self.runtime().trace("RDMA is not used, as it cannot encrypt");
+            return Ok(None);
+        }
         // A host with no adapter is no cause for a warning, unless it has nothing else.
         if !(links.rc || links.ud) || links.tcp && !ferrule_link::has_active_port() {
             return Ok(None);

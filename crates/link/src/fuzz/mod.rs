@@ -6,7 +6,7 @@ mod records;
 mod tcp;
 
 pub use self::records::records;
-pub use self::tcp::{tcp_handshake, tcp_stream};
+pub use self::tcp::{tcp_encrypted, tcp_handshake, tcp_stream};
 pub use crate::shm::fuzz::shared_memory;
 
-ferrule_base::replays!(records shared_memory tcp_handshake tcp_stream);
+ferrule_base::replays!(records shared_memory tcp_encrypted tcp_handshake tcp_stream);

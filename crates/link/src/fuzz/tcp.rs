@@ -1,7 +1,8 @@
 //! The handshake of a TCP connection, and the frames on it.
 
 use std::cell::RefCell;
-use std::io::IoSlice;
+use std::collections::VecDeque;
+use std::io::{IoSlice, Read, Write};
 
 use ferrule_base::fuzz::{Input, Lender};
 use ferrule_base::{Fault, PeerId, ProcName, Sink};
@@ -9,6 +10,7 @@ use ferrule_proto::tcp::Wire;
 use ferrule_proto::tcp::handshake::{Claim, Handshake, Identity, Step};
 use ferrule_proto::tcp::resume::{Generation, Splice};
 use ferrule_proto::tcp::streams::Grade;
+use ferrule_proto::tcp::tls::{Acceptor, Tls};
 use rustix::io::Errno;
 
 use crate::tcp::reader::{Event, Order, Pool, Reader};
@@ -105,4 +107,44 @@ pub fn tcp_stream(bytes: &[u8]) {
     let unfilled = readers.into_iter().filter_map(Reader::abandon).chain(order.abandon());
     unfilled.for_each(|token| sink.done(token, Err(Fault::PeerLost)));
     sink.assert_all_returned();
+}
+
+/// Takes all that is pushed, and gives what it is told to.
+#[derive(Default)]
+struct Relay {
+    sent: RefCell<Vec<u8>>,
+    arriving: RefCell<VecDeque<u8>>,
+}
+
+impl Wire for Relay {
+    fn pull(&self, _: &mut [u8], rest: &mut [u8]) -> Result<usize, Errno> {
+        self.arriving.borrow_mut().read(rest).ok().filter(|count| *count > 0).ok_or(Errno::AGAIN)
+    }
+
+    fn push(&self, parts: &[IoSlice]) -> Result<usize, Errno> {
+        self.sent.borrow_mut().write_vectored(parts).or(Err(Errno::NOMEM))
+    }
+}
+
+/// An encrypted connection, damaged on its way. What it delivers is the start of what was sent.
+pub fn tcp_encrypted(bytes: &[u8]) {
+    let (mut input, seed, relay) = (Input::new(bytes), [9; 32], Relay::default());
+    let mut sides = [Tls::dial(&seed), Acceptor::new(&seed).accept()].map(|tls| (tls, 0u8, 0u8));
+    let mut waiting = [VecDeque::new(), VecDeque::new()];
+    for at in [0, 1].into_iter().cycle().take(8) {
+        let ((tls, sent, received), mut room) = (&mut sides[at], [0; 7]);
+        relay.arriving.replace(std::mem::take(&mut waiting[at]));
+        while let Ok(count) = tls.pull(&relay, &mut [], &mut room) {
+            assert!(room[..count].iter().copied().eq(*received..*received + count as u8));
+            *received += count as u8;
+        }
+        let text: Vec<u8> = (*sent..*sent + 20).collect();
+        *sent += tls.push(&relay, &[IoSlice::new(&text)]).unwrap_or(0) as u8;
+        let mut flight = relay.sent.take();
+        if input.below(4) == 0 {
+            input.damage(&mut flight);
+            flight.extend(input.chunk(64));
+        }
+        waiting[1 - at].extend(flight);
+    }
 }

@@ -30,6 +30,8 @@ pub struct Attempt {
     pub track: Option<Track>,
     /// `None` until the kernel has connected.
     pub handshake: Option<Handshake>,
+    /// Its first message, until TLS lets that through.
+    pub hello: Vec<u8>,
     pub deadline: Option<Duration>,
     /// Held from when the other side may write on the connection.
     pub claim: Option<Arc<()>>,
@@ -56,6 +58,10 @@ pub struct Proof {
 }
 
 impl Attempt {
+    pub fn new(connection: Connection, track: Option<Track>, deadline: Option<Duration>) -> Self {
+        Self { connection, track, handshake: None, hello: Vec::new(), deadline, claim: None }
+    }
+
     /// Takes the handshake as far as the bytes that have arrived.
     pub fn shake(&mut self, claims: &Arc<()>) -> Result<Option<Proof>, Failure> {
         let Some(handshake) = &mut self.handshake else { return Ok(None) };
@@ -64,7 +70,13 @@ impl Attempt {
             let step = match self.connection.pull(&mut [], &mut bytes[..handshake.wants()]) {
                 Ok(0) => return Err(Failure::HungUp),
                 Ok(count) => handshake.feed(&bytes[..count]),
-                Err(Errno::AGAIN) => return Ok(None),
+                Err(Errno::AGAIN) => {
+                    match self.connection.say(&self.hello) {
+                        Err(Errno::AGAIN) => {}
+                        said => said.map(|()| self.hello.clear())?,
+                    }
+                    return Ok(None);
+                }
                 Err(error) => return Err(error.into()),
             };
             self.claim = handshake.has_claimed().then(|| claims.clone());

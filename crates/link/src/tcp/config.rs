@@ -24,6 +24,8 @@ ferrule_base::params! {
             "Attempts to connect to each address of a peer";
         filter: u32 = "0xdeadbeef", Number(0, 0xffff_ffff),
             "A number that two ranks must share to connect over TCP";
+        encrypt: bool = "0", Flag,
+            "Whether all traffic between hosts must be encrypted, which only TCP can do";
         bonding: bool = "1", Flag,
             "Whether large messages are striped over equally fast paths";
         max_btls: usize = "8", Number(1, 64),

@@ -6,6 +6,8 @@ use std::io::IoSlice;
 use std::net::{IpAddr, Shutdown};
 
 use ferrule_proto::tcp::Wire;
+use ferrule_proto::tcp::tls::Tls;
+use parking_lot::Mutex;
 use rustix::io::Errno;
 use socket2::Socket;
 
@@ -17,11 +19,17 @@ pub struct Connection {
     pub socket: Socket,
     /// Of the other end.
     pub address: IpAddr,
+    tls: Option<Box<Mutex<Tls>>>,
 }
 
 impl Connection {
-    pub fn new(id: u64, socket: Socket, address: IpAddr) -> Self {
-        Self { id, socket, address: address.to_canonical() }
+    pub fn new(id: u64, socket: Socket, address: IpAddr, tls: Option<Tls>) -> Self {
+        Self {
+            id,
+            socket,
+            address: address.to_canonical(),
+            tls: tls.map(|tls| Box::new(tls.into())),
+        }
     }
 
     pub fn health(&self) -> Health {
@@ -31,7 +39,14 @@ impl Connection {
     /// At least as many of the last bytes pushed as the peer's kernel has not acknowledged.
     #[inline]
     pub fn unacknowledged(&self) -> usize {
-        sys::unacknowledged(&self.socket)
+        let outstanding = || sys::unacknowledged(&self.socket);
+        self.tls.as_ref().map_or_else(outstanding, |tls| tls.lock().unacknowledged(outstanding()))
+    }
+
+    /// Whether there may be bytes to pull that the socket no longer has.
+    #[inline]
+    pub fn has_unread(&self) -> bool {
+        self.tls.as_ref().is_some_and(|tls| tls.lock().has_unread())
     }
 
     /// Writes a few bytes while there is room. If the other side has gone, a read tells why.
@@ -55,11 +70,17 @@ impl Connection {
 impl Wire for Connection {
     #[inline]
     fn pull(&self, direct: &mut [u8], rest: &mut [u8]) -> Result<usize, Errno> {
-        Raw(&self.socket).pull(direct, rest)
+        match &self.tls {
+            None => Raw(&self.socket).pull(direct, rest),
+            Some(tls) => tls.lock().pull(&Raw(&self.socket), direct, rest),
+        }
     }
 
     #[inline]
     fn push(&self, parts: &[IoSlice]) -> Result<usize, Errno> {
-        Raw(&self.socket).push(parts)
+        match &self.tls {
+            None => Raw(&self.socket).push(parts),
+            Some(tls) => tls.lock().push(&Raw(&self.socket), parts),
+        }
     }
 }

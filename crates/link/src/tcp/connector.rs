@@ -15,6 +15,7 @@ use ferrule_proto::tcp::paths::Here;
 use ferrule_proto::tcp::race::{Race, Setback};
 use ferrule_proto::tcp::resume::Generation;
 use ferrule_proto::tcp::streams::Grade;
+use ferrule_proto::tcp::tls::{Acceptor, Tls};
 use rustc_hash::FxHashMap;
 use rustix::event::epoll::{self, EventFlags};
 use rustix::io::Errno;
@@ -36,6 +37,7 @@ const LISTENER_PAUSE: Duration = Duration::from_millis(100);
 pub struct Connector {
     shared: Arc<Shared>,
     me: Identity,
+    tls: Option<Acceptor>,
     here: Arc<Here>,
     /// Closed to make room for telling a caller that there is no descriptor for it.
     spare: Option<OwnedFd>,
@@ -48,11 +50,17 @@ pub struct Connector {
 }
 
 impl Connector {
-    pub fn new(shared: Arc<Shared>, me: Identity, here: Arc<Here>) -> io::Result<Self> {
+    pub fn new(
+        shared: Arc<Shared>,
+        me: Identity,
+        tls: Option<Acceptor>,
+        here: Arc<Here>,
+    ) -> io::Result<Self> {
         let spare = Some(sys::with_descriptor(|| shared.events.try_clone())?);
         Ok(Self {
             shared,
             me,
+            tls,
             here,
             spare,
             paused: Vec::new(),
@@ -131,12 +139,11 @@ impl Connector {
 
     fn connect(&mut self, track: Track, now: Duration) -> io::Result<()> {
         let socket = sys::with_descriptor(|| net::dial(track.path.to))?;
-        let deadline =
-            self.races[&track.race].0.connect_limit(&self.shared.config).map(|it| now + it);
-        let connection = Connection::new(self.new_key(), socket, track.path.to.ip());
-        let attempt =
-            Attempt { connection, track: Some(track), handshake: None, deadline, claim: None };
-        self.add(attempt, EventFlags::OUT)
+        let dial = &self.races[&track.race].0;
+        let deadline = dial.connect_limit(&self.shared.config).map(|limit| now + limit);
+        let tls = dial.contact.seed.as_ref().map(Tls::dial);
+        let connection = Connection::new(self.new_key(), socket, track.path.to.ip(), tls);
+        self.add(Attempt::new(connection, Some(track), deadline), EventFlags::OUT)
     }
 
     fn select(&self, wanted: impl Fn(&Attempt) -> bool) -> Vec<u64> {
@@ -198,13 +205,11 @@ impl Connector {
     fn greet(&mut self, socket: Socket, address: &SockAddr, now: Duration) -> io::Result<()> {
         sys::tune(&socket, &self.shared.config)?;
         let address = address.as_socket().ok_or(Errno::AFNOSUPPORT)?.ip();
-        let connection = Connection::new(self.new_key(), socket, address);
+        let tls = self.tls.as_ref().map(Acceptor::accept);
+        let connection = Connection::new(self.new_key(), socket, address, tls);
+        let attempt = Attempt::new(connection, None, Some(now + SILENCE_LIMIT));
         let handshake = Some(Handshake::accept(self.me, random()));
-        let deadline = Some(now + SILENCE_LIMIT);
-        self.add(
-            Attempt { connection, track: None, handshake, deadline, claim: None },
-            EventFlags::IN,
-        )
+        self.add(Attempt { handshake, ..attempt }, EventFlags::IN)
     }
 
     /// Takes an attempt as far as it can go now.
@@ -213,10 +218,10 @@ impl Connector {
     }
 
     fn try_advance(&mut self, key: u64, now: Duration) -> Result<(), Failure> {
-        let Some(attempt) = self.attempts.get_mut(&key) else { return Ok(()) };
-        if attempt.handshake.is_none() {
-            return self.say_hello(key);
+        if self.attempts.get(&key).is_some_and(|attempt| attempt.handshake.is_none()) {
+            self.begin_handshake(key)?;
         }
+        let Some(attempt) = self.attempts.get_mut(&key) else { return Ok(()) };
         let Some(Proof { reply, peer, claim }) = attempt.shake(&self.shared.claims)? else {
             return Ok(());
         };
@@ -243,7 +248,7 @@ impl Connector {
     }
 
     /// Starts the handshake if the kernel has connected.
-    fn say_hello(&mut self, key: u64) -> Result<(), Failure> {
+    fn begin_handshake(&mut self, key: u64) -> Result<(), Failure> {
         let attempt = self.attempts.get_mut(&key).expect("the caller found it");
         let (socket, track) =
             (&attempt.connection.socket, attempt.track.expect("only a dial connects"));
@@ -271,8 +276,8 @@ impl Connector {
         let (handshake, hello) = Handshake::dial(self.me.name, peer, claim, random());
         epoll::modify(&self.shared.events, socket, Source::Attempt.with(key), EventFlags::IN)?;
         // From here on the peer may take as long as it likes.
-        (attempt.handshake, attempt.deadline) = (Some(handshake), None);
-        Ok(attempt.connection.say(&hello)?)
+        (attempt.handshake, attempt.hello, attempt.deadline) = (Some(handshake), hello, None);
+        Ok(())
     }
 
     fn fail(&mut self, key: u64, failure: Failure, now: Duration) {

@@ -9,6 +9,7 @@ use std::time::Duration;
 use ferrule_proto::tcp::handshake::Identity;
 use ferrule_proto::tcp::paths::Plan;
 use ferrule_proto::tcp::race::Race;
+use ferrule_proto::tcp::record::Seed;
 use ferrule_proto::tcp::streams::Grade;
 
 use super::Config;
@@ -20,6 +21,7 @@ const KNOWN_PATH_LIMIT: Duration = Duration::from_millis(1500);
 /// How to reach a peer. The helper thread cannot ask the launcher.
 pub struct Contact {
     pub identity: Identity,
+    pub seed: Option<Seed>,
     pub plan: Plan,
 }
 

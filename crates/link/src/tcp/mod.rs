@@ -47,6 +47,7 @@ use ferrule_proto::tcp::frame::MAX_MESSAGE;
 use ferrule_proto::tcp::handshake::Identity;
 use ferrule_proto::tcp::paths::Here;
 use ferrule_proto::tcp::record::Record;
+use ferrule_proto::tcp::tls::Acceptor;
 
 use self::connector::Connector;
 use self::dial::Contact;
@@ -113,12 +114,14 @@ impl Open for Tcp {
                 filter: config.filter,
                 secret: ferrule_base::random(),
             };
+            let seed = config.encrypt.then(ferrule_base::random);
+            let tls = seed.as_ref().map(Acceptor::new);
             let shared = Arc::new(Shared::new(config, listeners)?);
-            let connector = Connector::new(shared.clone(), me, here.clone())?;
+            let connector = Connector::new(shared.clone(), me, tls, here.clone())?;
             let for_thread = shared.clone();
             let thread = Some(sys::spawn(|| helper::run(for_thread, connector))?);
             let addresses = here.addresses.clone();
-            let record = Record { secret: me.secret, stack: here.stack, port, addresses };
+            let record = Record { secret: me.secret, seed, stack: here.stack, port, addresses };
             runtime.publish(RECORD_KEY, &record.encode());
             Ok(Self {
                 pace: Pace::default(),
@@ -147,6 +150,11 @@ impl Open for Tcp {
     }
 }
 
+/// Whether the user allows only encrypted traffic between hosts. The error is a message.
+pub fn demands_encryption(runtime: &dyn Runtime) -> Result<bool, String> {
+    Ok(Config::load(runtime, Owner::MX)?.encrypt)
+}
+
 impl Tcp {
     /// What `peer` published. If loopback does not lead there, it may call on another address.
     fn record(&self, peer: PeerId) -> Result<Record, String> {
@@ -168,9 +176,19 @@ impl Tcp {
     #[cold]
     fn introduce(&self, peer: PeerId) {
         let name = self.runtime.name(peer);
-        let contact = self.record(peer).map(|record| Contact {
-            identity: Identity { name, filter: self.shared.config.filter, secret: record.secret },
-            plan: self.here.plan(&record, self.runtime.is_local(peer)),
+        let Config { filter, encrypt, .. } = self.shared.config;
+        let contact = self.record(peer).and_then(|record| {
+            if record.seed.is_some() != encrypt {
+                let who = if encrypt { "this rank" } else { "it" };
+                return Err(format!(
+                    "only {who} demands encryption; give all ranks the same btl_mx_encrypt"
+                ));
+            }
+            Ok(Contact {
+                identity: Identity { name, filter, secret: record.secret },
+                seed: record.seed,
+                plan: self.here.plan(&record, self.runtime.is_local(peer)),
+            })
         });
         self.shared.update(|sender| sender.introduce(peer, name, contact));
     }

@@ -76,6 +76,7 @@ impl Receiver {
         // The stream may have been read to its end meanwhile.
         let Some(input) = self.inputs.get_mut(&id) else { return Ok(()) };
         watch(set, id, &connection)?;
+        self.again.push(id);
         input.splice.add(connection, generation);
         Ok(())
     }
@@ -172,6 +173,9 @@ impl Receiver {
             turn.reads += 1;
             input.is_listed = true;
             self.unfinished.push(id);
+        }
+        if input.splice.wires().any(|connection| connection.has_unread()) {
+            self.again.push(id);
         }
         input.reader.rest(&mut self.pool);
         Ok(None)

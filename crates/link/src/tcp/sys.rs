@@ -170,6 +170,9 @@ pub fn explain(error: &io::Error) -> String {
     match error.raw_os_error() {
         Some(libc::EMFILE) => "this rank has run out of file descriptors; raise `ulimit -n`".into(),
         Some(libc::ENFILE) => "this host has run out of open files; raise fs.file-max".into(),
+        Some(libc::EBADMSG) => {
+            "what arrived is not what that rank encrypted; something on the path alters it".into()
+        }
         Some(libc::EADDRNOTAVAIL) => {
             "this host has no free port to connect from; widen net.ipv4.ip_local_port_range".into()
         }

@@ -15,12 +15,12 @@ struct Rank {
     sink: Recorder,
 }
 
-fn job(size: usize) -> Vec<Rank> {
+fn job(size: usize, settings: &'static [(&str, &str)]) -> Vec<Rank> {
     let rank = |runtime: &'static TestRuntime| Rank {
         link: Tcp::open(runtime).unwrap().remove(0),
         sink: Recorder::default(),
     };
-    TestRuntime::job(size, &[]).into_iter().map(rank).collect()
+    TestRuntime::job(size, settings).into_iter().map(rank).collect()
 }
 
 /// Polls `ranks`, and no others, until `is_over`.
@@ -45,7 +45,7 @@ fn pattern(len: usize) -> Vec<u8> {
 }
 
 fn connected_pair() -> Vec<Rank> {
-    let ranks = job(2);
+    let ranks = job(2, &[]);
     ranks[0].link.send(PeerId(1), Outgoing::control(LABEL, b"hello"));
     poll_until(&ranks, || ranks[1].sink.has(1));
     ranks[1].sink.frames.take();
@@ -62,21 +62,22 @@ fn fill(rank: &Rank) -> usize {
 
 #[test]
 fn ranks_that_all_dial_each_other_and_themselves_lose_and_reorder_nothing() {
-    all_to_all(10, 0);
+    all_to_all(10, 0, &[]);
 }
 
 #[test]
 fn nor_do_they_while_their_connections_keep_breaking() {
-    all_to_all(4, 10);
+    all_to_all(3, 10, &[]);
+    all_to_all(1, 10, &[("encrypt", "1")]);
 }
 
 /// Before `breaks` percent of the sends, the sender's connections break.
-fn all_to_all(runs: u64, breaks: usize) {
+fn all_to_all(runs: u64, breaks: usize, settings: &'static [(&str, &str)]) {
     const COUNT: usize = 40;
     let body = &*pattern(300_000).leak();
     let len = |number: usize| [0, 1, 777, 20_001, MAX_MESSAGE - 8, 300_000][number % 6];
     for seed in 0..runs {
-        let (ranks, mut random) = (job(3), Random(seed));
+        let (ranks, mut random) = (job(3, settings), Random(seed));
         for number in 0..COUNT {
             let shape =
                 if number % 6 == 5 || number % 7 == 0 { Shape::Bulk } else { Shape::Message };

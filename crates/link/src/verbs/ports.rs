@@ -45,6 +45,9 @@ pub fn open_ports<T>(
 ) -> Result<Vec<T>, String> {
     let &Selection { owner, include, exclude, max_ports } = selection;
     let component = owner.component;
+    if crate::tcp::demands_encryption(runtime)? {
+        return Err("btl_mx_encrypt demands encryption, which RDMA cannot give; use TCP".into());
+    }
     if !include.is_empty() && !exclude.is_empty() {
         let [include, exclude] = ["if_include", "if_exclude"].map(|name| owner.full_name(name));
         return Err(format!("{include} and {exclude} are both set; keep only one of them"));

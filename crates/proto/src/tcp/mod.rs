@@ -3,7 +3,8 @@
 //! Each rank publishes a [`record`]. A sender ranks the [`paths`] to its peer, runs a [`race`]
 //! among them, and keeps the connections that pass the [`handshake`]. Each starts a stream of
 //! [`frame`]s, which can [`resume`] on another connection. Two ranks may have several: [`streams`]
-//! says what goes on which, and [`growth`] how many share one path.
+//! says what goes on which, and [`growth`] how many share one path. With encryption, [`tls`] lies
+//! under all that is on a connection.
 
 pub mod frame;
 pub mod growth;
@@ -13,6 +14,7 @@ pub mod race;
 pub mod record;
 pub mod resume;
 pub mod streams;
+pub mod tls;
 
 use std::io::IoSlice;
 use std::sync::Arc;

@@ -160,7 +160,8 @@ mod tests {
     fn order(mine: &[(&str, u32)], theirs: &[(&str, u32)], stack: u64) -> Vec<String> {
         let unpublished = ["::1/128", "127.0.0.1/8", "10.9.0.1/24"].map(|net| net.parse().unwrap());
         let here = Here { stack: 1, addresses: addresses(mine), unpublished: unpublished.into() };
-        let peer = Record { secret: [0; 16], stack, port: 9, addresses: addresses(theirs) };
+        let peer =
+            Record { secret: [0; 16], seed: None, stack, port: 9, addresses: addresses(theirs) };
         here.plan(&peer, false).paths.iter().map(|path| path.to.ip().to_string()).collect()
     }
 

@@ -7,6 +7,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, LE, U16, U32, U64, 
 
 /// Known only to those who can read the job's records.
 pub type Secret = [u8; 16];
+/// The like, from which the key for TLS is made.
+pub type Seed = [u8; 32];
 
 /// One address of a host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,6 +23,8 @@ pub struct Address {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
     pub secret: Secret,
+    /// Set if the rank demands encryption.
+    pub seed: Option<Seed>,
     /// Equal for ranks that share a loopback interface.
     pub stack: u64,
     pub port: u16,
@@ -32,6 +36,8 @@ pub struct Record {
 #[repr(C)]
 struct WireRecord {
     secret: Secret,
+    /// Zeros for none.
+    seed: Seed,
     stack: U64<LE>,
     port: U16<LE>,
 }
@@ -46,12 +52,16 @@ struct WireAddress {
     speed: U32<LE>,
 }
 
-const _: () = assert!(size_of::<WireRecord>() == 26 && size_of::<WireAddress>() == 25);
+const _: () = assert!(size_of::<WireRecord>() == 58 && size_of::<WireAddress>() == 25);
 
 impl Record {
     pub fn encode(&self) -> Vec<u8> {
-        let start =
-            WireRecord { secret: self.secret, stack: self.stack.into(), port: self.port.into() };
+        let start = WireRecord {
+            secret: self.secret,
+            seed: self.seed.unwrap_or_default(),
+            stack: self.stack.into(),
+            port: self.port.into(),
+        };
         let mut bytes = start.as_bytes().to_vec();
         for address in &self.addresses {
             let ip = match address.net.addr() {
@@ -77,6 +87,7 @@ impl Record {
         });
         Some(Self {
             secret: start.secret,
+            seed: Some(start.seed).filter(|seed| *seed != Seed::default()),
             stack: start.stack.get(),
             port: start.port.get(),
             addresses: addresses.collect::<Option<_>>()?,
@@ -94,7 +105,8 @@ mod tests {
     fn a_record_survives_the_trip_and_a_cut_one_is_refused() {
         let address = |net: &str| Address { net: net.parse().unwrap(), interface: 2, speed: 100 };
         let addresses = vec![address("10.1.2.3/24"), address("fd00::1/64")];
-        let record = Record { secret: [7; 16], stack: 9, port: 4000, addresses };
+        let record =
+            Record { secret: [7; 16], seed: Some([8; 32]), stack: 9, port: 4000, addresses };
         let bytes = record.encode();
         assert_eq!(Record::decode(&bytes), Some(record));
         assert_eq!(Record::decode(&bytes[..bytes.len() - 1]), None);
@@ -105,7 +117,7 @@ mod tests {
 
         #[test]
         fn whatever_decodes_encodes_to_the_same_bytes(
-            bytes in prop::collection::vec(0..140u8, 0..80),
+            bytes in prop::collection::vec(0..140u8, 0..112),
         ) {
             if let Some(record) = Record::decode(&bytes) {
                 prop_assert_eq!(record.encode(), bytes);
