@@ -29,7 +29,8 @@ fn captured(job: Job, is_readable: bool) -> Job {
 
 pub fn trials() -> Vec<Trial> {
     let alter = "on 0 -- rule b 'tcp dport 7000 meta length > 1000 @th,1600,32 set 0x12345678'";
-    let altered = steps(encrypted(hosts("")), &["flow 1 8", alter, "flow 1 5000", "expect"]);
+    let altered =
+        steps(encrypted(hosts("")), &["flow 1 8", alter, "flow 1 5000", "on 0 -- sleep 100"]);
     let half = |rank| {
         let job =
             hosts("").in_each_rank(&format!("export OMPI_MCA_btl_mx_encrypt=$((RANK == {rank}))"));
