@@ -36,7 +36,7 @@ FEATURES := $(if $(filter 0,$(VERBS)),--no-default-features) \
 BTLS := mx mvapi ofud
 MTLS := portals4 ferrule
 SHIMS := $(BTLS:%=$(OUT)/mca_btl_%.so) $(MTLS:%=$(OUT)/mca_mtl_%.so) \
-	$(OUT)/mca_pml_ferrule.so
+	$(OUT)/mca_pml_ferrule.so $(OUT)/mca_coll_ferrule.so
 RUST_SOURCES := Cargo.toml Cargo.lock build.rs ompi-shim/layout.h $(shell find src crates -type f)
 SHIM_SOURCES := ompi-shim/fit.c ompi-shim/host.c
 SHIM_HEADERS := $(wildcard ompi-shim/*.h) include/ferrule.h
@@ -45,7 +45,7 @@ CFLAGS ?= -O2 -g
 # Open MPI's inline free lists use a 16-byte compare-and-swap.
 WIDE_ATOMICS = $(if $(findstring x86_64,$(shell $(CC) -dumpmachine)),-mcx16)
 SHIM_CFLAGS = -std=gnu11 -Wall -Wextra -Werror -fPIC -fvisibility=hidden -Iinclude \
-	$(OMPI_INCLUDES:%=-isystem %) $(WIDE_ATOMICS) $(CFLAGS)
+	$(OMPI_INCLUDES:%=-isystem %) -idirafter ompi-shim/absent $(WIDE_ATOMICS) $(CFLAGS)
 # The library keeps pointers into a shim, so neither is ever unloaded. Lazy binding lets a shim
 # load into the wrong Open MPI far enough to refuse it. scripts/lib/pmix.sh uses the second path.
 SHIM_LDFLAGS = -shared -L$(OUT) -lferrule -Wl,-rpath,'$$ORIGIN:$$ORIGIN/ferrule',-z,nodelete,-z,lazy $(LDFLAGS)
@@ -78,6 +78,9 @@ BUILD_SHIM = $(MPICC) $(SHIM_CFLAGS) -DCOMPONENT=$* $(filter %.c,$^) -o $@.new $
 	&& mv $@.new $@
 
 $(OUT)/mca_btl_%.so: ompi-shim/btl.c $(SHIM_NEEDS)
+	$(BUILD_SHIM)
+
+$(OUT)/mca_coll_%.so: ompi-shim/coll.c $(SHIM_NEEDS)
 	$(BUILD_SHIM)
 
 $(OUT)/mca_mtl_%.so: ompi-shim/mtl.c ompi-shim/messages.c $(SHIM_NEEDS)

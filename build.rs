@@ -9,7 +9,9 @@ use std::{env, fs};
 
 /// The files whose items C sees.
 const C_INTERFACE: &[&str] = &[
+    "src/coll/exports.rs",
     "src/exports.rs",
+    "src/ompi/coll.rs",
     "src/ompi/mtl.rs",
     "src/ompi/messages.rs",
     "src/ompi/pml.rs",
@@ -54,6 +56,7 @@ fn write_layout(out: &Path) {
         println!("cargo::rerun-if-changed={}", config.display());
     }
     let mut compiler = cc::Build::new().includes(&dirs).debug(false).get_compiler().to_command();
+    compiler.args(["-idirafter", "ompi-shim/absent"]);
     let output = compiler.args(["-S", "-o", "-", "ompi-shim/probe.c"]).output();
     let output = output.expect("a C compiler is needed; run `scripts/deps build`");
     let errors = String::from_utf8_lossy(&output.stderr);

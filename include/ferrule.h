@@ -10,6 +10,82 @@
 #include <stdlib.h>
 
 /*
+ An operation on a datatype.
+ */
+typedef struct FerruleOpFacts {
+  /*
+   An `ompi_op_type` and an `OMPI_OP_BASE_TYPE`, or -1 unless both are predefined.
+   */
+  int16_t op;
+  int16_t element;
+  bool commutes;
+} FerruleOpFacts;
+
+/*
+ Open MPI's services for collectives. A `request` is an `ompi_request_t`, and a `collective` an
+ `ompi_coll_base_nbc_request_t`.
+ */
+typedef struct FerruleCollShim {
+  /*
+   The tag of blocking collectives' messages.
+   */
+  int tag;
+  /*
+   Whether a waiting rank gives its core away, as it does when there are too few.
+   */
+  const bool *yields;
+  int (*reserve_tag)(void *comm);
+  const char *(*name_of)(void *comm);
+  /*
+   Returns an `opal_proc_t`.
+   */
+  const void *(*proc_of)(void *comm, int rank);
+  /*
+   Starts to send or receive bytes through the PML, or returns NULL.
+   */
+  void *(*transfer)(uint8_t *bytes, size_t len, int peer, int tag, void *comm, bool sends);
+  /*
+   If the request is complete, frees it and stores its error code.
+   */
+  bool (*test)(void *request, int *error);
+  /*
+   Packs or unpacks by a convertor, which knows device memory.
+   */
+  void (*stage)(uint8_t *buffer, size_t count, const void *datatype, uint8_t *packed, bool packing);
+  struct FerruleOpFacts (*classify)(void *op, const void *datatype);
+  /*
+   Computes `target = source op target`.
+   */
+  void (*reduce)(void *op,
+                 const uint8_t *source,
+                 uint8_t *target,
+                 size_t count,
+                 const void *datatype);
+  void (*construct)(void *collective,
+                    int (*start)(size_t count, void **collectives),
+                    int (*free)(void **collective));
+  /*
+   Makes it inactive, and has it hold the communicator, and the operation and the datatype
+   unless they are NULL.
+   */
+  void (*open)(void *collective, void *comm, void *op, const void *datatype, bool is_persistent);
+  void (*activate)(void *collective);
+  void (*complete)(void *collective, int error);
+  /*
+   Unless it is pending, lets go of what `open` was given and stores `MPI_REQUEST_NULL`.
+   */
+  bool (*close)(void **collective, void *op, const void *datatype);
+} FerruleCollShim;
+
+/*
+ A function of another module's, which is called with that module.
+ */
+typedef struct FerruleCollEntry {
+  const void *function;
+  void *module;
+} FerruleCollEntry;
+
+/*
  A process's name across jobs. A rank alone is no identity once jobs spawn or connect.
  */
 typedef struct FerruleProcName {
@@ -261,6 +337,48 @@ typedef struct FerrulePmlShim {
   void (*drop_convertor)(void *convertor);
   const struct FerruleMessageShim *messages;
 } FerrulePmlShim;
+
+/*
+ Starts coll/ferrule if it is wanted, and returns its priority, or else 0. An `obstacle` says
+ why it cannot run, in words that follow "Open MPI".
+
+ # Safety
+ `ferrule_attach` succeeded, `services` stays valid for the life of the process, and `obstacle`
+ is NULL or a C string. No other thread is starting MPI.
+ */
+int ferrule_coll_init(const struct FerruleCollShim *services,
+                      bool is_on_by_default,
+                      const char *obstacle,
+                      bool has_devices,
+                      bool threads,
+                      bool verbose);
+
+/*
+ Ends coll/ferrule.
+ */
+void ferrule_coll_finalize(void);
+
+/*
+ Returns the state of a new module for `comm`, and stores its `count` entries in `functions`.
+
+ # Safety
+ `comm` is an intra-communicator of `size` ranks. It and the `count` entries at `below` stay
+ valid until `ferrule_coll_disable`.
+ */
+void *ferrule_coll_enable(void *comm,
+                          size_t rank,
+                          size_t size,
+                          size_t count,
+                          const struct FerruleCollEntry *below,
+                          const void **functions);
+
+/*
+ Frees a module's state, without a word to other ranks.
+
+ # Safety
+ `state` is from `ferrule_coll_enable`, and is not used again.
+ */
+void ferrule_coll_disable(void *state);
 
 /*
  Gives the library Open MPI's services. Returns false if the two come from different builds.

@@ -51,14 +51,14 @@ static bool same_series(void)
     return major == OMPI_MAJOR_VERSION && minor == OMPI_MINOR_VERSION && same_communicator;
 }
 
-static bool same_size(const opal_class_t *class, size_t size)
+bool shim_same_size(const opal_class_t *class, size_t size)
 {
     snprintf(misfit, sizeof misfit, "%s has %zu bytes here and had %zu there", class->cls_name,
              class->cls_sizeof, size);
     return class->cls_sizeof == size;
 }
 
-#define SAME_SIZE(type) same_size(OBJ_CLASS(type), sizeof(type))
+#define SAME_SIZE(type) shim_same_size(OBJ_CLASS(type), sizeof(type))
 
 bool shim_attach(void)
 {

@@ -6,6 +6,7 @@
 #include "ompi_config.h"
 
 #include "ompi/communicator/communicator.h"
+#include "ompi/mca/coll/base/coll_base_util.h"
 #include "ompi/mca/mtl/mtl.h"
 #include "ompi/mca/pml/base/pml_base_request.h"
 #include "ompi/mca/pml/pml.h"
@@ -115,6 +116,16 @@
     ATOMIC(ROW, SUPPORTS_CSWAP) ATOMIC(ROW, SUPPORTS_GLOB) ATOMIC(ROW, FLAG_32BIT)                 \
     ATOMIC(ROW, FLAG_FLOAT)
 
+#define COLL_OP(ROW, name) ROW(COLL_##name, OMPI_OP_##name)
+#define COLL_TYPE(ROW, name) ROW(COLL_##name, OMPI_OP_BASE_TYPE_##name)
+#define COLL_ROWS(ROW)                                                                             \
+    ROW(COLL_MODULE_SIZE, sizeof(mca_coll_base_module_t)) ROW(COLL_ERR_REQUEST, MPI_ERR_REQUEST)   \
+    ROW(COLL_REQUEST_SIZE, sizeof(ompi_coll_base_nbc_request_t))                                   \
+    COLL_OP(ROW, MAX) COLL_OP(ROW, MIN) COLL_OP(ROW, SUM) COLL_OP(ROW, MAXLOC)                     \
+    COLL_OP(ROW, MINLOC) COLL_TYPE(ROW, DOUBLE) COLL_TYPE(ROW, REAL8)                              \
+    COLL_TYPE(ROW, DOUBLE_PRECISION) COLL_TYPE(ROW, FLOAT) COLL_TYPE(ROW, REAL4)                   \
+    COLL_TYPE(ROW, REAL) COLL_TYPE(ROW, INT32_T) COLL_TYPE(ROW, INTEGER) COLL_TYPE(ROW, DOUBLE_INT)
+
 #define MTL(ROW, field) ROW(mtl_##field, offsetof(mca_mtl_base_module_t, mtl_##field))
 #define MTL_REQUEST(ROW, field) ROW(mtl_request_##field, offsetof(mca_mtl_request_t, field))
 #define STATUS(ROW, field) ROW(status_##field, offsetof(ompi_status_public_t, field))
@@ -161,7 +172,7 @@
 
 #define LAYOUT_ROWS(ROW)                                                                           \
     ROW(MAJOR, OMPI_MAJOR_VERSION) ROW(MINOR, OMPI_MINOR_VERSION)                                  \
-    ROW(RELEASE, OMPI_RELEASE_VERSION)                                                             \
+    ROW(RELEASE, OMPI_RELEASE_VERSION) COLL_ROWS(ROW)                                              \
     ROW(ERR_OUT_OF_RESOURCE, OPAL_ERR_OUT_OF_RESOURCE) ROW(ERR_UNREACH, OPAL_ERR_UNREACH)          \
     ROW(ERR_NOT_SUPPORTED, OPAL_ERR_NOT_SUPPORTED)                                                 \
     ROW(component_type_name, offsetof(mca_base_component_t, mca_type_name))                        \

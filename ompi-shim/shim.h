@@ -33,6 +33,9 @@ bool shim_is_named(const mca_base_framework_t *framework, const char *component)
  * Open MPI. If not, nothing else of Open MPI or the library may be used. */
 bool shim_attach(void);
 
+/* Whether a class has this size in the running Open MPI. If not, that is the misfit. */
+bool shim_same_size(const opal_class_t *class, size_t size);
+
 /* Tells the user why shim_attach failed. */
 void shim_explain_misfit(const char *component);
 

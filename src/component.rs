@@ -70,6 +70,7 @@ pub const ALL: &[Component] = &[
     btl::ofud::COMPONENT,
     mtl::component::PORTALS4,
     mtl::component::FERRULE,
+    crate::coll::component::COMPONENT,
 ];
 
 /// The component that a shim was built as.

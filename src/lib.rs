@@ -1,6 +1,7 @@
 //! The part of Ferrule that knows Open MPI. `docs/architecture.md` maps the layers.
 
 pub mod btl;
+pub mod coll;
 pub mod component;
 mod exports;
 mod matching;

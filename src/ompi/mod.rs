@@ -2,6 +2,7 @@
 
 mod alarms;
 pub mod btl;
+pub mod coll;
 mod convertor;
 pub mod datatype;
 pub mod device;

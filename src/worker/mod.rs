@@ -15,7 +15,7 @@ use ferrule_base::sync;
 use ferrule_engine::worker::Worker;
 pub use options::Options;
 use parking_lot::Mutex;
-pub use progress::{dump, progress};
+pub use progress::{dump, note_activity, progress};
 
 use crate::ompi::shim::shim;
 use crate::ompi::{self, RUNTIME};

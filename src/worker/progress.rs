@@ -18,6 +18,8 @@ static POLLED: Published<Worker> = Published::null();
 /// Whether [`attend`] has a job: naps are on, or a dump can be asked for.
 static ATTENTIVE: AtomicBool = AtomicBool::new(false);
 static DUMP_WANTED: AtomicBool = AtomicBool::new(false);
+/// Something has moved that the worker knows nothing of.
+static ACTIVE: AtomicBool = AtomicBool::new(false);
 static LONGEST_NAP_US: AtomicU32 = AtomicU32::new(0);
 
 /// # Safety
@@ -58,6 +60,11 @@ pub fn configure(options: &Options) {
     ATTENTIVE.fetch_or(signal.is_some() || options.idle_sleep > 0, Ordering::Relaxed);
 }
 
+/// Has the time spent idle count from now.
+pub fn note_activity() {
+    ACTIVE.store(true, Ordering::Relaxed);
+}
+
 pub extern "C" fn progress() -> c_int {
     entry(|| {
         let Some(worker) = polled() else { return 0 };
@@ -75,7 +82,7 @@ pub extern "C" fn progress() -> c_int {
 /// Prints what this rank waits for, unless another thread is polling. Returns whether it did.
 pub fn dump() -> bool {
     let rank = RUNTIME.me().rank;
-    let state = polled().and_then(Worker::dump);
+    let state = polled().and_then(Worker::dump).map(|links| links + &crate::coll::dump());
     state.map(|state| ompi::print(&format!("ferrule: state of rank {rank}\n{state}"))).is_some()
 }
 
@@ -99,7 +106,7 @@ fn nap_if_idle(events: usize, longest: Duration) {
     static IDLE_SINCE: Mutex<Option<Instant>> = Mutex::new(None);
 
     let mut since = IDLE_SINCE.lock();
-    if events > 0 {
+    if ACTIVE.swap(false, Ordering::Relaxed) || events > 0 {
         *since = None;
         return;
     }

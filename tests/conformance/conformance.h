@@ -24,8 +24,8 @@ struct test_case {
 };
 
 extern const struct test_case cancel_cases[], collective_cases[], datatype_cases[], flood_cases[],
-    mode_cases[], order_cases[], persistent_cases[], probe_cases[], random_cases[], size_cases[],
-    thread_cases[], truncate_cases[], typemap_cases[], window_cases[];
+    mode_cases[], naive_cases[], order_cases[], persistent_cases[], probe_cases[], random_cases[],
+    size_cases[], thread_cases[], truncate_cases[], typemap_cases[], window_cases[];
 
 /* Most cases send to `next` and receive from `prev`, which works for any number of ranks. */
 extern int rank, ranks, next, prev;

@@ -23,7 +23,7 @@ static const char usage[] =
 static const struct test_case *const topics[] = {
     thread_cases,     size_cases,     order_cases,      mode_cases,   probe_cases,
     cancel_cases,     datatype_cases, persistent_cases, flood_cases,  truncate_cases,
-    collective_cases, window_cases,   typemap_cases,    random_cases,
+    collective_cases, window_cases,   typemap_cases,    random_cases,     naive_cases,
 };
 
 int rank, ranks, next, prev;

@@ -7,6 +7,7 @@ mod bench;
 mod cable;
 pub mod cases;
 mod cloud;
+mod coll;
 mod compatibility;
 mod diagnostics;
 mod encryption;
@@ -28,6 +29,7 @@ fn main() {
         cases::trials,
         cloud::trials,
         compatibility::trials,
+        coll::trials,
         diagnostics::trials,
         encryption::trials,
         install::trials,

@@ -104,7 +104,7 @@ pub fn trials() -> Vec<Trial> {
     let mut jobs = everywhere(&job(), |_| Vec::new());
     let programs = [
         ("netpipe", netpipe(job(), 4 << 20)),
-        ("hpcc", hpcc(job().limit(300), 256)),
+        ("hpcc", crate::coll::took(hpcc(job().limit(300), 256), 100)),
         ("lammps", lammps(job())),
         ("tcp::netpipe", netpipe(job().two_hosts(""), 1 << 20)),
         ("tcp::lammps", lammps(job().two_hosts(""))),

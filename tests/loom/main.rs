@@ -8,8 +8,11 @@
 // The code under test then finds the model in place of the real primitives.
 extern crate self as ferrule_base;
 
+#[path = "../../crates/engine/src/coll/board.rs"]
+mod board;
 #[path = "../../crates/link/src/shm/claim.rs"]
 mod claim;
+mod collectives;
 mod explore;
 #[path = "../../crates/link/src/shm/fragment.rs"]
 mod fragment;

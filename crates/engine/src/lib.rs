@@ -1,5 +1,6 @@
 //! The worker, and MPI's protocols on its links. Nothing here knows Open MPI.
 
+pub mod coll;
 pub mod datatype;
 pub mod op;
 

@@ -4,9 +4,13 @@ use super::{everywhere, passing};
 use crate::harness::*;
 
 fn on_device(job: Job, calls: &str) -> Job {
+    with_device(passing(job, "device_buffers", &[calls]))
+}
+
+pub fn with_device(job: Job) -> Job {
     let source = in_checkout("tests/programs/pretend_accelerator.c");
     let build = "mpicc -std=gnu17 -O1 -shared -fPIC -o mca_accelerator_pretend.so";
-    passing(job.ompi(V5), "device_buffers", &[calls])
+    job.ompi(V5)
         .setup(&format!("{build} '{}'", source.display()))
         .env("OMPI_MCA_accelerator", "pretend")
         .in_each_rank("OMPI_MCA_mca_base_component_path=$PWD:$OMPI_MCA_mca_base_component_path")

@@ -5,7 +5,7 @@
 //! ```
 
 mod datatypes;
-mod devices;
+pub mod devices;
 mod endings;
 mod flow_control;
 mod lifetimes;

@@ -62,7 +62,10 @@ fn gromacs(job: &Job) -> Job {
 
 pub fn trials() -> Vec<Trial> {
     let mut trials = Vec::new();
-    for Route { name, job } in everywhere() {
+    // Fewer calls than usual go to the component below, as these programs make many communicators.
+    let coll = |name, job: Job| Route { name, job: job.mca("coll_ferrule_warm_up", 2) };
+    let coll = [coll("coll_shm", Job::new(Pml)), coll("coll_tcp", Job::new(Pml).two_hosts(""))];
+    for Route { name, job } in everywhere().chain(coll) {
         for driver in ["xdlu", "xdllt", "xdqr", "xdinv", "xdls", "xdhrd", "xdtrd", "xdbrd", "xzlu"]
         {
             let name = format!("soak::survive::{name}::scalapack_{driver}");

@@ -93,7 +93,7 @@ impl Config {
 }
 
 /// Whether most of a host's `ranks` have to wait for a processor at any time.
-fn is_crowded(ranks: usize) -> bool {
+pub fn is_crowded(ranks: usize) -> bool {
     // SAFETY: the call has no requirements. It counts the host's, as this rank may be bound to one.
     let processors = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) };
     usize::try_from(processors).is_ok_and(|processors| ranks > 2 * processors)

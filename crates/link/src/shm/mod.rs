@@ -25,9 +25,9 @@ mod single_copy;
 mod tests;
 mod transport;
 mod tuning;
-mod watch;
+pub mod watch;
 
-pub use config::Config;
+pub use config::{Config, is_crowded};
 use endpoint::Frame;
 use ferrule_base::params::Owner;
 use ferrule_base::stats::Stats;

@@ -18,7 +18,7 @@ use super::layout::View;
 const INTERVAL: Duration = Duration::from_secs(1);
 
 /// The inode number of this process's PID namespace, or 0 if that cannot be told.
-fn namespace() -> u32 {
+pub fn namespace() -> u32 {
     std::fs::metadata("/proc/self/ns/pid").map_or(0, |about| about.ino() as u32)
 }
 
@@ -33,7 +33,7 @@ pub fn sign_out(own: View) {
 }
 
 #[derive(Clone, Copy)]
-pub struct Watch {
+pub(super) struct Watch {
     namespace: u32,
     due: Instant,
 }
