@@ -36,7 +36,7 @@ FEATURES := $(if $(filter 0,$(VERBS)),--no-default-features) \
 BTLS := mx mvapi ofud
 MTLS := portals4 ferrule
 SHIMS := $(BTLS:%=$(OUT)/mca_btl_%.so) $(MTLS:%=$(OUT)/mca_mtl_%.so) \
-	$(OUT)/mca_pml_ferrule.so $(OUT)/mca_coll_ferrule.so
+	$(OUT)/mca_pml_ferrule.so $(OUT)/mca_coll_ferrule.so $(OUT)/mca_osc_ferrule.so
 RUST_SOURCES := Cargo.toml Cargo.lock build.rs ompi-shim/layout.h $(shell find src crates -type f)
 SHIM_SOURCES := ompi-shim/fit.c ompi-shim/host.c
 SHIM_HEADERS := $(wildcard ompi-shim/*.h) include/ferrule.h
@@ -87,6 +87,9 @@ $(OUT)/mca_mtl_%.so: ompi-shim/mtl.c ompi-shim/messages.c $(SHIM_NEEDS)
 	$(BUILD_SHIM)
 
 $(OUT)/mca_pml_%.so: ompi-shim/pml.c ompi-shim/messages.c $(SHIM_NEEDS)
+	$(BUILD_SHIM)
+
+$(OUT)/mca_osc_%.so: ompi-shim/osc.c $(SHIM_NEEDS)
 	$(BUILD_SHIM)
 
 includes:

@@ -14,6 +14,7 @@ const C_INTERFACE: &[&str] = &[
     "src/ompi/coll.rs",
     "src/ompi/mtl.rs",
     "src/ompi/messages.rs",
+    "src/ompi/osc.rs",
     "src/ompi/pml.rs",
     "src/ompi/shim.rs",
     "crates/base/src/ids.rs",

@@ -379,6 +379,67 @@ void *ferrule_coll_enable(void *comm,
  `state` is from `ferrule_coll_enable`, and is not used again.
  */
 void ferrule_coll_disable(void *state);
+ The predefined datatype that another is made of.
+ */
+typedef struct FerruleElementFacts {
+  size_t size;
+  /*
+   `i`nteger, `u`nsigned, `r`eal or `c`omplex; an `I`nteger or a `R`eal with an integer index;
+   a `P`air of reals; or 0.
+   */
+  char kind;
+  /*
+   Whether reals of 16 bytes are the x87's.
+   */
+  bool extended;
+} FerruleElementFacts;
+
+/*
+ What windows need of Open MPI.
+ */
+typedef struct FerruleOscShim {
+  struct FerruleProcName (*member)(void *comm, int rank);
+  int (*barrier)(void *comm);
+  int (*allgather)(void *comm, const uint8_t *own, int size, uint8_t *all);
+  void (*free_comm)(void *comm);
+  int (*group_size)(void *group);
+  /*
+   Translates as many ranks as `group` has.
+   */
+  void (*translate)(void *group, void *win, const int *ranks, int *in_window);
+  struct FerruleElementFacts (*element)(const void *datatype);
+  /*
+   `MPI_SUM`, `REPLACE`, `NO_OP`, `MAX`, `MIN`, `PROD`, `LAND`, `BAND`, `LOR`, `BOR`, `LXOR`,
+   `BXOR`, `MAXLOC` and `MINLOC`.
+   */
+  const void *ops[14];
+  /*
+   `ompi_request_empty`.
+   */
+  void *finished;
+  void *(*new_request)(void *win);
+  void (*complete)(void *request, int error);
+} FerruleOscShim;
+
+/*
+ The arguments of the call that makes a window.
+ */
+typedef struct FerruleWindowFacts {
+  int flavour;
+  int rank;
+  int ranks;
+  int unit;
+  /*
+   The program's memory, and afterwards the window's.
+   */
+  void *base;
+  size_t size;
+  size_t alignment;
+  /*
+   `alloc_shared_noncontig`.
+   */
+  bool gaps;
+} FerruleWindowFacts;
 
 /*
  Gives the library Open MPI's services. Returns false if the two come from different builds.
@@ -485,5 +546,31 @@ bool ferrule_pml_init(void *module,
  `ferrule_pml_init` returned true, and no other thread is inside MPI.
  */
 void ferrule_pml_finalize(void);
+
+/*
+ Starts the windows if they or the PML are `named`. Returns their priority, or else -1.
+
+ # Safety
+ `ferrule_attach` succeeded, a PML has been chosen, and `services` stays valid for the life of
+ the process. No other thread is starting MPI.
+ */
+int ferrule_osc_init(const struct FerruleOscShim *services, bool named);
+
+/*
+ Makes the module of the window `win`, which takes over `comm`. Returns MPI's error class.
+
+ # Safety
+ `ferrule_osc_init` gave a priority. `facts` is writable and holds the arguments of the call that
+ makes `win`, and `comm` is a duplicate of that call's communicator.
+ */
+int ferrule_osc_select(void *win, void *comm, struct FerruleWindowFacts *facts);
+
+/*
+ Ends the windows.
+
+ # Safety
+ No other thread is inside MPI.
+ */
+void ferrule_osc_finalize(void);
 
 #endif  /* FERRULE_H */

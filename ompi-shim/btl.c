@@ -54,8 +54,8 @@ static bool pml_is_ferrule(void)
 static int open_component(void)
 {
     named = shim_is_named(&opal_btl_base_framework, NAME);
-    /* osc/rdma needs one BTL that reaches every rank. So unless the user chose BTLs, mx comes with
-     * the PML, and the others open no port or segment. */
+    /* osc/rdma needs one BTL that reaches every rank, and on 4.1 complains without one even where it
+     * loses. So unless the user chose BTLs, mx comes with the PML, and the others open nothing. */
     if (fits && strcmp(NAME, "mx") == 0 && mca_btl_base_include == NULL
         && shim_names_none(opal_btl_base_framework.framework_selection) && pml_is_ferrule()) {
         named = true;

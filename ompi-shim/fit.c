@@ -11,6 +11,7 @@
 #include "ompi/communicator/communicator.h"
 #include "ompi/proc/proc.h"
 #include "ompi/request/request.h"
+#include "ompi/win/win.h"
 #include "opal/datatype/opal_convertor.h"
 #include "opal/mca/btl/btl.h"
 
@@ -64,7 +65,8 @@ bool shim_attach(void)
 {
     if (!(same_series() && SAME_SIZE(opal_object_t) && SAME_SIZE(mca_btl_base_descriptor_t)
           && SAME_SIZE(opal_convertor_t) && SAME_SIZE(opal_datatype_t) && SAME_SIZE(opal_proc_t)
-          && SAME_SIZE(ompi_request_t) && SAME_SIZE(ompi_communicator_t)))
+          && SAME_SIZE(ompi_request_t) && SAME_SIZE(ompi_communicator_t)
+          && SAME_SIZE(ompi_win_t)))
         return false;
     snprintf(misfit, sizeof misfit, "the libferrule.so that was loaded is from another build");
     return ferrule_attach(shim_services());

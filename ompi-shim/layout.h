@@ -12,6 +12,7 @@
 #include "ompi/mca/pml/pml.h"
 #include "ompi/message/message.h"
 #include "ompi/request/request.h"
+#include "ompi/win/win.h"
 #include "opal/datatype/opal_convertor.h"
 #include "opal/datatype/opal_datatype_internal.h"
 #include "opal/mca/btl/btl.h"
@@ -170,6 +171,24 @@
     ROW(datatype_flags, offsetof(opal_datatype_t, flags))                                          \
     ROW(datatype_size, offsetof(opal_datatype_t, size))
 
+#define OSC(ROW, field) ROW(osc_##field, offsetof(ompi_osc_base_module_t, osc_##field))
+#define OF_MPI(ROW, name) ROW(name, MPI_##name)
+#define OSC_ROWS(ROW)                                                                              \
+    ROW(OSC_SIZE, sizeof(ompi_osc_base_module_t))                                                  \
+    OSC(ROW, win_shared_query) OSC(ROW, win_attach) OSC(ROW, win_detach) OSC(ROW, free)            \
+    OSC(ROW, put) OSC(ROW, get) OSC(ROW, accumulate) OSC(ROW, compare_and_swap)                    \
+    OSC(ROW, fetch_and_op) OSC(ROW, get_accumulate) OSC(ROW, rput) OSC(ROW, rget)                  \
+    OSC(ROW, raccumulate) OSC(ROW, rget_accumulate) OSC(ROW, fence) OSC(ROW, start)                \
+    OSC(ROW, complete) OSC(ROW, post) OSC(ROW, wait) OSC(ROW, test) OSC(ROW, lock)                 \
+    OSC(ROW, unlock) OSC(ROW, lock_all) OSC(ROW, unlock_all) OSC(ROW, sync) OSC(ROW, flush)        \
+    OSC(ROW, flush_all) OSC(ROW, flush_local) OSC(ROW, flush_local_all)                            \
+    ROW(window_w_osc_module, offsetof(ompi_win_t, w_osc_module))                                   \
+    OF_MPI(ROW, WIN_FLAVOR_CREATE) OF_MPI(ROW, WIN_FLAVOR_ALLOCATE)                                \
+    OF_MPI(ROW, WIN_FLAVOR_SHARED) OF_MPI(ROW, MODE_NOCHECK) OF_MPI(ROW, MODE_NOSUCCEED)           \
+    OF_MPI(ROW, LOCK_EXCLUSIVE) OF_MPI(ROW, PROC_NULL) OF_MPI(ROW, ERR_RANK) OF_MPI(ROW, ERR_OP)   \
+    OF_MPI(ROW, ERR_BASE) OF_MPI(ROW, ERR_RMA_SYNC) OF_MPI(ROW, ERR_RMA_RANGE)                     \
+    OF_MPI(ROW, ERR_RMA_FLAVOR) OF_MPI(ROW, ERR_RMA_ATTACH) OF_MPI(ROW, ERR_RMA_SHARED)
+
 #define LAYOUT_ROWS(ROW)                                                                           \
     ROW(MAJOR, OMPI_MAJOR_VERSION) ROW(MINOR, OMPI_MINOR_VERSION)                                  \
     ROW(RELEASE, OMPI_RELEASE_VERSION) COLL_ROWS(ROW)                                              \
@@ -177,6 +196,6 @@
     ROW(ERR_NOT_SUPPORTED, OPAL_ERR_NOT_SUPPORTED)                                                 \
     ROW(component_type_name, offsetof(mca_base_component_t, mca_type_name))                        \
     SERIES_ROWS(ROW) CONVERTOR_ROWS(ROW) DATATYPE_ROWS(ROW)                                        \
-    BTL_ROWS(ROW) ATOMIC_ROWS(ROW) MTL_ROWS(ROW) PML_ROWS(ROW)
+    BTL_ROWS(ROW) ATOMIC_ROWS(ROW) MTL_ROWS(ROW) PML_ROWS(ROW) OSC_ROWS(ROW)
 
 #endif

@@ -65,6 +65,7 @@ pub fn spellings(owner: Owner, param: &Param) -> Vec<(Owner, String)> {
 
 pub const ALL: &[Component] = &[
     pml::component::COMPONENT,
+    crate::osc::component::COMPONENT,
     btl::mx::COMPONENT,
     btl::mvapi::COMPONENT,
     btl::ofud::COMPONENT,

@@ -4,10 +4,11 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr;
 
 use crate::ompi::mtl::{MtlShim, MtlTable};
+use crate::ompi::osc::{OscShim, WindowFacts};
 use crate::ompi::pml::{PmlShim, PmlTable};
 use crate::ompi::shim::Shim;
 use crate::ompi::{self, entry};
-use crate::{btl, component, mtl, pml};
+use crate::{btl, component, mtl, osc, pml};
 
 /// # Safety
 /// `text` is a C string that outlives the result.
@@ -194,6 +195,41 @@ pub unsafe extern "C" fn ferrule_pml_init(
 pub unsafe extern "C" fn ferrule_pml_finalize() {
     // SAFETY: the caller's promise.
     entry(|| unsafe { pml::finalize() })
+}
+
+/// Starts the windows if they or the PML are `named`. Returns their priority, or else -1.
+///
+/// # Safety
+/// `ferrule_attach` succeeded, a PML has been chosen, and `services` stays valid for the life of
+/// the process. No other thread is starting MPI.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferrule_osc_init(services: *const OscShim, named: bool) -> c_int {
+    // SAFETY: the caller's promise.
+    entry(|| osc::component::start(unsafe { &*services }, named).unwrap_or(-1))
+}
+
+/// Makes the module of the window `win`, which takes over `comm`. Returns MPI's error class.
+///
+/// # Safety
+/// `ferrule_osc_init` gave a priority. `facts` is writable and holds the arguments of the call that
+/// makes `win`, and `comm` is a duplicate of that call's communicator.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferrule_osc_select(
+    win: *mut c_void,
+    comm: *mut c_void,
+    facts: *mut WindowFacts,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    entry(|| unsafe { osc::select(win, comm, &mut *facts) })
+}
+
+/// Ends the windows.
+///
+/// # Safety
+/// No other thread is inside MPI.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferrule_osc_finalize() {
+    entry(osc::component::stop)
 }
 
 #[cfg(test)]

@@ -7,6 +7,7 @@ mod exports;
 mod matching;
 pub mod mtl;
 pub mod ompi;
+pub mod osc;
 pub mod pml;
 #[cfg(all(test, feature = "verbs"))]
 mod reference;

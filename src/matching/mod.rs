@@ -69,6 +69,11 @@ pub unsafe fn running<'a, P: Provider, R: Request>() -> &'a Tagged<P, R> {
     unsafe { &*RUNNING.load(Ordering::Relaxed).cast() }
 }
 
+/// A further share in the worker, while that runs the protocols.
+pub fn lease() -> Option<Lease> {
+    OWNED.lock().as_ref().map(|(_, lease)| lease.clone())
+}
+
 fn is_running() -> bool {
     OWNED.lock().is_some()
 }

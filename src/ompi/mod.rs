@@ -9,6 +9,7 @@ pub mod device;
 pub mod layout;
 pub mod messages;
 pub mod mtl;
+pub mod osc;
 pub mod pml;
 mod report;
 pub mod request;

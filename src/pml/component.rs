@@ -15,6 +15,7 @@ use ferrule_link::Open;
 use ferrule_link::shm::Shm;
 use ferrule_link::tcp::Tcp;
 use once_cell::sync::OnceCell;
+use parking_lot::Mutex;
 
 use super::config::Config;
 use super::{Provider, Request, module};
@@ -23,7 +24,7 @@ use crate::matching::{self, or_end};
 use crate::mtl;
 use crate::ompi::RUNTIME;
 use crate::ompi::pml::{PmlShim, PmlTable};
-use crate::worker::Options;
+use crate::worker::{Lease, Options};
 
 pub const OWNER: Owner = Owner { framework: "pml", component: "ferrule" };
 
@@ -44,6 +45,8 @@ pub const COMPONENT: Component = Component {
 static SERVICES: OnceCell<&'static PmlShim> = OnceCell::new();
 /// Whether the component is open, and the user has named no PML.
 static IS_FREE: AtomicBool = AtomicBool::new(false);
+/// The links that it has started with, and whether it was named.
+static STARTED: Mutex<Option<(Links, bool)>> = Mutex::new(None);
 
 pub(super) fn services() -> &'static PmlShim {
     SERVICES.get().expect("the PML has started")
@@ -59,6 +62,13 @@ pub fn stands_in_for() -> Option<(Owner, mtl::config::Config)> {
     let owner = mtl::component::named().filter(|_| IS_FREE.load(Ordering::Relaxed))?;
     let config = or_end(owner, mtl::config::Config::load(&RUNTIME, owner));
     config.suits_the_pml().then_some((owner, config))
+}
+
+/// The worker and its links, for a component that comes with the PML if that was named, or else if
+/// it `is_named` itself.
+pub fn links(is_named: bool) -> Option<(Lease, Links)> {
+    let (links, _) = STARTED.lock().filter(|&(_, named)| named || is_named)?;
+    Some((matching::lease()?, links))
 }
 
 /// Whose settings the PML starts with.
@@ -102,6 +112,7 @@ pub fn start(
     }
     let config = or_end(owner, tagged::Config::load(&RUNTIME, owner));
     let route = or_end(owner, lease.route(&links));
+    *STARTED.lock() = Some((links, named));
     let settings = builtin::Settings { logical, fault_period: 0 };
     matching::run(Tagged::<Provider, Request>::on_links(&lease, route, &config, settings), lease);
     Some((module::table(logical), priority))

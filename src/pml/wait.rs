@@ -15,15 +15,29 @@ use crate::worker;
 const PERIOD: usize = 128;
 
 #[inline(always)]
-pub fn until_complete(request: OwnRequest) {
+fn is_open_mpis_turn() -> bool {
     static POLLS: AtomicUsize = AtomicUsize::new(0);
+    let polls = POLLS.load(Relaxed).wrapping_add(1);
+    POLLS.store(polls, Relaxed);
+    polls.is_multiple_of(PERIOD)
+}
+
+/// One turn of a wait that has no request.
+pub fn poll() {
+    if may_spin() && !is_open_mpis_turn() {
+        worker::progress();
+    } else {
+        (shim().progress)();
+    }
+}
+
+#[inline(always)]
+pub fn until_complete(request: OwnRequest) {
     if !may_spin() {
         return request.wait();
     }
     while !request.is_complete() {
-        let polls = POLLS.load(Relaxed).wrapping_add(1);
-        POLLS.store(polls, Relaxed);
-        if !polls.is_multiple_of(PERIOD) {
+        if !is_open_mpis_turn() {
             worker::progress();
         } else if threaded() {
             return request.wait();

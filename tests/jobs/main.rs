@@ -21,6 +21,7 @@ mod pml;
 mod portals4;
 mod survive;
 mod tcp;
+mod windows;
 
 fn main() {
     let areas = [
@@ -37,6 +38,7 @@ fn main() {
         ofud::trials,
         mx::trials,
         tcp::trials,
+        windows::trials,
         pml::trials,
         portals4::trials,
         survive::trials,

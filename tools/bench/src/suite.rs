@@ -135,8 +135,13 @@ pub const SUITES: &[Suite] = &[
             "onesided",
             Program::Timed("onesided", "0.001"),
             5,
-            "create_put_8,1048576 create_get_8,1048576 create_fadd_8 \
-             allocate_put_8,1048576 allocate_get_8,1048576 allocate_fadd_8",
+            "create_put_8,512,4096,32768,262144,1048576,4194304 \
+             create_get_8,512,4096,32768,262144,1048576,4194304 \
+             create_acc_8,512,4096,32768,262144,1048576,4194304 \
+             allocate_put_8,512,4096,32768,262144,1048576,4194304 \
+             allocate_get_8,512,4096,32768,262144,1048576,4194304 \
+             allocate_acc_8,512,4096,32768,262144,1048576,4194304 \
+             create_fadd_8 allocate_fadd_8",
         )
     },
     Suite {

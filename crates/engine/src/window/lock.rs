@@ -11,6 +11,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use zerocopy::TryFromBytes;
 
+use super::policy::PASSES;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
 #[repr(u8)]
 pub enum Mode {
@@ -30,6 +32,8 @@ pub struct Control {
     holders: AtomicU32,
     tickets: AtomicU32,
     serving: AtomicU32,
+    /// The newcomers since the queue last moved.
+    passed: AtomicU32,
     watched: AtomicU32,
     updating: Updating,
 }
@@ -56,7 +60,10 @@ impl Control {
     /// Takes the lock, or a place in its queue, which must be [tried](Self::retry) until it is taken.
     pub fn lock(&self, mode: Mode) -> Result<(), Waiter> {
         let passes = mode == Mode::All;
-        if (passes || self.tickets.load(SeqCst) == self.serving.load(SeqCst)) && self.seize(mode) {
+        let may_try = passes
+            || self.tickets.load(SeqCst) == self.serving.load(SeqCst)
+            || self.passed.fetch_add(1, Relaxed) < PASSES;
+        if may_try && self.seize(mode) {
             return Ok(());
         }
         Err(Waiter { mode, ticket: (!passes).then(|| self.tickets.fetch_add(1, SeqCst)) })
@@ -65,6 +72,7 @@ impl Control {
     pub fn retry(&self, &Waiter { mode, ticket }: &Waiter) -> bool {
         let taken = ticket.is_none_or(|it| it == self.serving.load(SeqCst)) && self.seize(mode);
         if taken && ticket.is_some() {
+            self.passed.store(0, Relaxed);
             self.serving.fetch_add(1, SeqCst);
         }
         taken

@@ -15,6 +15,10 @@ pub const BEFORE_GRANT: u64 = 64 << 10;
 /// The transfers and queued messages that may be on their way to one target.
 pub const LOANS: usize = 256;
 
+/// How many newcomers may take a free lock before the first in its queue does. In strict order,
+/// ranks that share a core would take a time slice for each lock.
+pub const PASSES: u32 = 64;
+
 /// A process that serves nobody still polls in one of this many synchronisations.
 pub const POLL_PERIOD: u32 = 64;
 

@@ -4,7 +4,7 @@ use ferrule_base::PeerId;
 use ferrule_base::testing::Random;
 use zerocopy::IntoBytes;
 
-use super::super::{Error, policy, wire};
+use super::super::{Error, Mode, policy, wire};
 use super::{Action, Flavour, Lab, Operation, SUM, Shape, lend};
 use crate::datatype::Builder;
 use crate::worker::Receiver;
@@ -132,7 +132,7 @@ fn a_lock_excludes_ranks_of_its_own_host_and_of_others() {
 }
 
 #[test]
-fn a_rank_that_locks_again_and_again_lets_another_host_in() {
+fn an_unlock_on_the_host_lets_another_host_in() {
     let (lab, mut one) = (Lab::new(Flavour::Allocated, 3, 1, 1), [1]);
     lab.windows[1].lock(0, true, true).unwrap();
     lab.windows[2].lock(0, true, true).unwrap();
@@ -141,11 +141,22 @@ fn a_rank_that_locks_again_and_again_lets_another_host_in() {
     lab.job.settle();
     assert_eq!(lab.memory(0), [0]);
     lab.windows[1].unlock(0).unwrap();
-    std::thread::scope(|scope| {
-        scope.spawn(|| lab.windows[2].unlock(0).unwrap());
-        lab.windows[1].lock(0, true, true).unwrap();
-        assert_eq!(lab.memory(0), [1]);
-    });
+    lab.job.settle();
+    assert_eq!(lab.memory(0), [1]);
+}
+
+#[test]
+fn a_rank_that_locks_again_and_again_starves_nobody() {
+    let lab = Lab::new(Flavour::Allocated, 1, 1, 1);
+    let control = lab.windows[0].segment.control(0);
+    assert!(control.lock(Mode::Exclusive).is_ok());
+    let Err(waiter) = control.lock(Mode::Exclusive) else { panic!("two hold the lock") };
+    let again = |_: &u32| {
+        control.unlock(Mode::Exclusive);
+        control.lock(Mode::Exclusive).is_ok()
+    };
+    assert_eq!((0..1000).take_while(again).count(), policy::PASSES as usize);
+    assert!(control.retry(&waiter));
 }
 
 #[test]
