@@ -339,46 +339,6 @@ typedef struct FerrulePmlShim {
 } FerrulePmlShim;
 
 /*
- Starts coll/ferrule if it is wanted, and returns its priority, or else 0. An `obstacle` says
- why it cannot run, in words that follow "Open MPI".
-
- # Safety
- `ferrule_attach` succeeded, `services` stays valid for the life of the process, and `obstacle`
- is NULL or a C string. No other thread is starting MPI.
- */
-int ferrule_coll_init(const struct FerruleCollShim *services,
-                      bool is_on_by_default,
-                      const char *obstacle,
-                      bool has_devices,
-                      bool threads,
-                      bool verbose);
-
-/*
- Ends coll/ferrule.
- */
-void ferrule_coll_finalize(void);
-
-/*
- Returns the state of a new module for `comm`, and stores its `count` entries in `functions`.
-
- # Safety
- `comm` is an intra-communicator of `size` ranks. It and the `count` entries at `below` stay
- valid until `ferrule_coll_disable`.
- */
-void *ferrule_coll_enable(void *comm,
-                          size_t rank,
-                          size_t size,
-                          size_t count,
-                          const struct FerruleCollEntry *below,
-                          const void **functions);
-
-/*
- Frees a module's state, without a word to other ranks.
-
- # Safety
- `state` is from `ferrule_coll_enable`, and is not used again.
- */
-void ferrule_coll_disable(void *state);
  The predefined datatype that another is made of.
  */
 typedef struct FerruleElementFacts {
@@ -440,6 +400,48 @@ typedef struct FerruleWindowFacts {
    */
   bool gaps;
 } FerruleWindowFacts;
+
+/*
+ Starts coll/ferrule if it is wanted, and returns its priority, or else 0. An `obstacle` says
+ why it cannot run, in words that follow "Open MPI".
+
+ # Safety
+ `ferrule_attach` succeeded, `services` stays valid for the life of the process, and `obstacle`
+ is NULL or a C string. No other thread is starting MPI.
+ */
+int ferrule_coll_init(const struct FerruleCollShim *services,
+                      bool is_on_by_default,
+                      const char *obstacle,
+                      bool has_devices,
+                      bool threads,
+                      bool verbose);
+
+/*
+ Ends coll/ferrule.
+ */
+void ferrule_coll_finalize(void);
+
+/*
+ Returns the state of a new module for `comm`, and stores its `count` entries in `functions`.
+
+ # Safety
+ `comm` is an intra-communicator of `size` ranks. It and the `count` entries at `below` stay
+ valid until `ferrule_coll_disable`.
+ */
+void *ferrule_coll_enable(void *comm,
+                          size_t rank,
+                          size_t size,
+                          size_t count,
+                          const struct FerruleCollEntry *below,
+                          const void **functions);
+
+/*
+ Frees a module's state, without a word to other ranks.
+
+ # Safety
+ `state` is from `ferrule_coll_enable`, and is not used again.
+ */
+void ferrule_coll_disable(void *state);
 
 /*
  Gives the library Open MPI's services. Returns false if the two come from different builds.

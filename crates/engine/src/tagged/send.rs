@@ -291,10 +291,10 @@ impl<P: Provider, R: Request> Tagged<P, R> {
         let fetched = !is_paid && self.leaves_to_get(envelope, data);
         let is_paid = is_paid || short && !fetched && self.spend(to, cost(data.len()));
         STATS.count_sent(data.len());
-        // SAFETY: the send is not over.
         if is_paid
             && !is_answered
             && !P::MAY_REFUSE
+            // SAFETY: the send is not over.
             && self.provider.put_now(envelope, unsafe { data.bytes() })
         {
             return Some(send);

@@ -148,7 +148,8 @@ impl Prober {
         chosen.sort_by_key(|&ip| (Some(ip) != preferred, ip.is_ipv6()));
         let listener = Listeners::open(scope, 0..=0)?;
         let stack = net::stack_id().unwrap_or(0).into();
-        let mut probe_address = ProbeAddress { stack, port: listener.port.into(), ..ProbeAddress::new_zeroed() };
+        let mut probe_address =
+            ProbeAddress { stack, port: listener.port.into(), ..ProbeAddress::new_zeroed() };
         for (slot, ip) in probe_address.addresses.iter_mut().zip(chosen) {
             *slot = match ip {
                 IpAddr::V4(v4) => v4.to_ipv6_mapped().octets(),
@@ -165,7 +166,12 @@ impl Prober {
     }
 
     /// Starts to probe `peer`, unless that is already being done or this process does not listen.
-    pub fn suspect(&mut self, peer: PeerId, routine: bool, probe_address: impl FnOnce() -> Option<ProbeAddress>) {
+    pub fn suspect(
+        &mut self,
+        peer: PeerId,
+        routine: bool,
+        probe_address: impl FnOnce() -> Option<ProbeAddress>,
+    ) {
         if let Some(suspect) = self.suspects.get_mut(&peer) {
             suspect.routine &= routine;
         } else if self.listener.is_some() {
