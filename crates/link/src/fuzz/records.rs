@@ -36,7 +36,13 @@ fn verbs(bytes: &[u8]) {
         && let Ok(theirs) = choose(0, (me, &[mine.port]), (peer, record))
     {
         assert!((256..=4096).contains(&theirs.port.mtu()) && !theirs.port.to_string().is_empty());
-        assert!(theirs.door.addresses(&mine.door, &[]).iter().all(|to| to.port() != 0));
+        assert!(
+            theirs
+                .probe_address
+                .addresses(&mine.probe_address, &[])
+                .iter()
+                .all(|to| to.port() != 0)
+        );
     }
     if let Ok([mine, theirs @ ..]) = <[Listing]>::ref_from_bytes(bytes) {
         let ports: Vec<_> = theirs.iter().map(|listing| listing.port).collect();
@@ -45,5 +51,5 @@ fn verbs(bytes: &[u8]) {
             assert_eq!(mine.way_to(&theirs[at]), theirs[at].way_to(mine));
         }
     }
-    assert!(Hello::parse(bytes).is_none_or(|hello| hello.lane <= 1));
+    assert!(Hello::parse(bytes).is_none_or(|hello| hello.priority <= 1));
 }
