@@ -3,33 +3,11 @@
  *   private_N     KiB of anonymous memory, mean of the ranks, without this program's buffers
  *   shared_N      KiB of shared memory in use on the hosts, divided by the ranks
  *   poll_N        nanoseconds for an MPI_Iprobe that finds nothing, while the others sleep
- *   quiet_lat_N   lat_8 between ranks 0 and 1, while the others sleep
- * It yields the CPU by itself, so that mpi_yield_when_idle can be off for every N. */
+ *   quiet_lat_N   lat_8 between ranks 0 and 1, while the others sleep */
 #include "measure.h"
-#include "board.h"
-#include <sys/prctl.h>
+#include "crowd.h"
 
 enum { BLOCK = 1024, EXCHANGES = 20, REPEATS = 9 };
-static atomic_long *arrivals;
-
-static void await(MPI_Request *request) {
-    int done;
-    while (MPI_Test(request, &done, MPI_STATUS_IGNORE), !done) sched_yield();
-}
-
-static void probes(int size, long n) {
-    int found;
-    (void)size;
-    while (n--) MPI_Iprobe(peer & 1, 99, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);
-}
-
-/* A barrier that sends nothing, but keeps the transport going for those still on their way. */
-static void meet(void) {
-    static long meetings;
-    ++*arrivals;
-    meetings++;
-    while (*arrivals < meetings * ranks) probes(0, 1), usleep(1000);
-}
 
 static void all_to_all(void) {
     size_t all = (size_t)ranks * BLOCK;
@@ -45,9 +23,6 @@ static void all_to_all(void) {
     for (int p = 0; p < ranks; p++) require(!memcmp(blocks + p * BLOCK, out, BLOCK), "wrong data");
     munmap(blocks, all), free(r);
 }
-
-/* Pss divides each page among the processes that have touched it. Linux 5.3 breaks it down. */
-static double share_of(const char *field) { return kibibytes("/proc/self/smaps_rollup", field); }
 
 /* The third best of nine timings, with naps between them for a virtual CPU to be placed anew. */
 static double typical(void (*work)(int, long), long n) {
@@ -66,13 +41,6 @@ static void while_others_sleep(int lock) {
     double latency = typical(pingpong, 1000) / 2, poll = typical(probes, 5000);
     verify(8, 1);
     if (rank == 0) printf("quiet_lat_%d %.4f\npoll_%d %.1f\n", ranks, latency * 1e6, ranks, poll * 1e9);
-}
-
-/* Ranks wait for each other in MPI_Init in naps of 100 microseconds. Hundreds of them on a few cores
- * would starve the mpirun that they wait for, so each rank of the job lengthens a nap by 0.1 ms. */
-static void lengthen_naps(void) {
-    const char *size = getenv("OMPI_COMM_WORLD_SIZE");
-    if (size) prctl(PR_SET_TIMERSLACK, 100000 * atol(size));
 }
 
 int main(int argc, char **argv) {

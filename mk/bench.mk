@@ -14,7 +14,7 @@ BENCH_BIN = target/bench/bin-$(OMPI_VERSION)
 BENCH_CC = $(MPICC) -O2 -Wall -Wextra -Werror -pthread $< -o $@.$$$$
 # Those that any MPI runs.
 PLAIN_PROGRAMS = p2p app patterns onesided hazards
-BENCH_PROGRAMS = $(PLAIN_PROGRAMS) limit threads collectives idle scale share.so \
+BENCH_PROGRAMS = $(PLAIN_PROGRAMS) limit threads collectives idle scale full share.so \
 	$(if $(wildcard /usr/include/valgrind/callgrind.h),instructions)
 MPIRUN = $(dir $(shell command -v $(MPICC)))mpirun
 PEER_MPICC = $(BENCH_PEER)/bin/mpicc

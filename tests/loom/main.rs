@@ -33,7 +33,7 @@ mod threads;
 use std::collections::VecDeque;
 
 use fragment::{Fragment, Kind, LINE};
-use inbox::Inbox;
+use inbox::{Capacity, Inbox};
 use layout::{Geometry, View};
 use loom::thread;
 use memory::{Model, Shared};
@@ -41,7 +41,8 @@ use ring::{Consumer, Dimensions, Producer, Style};
 
 const RING: Dimensions = Dimensions { slots: 2, data: 512 };
 const SEGMENT: Geometry =
-    Geometry { blocks: 1, reserve: 0, rings: 1, slots: RING.slots, data: RING.data };
+    Geometry { blocks: 1, reserve: 0, lists: 1, rings: 1, slots: RING.slots, data: RING.data };
+const INBOX: Capacity = Capacity { lists: 1, blocks: 1, reserve: 0 };
 /// Short and long fragments, enough to use a slot a second time.
 const LENGTHS: [usize; 3] = [8, 100, 56];
 
@@ -95,11 +96,11 @@ fn hand_over(memory: Shared) {
 
 /// Two senders, one of which sends twice, so that cells can be used again.
 fn inbox_traffic(memory: Shared) {
-    let inbox = Inbox::new(memory, 1, 0);
+    let inbox = Inbox::new(memory, INBOX);
     let send = move |sender: u32, count: u8| {
         thread::spawn(move || {
             for serial in 0..count {
-                assert!(inbox.push(sender, Fragment::new(Kind::Message, 0, &[], &[serial])));
+                assert!(inbox.push(1, sender, Fragment::new(Kind::Message, 0, &[], &[serial])));
             }
         })
     };
@@ -131,7 +132,7 @@ fn a_ring_has_one_sender_at_a_time() {
 
 #[test]
 fn an_inbox_delivers_each_fragment_once_and_in_its_senders_order() {
-    Model::check("inbox.rs", Inbox::size(1, 0, 0), inbox_traffic);
+    Model::check("inbox.rs", INBOX.size(1), inbox_traffic);
 }
 
 #[test]

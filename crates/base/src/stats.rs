@@ -64,6 +64,8 @@ counters! {
     bytes_received: "Bytes received in frames",
     stalls: "Frames that had to wait for room or for a connection",
     connections: "Connections made, or shared-memory rings taken",
+    through_inbox: "Shared-memory fragments that went through an inbox, by up to four atomic operations, and not a ring",
+    polled_lines: "Cache lines of shared memory that an idle poll reads at present",
     transfers: "Puts, gets and atomics that the link did by itself, without emulation",
     bytes_transferred: "Bytes moved by those puts and gets",
     single_copies: "Copies made straight from or into another process",

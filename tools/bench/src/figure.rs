@@ -16,6 +16,11 @@ const UNITS: &[(&str, &str, bool)] = &[
     ("put_memory", "MiB", false),
     ("finalize", "ms", false),
     ("run", "ms", false),
+    ("memory", "KiB", false),
+    ("fast", "%", true),
+    ("stalls", "%", false),
+    ("atomics", "a message", false),
+    ("lines", "cache lines", false),
     ("in_mpi", "%", false),
 ];
 

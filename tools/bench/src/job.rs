@@ -148,7 +148,7 @@ impl Job<'_> {
     fn values(&self) -> Result<Values> {
         let printed = outputs::pairs(&self.stdout);
         Ok(match self.task.suite.program {
-            Program::Timed(..) | Program::Scale => printed,
+            Program::Timed(..) | Program::Scale(_) => printed,
             Program::Netpipe => outputs::netpipe(&self.file("netpipe")),
             Program::Application(it) => it.values(&self.stdout, |name| self.file(name))?,
             Program::Instructions => {

@@ -11,8 +11,8 @@ pub enum Program {
     /// `bench/NAME.c` with this slice. It takes the figures as arguments, and waits at the gates.
     Timed(&'static str, &'static str),
     Instructions,
-    /// One job for each number among its figures.
-    Scale,
+    /// `bench/NAME.c`, in one job for each number among its figures.
+    Scale(&'static str),
     Netpipe,
     Application(Application),
 }
@@ -21,7 +21,7 @@ impl Program {
     /// The outside command or file that it needs, if that is not there.
     pub fn missing(self) -> Option<&'static str> {
         let command = match self {
-            Self::Timed(..) | Self::Scale => return None,
+            Self::Timed(..) | Self::Scale(_) => return None,
             Self::Instructions => "valgrind",
             Self::Netpipe => "NPopenmpi",
             Self::Application(application) => application.needs(),
@@ -192,9 +192,25 @@ pub const SUITES: &[Suite] = &[
         parameters: &["mpi_yield_when_idle=0"],
         ..suite(
             "scale",
-            Program::Scale,
+            Program::Scale("scale"),
             1,
             "init_2,20,200 private_2,20,200 shared_2,20,200 poll_2,20,200 quiet_lat_2,20,200",
+        )
+    },
+    Suite {
+        about: "A stencil and an all-to-all on a full host, counted",
+        tcp: Some(""),
+        parameters: &["mpi_yield_when_idle=0"],
+        ..suite(
+            "full",
+            Program::Scale("full"),
+            1,
+            "stencil_memory_8,64,65,128,256 stencil_fast_8,64,65,128,256 \
+             stencil_stalls_8,64,65,128,256 stencil_atomics_8,64,65,128,256 \
+             stencil_lines_8,64,65,128,256 dense_memory_8,64,65,128,256 \
+             dense_fast_8,64,65,128,256 dense_stalls_8,64,65,128,256 \
+             dense_atomics_8,64,65,128,256 dense_lines_8,64,65,128,256 \
+             again_fast_8,64,65,128,256",
         )
     },
     Suite {
@@ -266,7 +282,7 @@ impl Suite {
     fn select(&self, name: &str, place: Place) -> Vec<String> {
         let mut figures = self.figures(place);
         figures.retain(|figure| family(figure) == family(name));
-        let any_number = matches!(self.program, Program::Timed(..) | Program::Scale);
+        let any_number = matches!(self.program, Program::Timed(..) | Program::Scale(_));
         match number(name) {
             Some(_) if any_number && !figures.is_empty() => return vec![name.into()],
             Some(_) => figures.retain(|figure| figure == name),

@@ -26,6 +26,7 @@ const TARGETS: &[Row] = &[
     (Ferrule, &[Shm], "packed", Stock, "mean=2.5 *=1"),
     (Ferrule, &[Shm, Tcp], "hpcc lammps petsc gromacs nwchem", Stock, "*=1"),
     (Ferrule, &[Shm], "scale", Stock, "shared=1"),
+    (Ferrule, &[Shm], "full", Stock, "stencil_memory=1 dense_memory=1"),
     (Ferrule, &[Shm, Tcp], "yardstick", Baseline, WITHIN_NOISE),
     (Mx, &[Shm, Tcp], "yardstick", Baseline, WITHIN_NOISE),
     (Portals4, &[Shm, Tcp], "yardstick", Baseline, WITHIN_NOISE),

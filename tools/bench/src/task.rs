@@ -58,7 +58,7 @@ impl Task<'_> {
         match self.suite.program {
             Program::Timed(name, slice) => [&[own(name), slice.into()], self.figures].concat(),
             Program::Instructions => [words(CALLGRIND), vec![own("instructions")]].concat(),
-            Program::Scale => vec![own("scale")],
+            Program::Scale(name) => vec![own(name)],
             Program::Netpipe => words("NPopenmpi -p 0 -n 100 -u 1048576 -o netpipe"),
             Program::Application(application) => {
                 let preload = format!("LD_PRELOAD={}", own("share.so"));

@@ -118,7 +118,7 @@ fn enters(contender: &Contender, suite: &Suite, place: Place, figures: &[String]
 /// The numbers of ranks that the figures need.
 fn job_sizes(suite: &Suite, hosts: &[Host], figures: &[String]) -> BTreeSet<usize> {
     match suite.ranks {
-        _ if suite.program == Program::Scale => {
+        _ if matches!(suite.program, Program::Scale(_)) => {
             figures.iter().filter_map(|name| figure::number(name)).collect()
         }
         Ranks::Any if !hosts.is_empty() => [hosts.iter().map(|host| host.cores).sum()].into(),

@@ -1,6 +1,6 @@
 //! The parameters of the shared-memory link, and the sizes that follow from them.
 
-use super::inbox::BLOCK;
+use super::inbox::{BLOCK, SENDERS_A_LIST};
 use super::layout::{Geometry, MOST_RINGS};
 use super::tuning::{CpuProfile, Stores, has_slow_cache_lines};
 
@@ -21,19 +21,18 @@ ferrule_base::params! {
              processors other than Intel's";
         max_posted_recv: Option<u32> = "auto", Number(1, 16384),
             "Receive slots in the ring of each busy peer, rounded up to a power of two; auto is \
-             256, or 128 above 64 ranks on a host";
+             256, or 128 above 8 ranks on a host";
         ring_size: Option<u32> = "auto", Size(4 << 10, 64 << 20),
             "The most that the data area of a ring grows to, rounded up to a power of two; auto \
              is 4M for all rings of a rank together, and at most 256k each on Intel's processors";
         max_rings: Option<u32> = "auto", Number(0, MOST_RINGS as i64),
-            "How many peers can have a ring to one rank at a time; auto is 16, or 8 above 64 \
-             ranks on a host";
+            "How many peers can have a ring to one rank at a time; auto is 32";
         inbox_size: Option<u32> = "auto", Size(BLOCK as i64, 64 << 20),
-            "The queue that all other peers of a rank share; auto is 4k for each rank on a host up \
-             to 128k, or 64k above 64 ranks";
+            "The most that the queue grows to which all other peers of a rank share; auto is 4k for \
+             each rank on a host";
         ack_reserve: Option<u32> = "auto", Size(0, 64 << 20),
             "Room for acknowledgements to a rank that find its ring and inbox full, 128 bytes each, \
-             which takes memory only when used; auto is 1M, or 256k above 64 ranks on a host";
+             which takes memory only when used; auto is 1M";
     }
 }
 
@@ -60,24 +59,19 @@ impl Config {
 
     /// The sizes for one of `ranks` ranks on a host, each with `budget` bytes of shared memory.
     pub(super) fn geometry(&self, ranks: usize, budget: usize) -> Geometry {
-        let (rings, slots, inbox) = if ranks <= 64 {
-            (16, 256, (ranks as u32 * 4).min(128) << 10)
-        } else {
-            (8, 128, 64 << 10)
-        };
-        // A line is written fastest once it has left its reader's own cache, so long rings are best.
-        let data = match ranks {
-            65.. => 32 << 10,
-            _ if has_slow_cache_lines() => 256 << 10,
-            _ => (4 << 20) / rings.min(ranks as u32).next_power_of_two(),
-        };
-        let inbox = self.inbox_size.unwrap_or(inbox).min((budget / 2).try_into().unwrap_or(!0));
-        let reserve = self.ack_reserve.unwrap_or(if ranks <= 64 { 1 << 20 } else { 256 << 10 });
+        // The 26 neighbours of a three-dimensional stencil, and some for collectives.
+        let rings = self.max_rings.unwrap_or(32).min(ranks as u32);
+        let slots = if ranks <= 8 { 256 } else { 128 };
+        let most = if has_slow_cache_lines() { 256 << 10 } else { 2 << 20 };
+        let data = ((4 << 20) / rings.next_power_of_two()).min(most);
+        let inbox = self.inbox_size.map_or(ranks * (4 << 10), |it| it as usize).min(budget / 2);
+        let reserve = self.ack_reserve.unwrap_or(1 << 20);
         let reserve = (reserve as usize).min(budget / 16 / BLOCK * BLOCK);
         let mut geometry = Geometry {
-            blocks: inbox.div_ceil(BLOCK as u32).max(1) as u16,
+            blocks: inbox.div_ceil(BLOCK).clamp(1, 1 << 13) as u16,
             reserve: reserve.div_ceil(BLOCK) as u16,
-            rings: self.max_rings.unwrap_or(rings).min(ranks as u32),
+            lists: ranks.div_ceil(SENDERS_A_LIST) as u16,
+            rings: rings as u16,
             slots: self.max_posted_recv.unwrap_or(slots).max(2).next_power_of_two(),
             data: self.ring_size.unwrap_or(data).next_power_of_two(),
         };

@@ -28,8 +28,8 @@ pub struct Endpoint {
     started: Option<usize>,
     view: View,
     inbox: Inbox,
-    /// How many blocks of the inbox's reserve are known to have memory behind them.
-    populated: usize,
+    /// How many of the inbox's blocks are known to have memory behind them.
+    backed: usize,
     /// The local rank of this process.
     me: u32,
     growth: Growth,
@@ -86,9 +86,9 @@ impl Endpoint {
             started: None,
             view,
             inbox: view.inbox(),
-            populated: 0,
+            backed: view.geometry.first_blocks(),
             me,
-            growth: Growth::new(!is_own && ranks <= view.geometry.rings as usize),
+            growth: Growth::new(!is_own && ranks <= view.geometry.rings.into(), ranks),
             reviewed: (0, 0),
             profile,
             in_backlog: false,
@@ -100,24 +100,35 @@ impl Endpoint {
     pub fn push(&mut self, fragment: Fragment) -> bool {
         match &mut self.ring {
             Some(ring) => ring.push(fragment),
-            None => self.inbox.push(self.me, fragment),
+            None => self.push_to_inbox(fragment, self.inbox.capacity.blocks),
         }
+    }
+
+    /// Uses up to `most` blocks, and as few as have room.
+    #[inline(never)]
+    fn push_to_inbox(&mut self, fragment: Fragment, most: usize) -> bool {
+        while !self.inbox.push(self.backed.min(most), self.me, fragment) {
+            if self.backed >= most || fragment.len() > inbox::LONGEST_FRAGMENT {
+                return false;
+            }
+            let mut backed = self.view.backed_blocks();
+            if backed <= self.backed {
+                backed = (self.backed + self.backed / 8 + 1).min(most);
+                if !segment::populate(self.view.up_to_block(backed)) {
+                    return false;
+                }
+                self.view.set_backed_blocks(backed);
+            }
+            self.backed = backed;
+        }
+        STATS.through_inbox.add(1);
+        true
     }
 
     /// Sends a message in its turn if it can leave now, and otherwise ahead of all that waits.
     pub fn push_ack(&mut self, message: Fragment) -> bool {
-        if self.open_ring().is_some_and(|ring| ring.push(message)) {
-            return true;
-        }
-        self.inbox.push(self.me, message)
-            || (0..self.view.geometry.reserve as usize)
-                .map_while(|block| {
-                    let is_ready = block < self.populated
-                        || segment::populate(self.view.up_to_reserve(block + 1));
-                    self.populated = self.populated.max(block + usize::from(is_ready));
-                    is_ready.then_some(block)
-                })
-                .any(|block| self.inbox.push_reserved(block, self.me, message))
+        self.open_ring().is_some_and(|ring| ring.push(message))
+            || self.push_to_inbox(message, self.inbox.capacity.all())
     }
 
     /// The ring, if there is one and no frame is waiting.
@@ -156,8 +167,8 @@ impl Endpoint {
             self.take_ring();
         }
         if let Some(ring) = &mut self.ring {
-            let has_more = ring.extend(Growth::earned(extent, frame), segment::populate);
-            self.growth = Growth::after(ring.extent(), has_more);
+            let has_more = ring.extend(self.growth.earned(extent, frame), segment::populate);
+            self.growth.await_laps(ring.extent(), has_more);
         }
     }
 
@@ -175,7 +186,7 @@ impl Endpoint {
     }
 
     fn take_ring(&mut self) {
-        self.growth = Growth::new(false);
+        self.growth.charge_for_ring();
         let Some(index) = self.view.take_ring() else { return };
         let (memory, dimensions) = (self.view.ring(index), self.view.geometry.ring());
         if segment::populate(memory.part(0, dimensions.first_size()))
@@ -197,7 +208,8 @@ impl Endpoint {
         if now.0 == count && now.1 != wants && ring.unread() == 0 {
             let returned = ring.push(Fragment::new(Kind::RingReturned, 0, &[], &[]));
             assert!(returned, "an empty ring has room");
-            (self.ring, self.growth) = (None, Growth::new(false));
+            self.ring = None;
+            self.growth.charge_for_ring();
         }
     }
 

@@ -8,13 +8,16 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::claim::{self, Claim};
 use super::fragment::LINE;
-use super::inbox::Inbox;
+use super::inbox::{Capacity, Inbox};
 use super::memory::Shared;
 use super::ring::Dimensions;
 
 pub const MOST_RINGS: usize = 64;
 /// Puts and gets that a rank can share with their targets at a time.
 pub const CLAIMS: usize = 128;
+
+/// The inbox has memory behind so many blocks from the start.
+const FIRST_BLOCKS: usize = 2;
 
 const VISITORS_AT: usize = 0;
 /// Counts the times that a sender found every ring taken.
@@ -24,6 +27,8 @@ const TAKEN_AT: usize = 2 * LINE;
 /// Says which process owns the segment, while it runs.
 const OWNER_AT: usize = 3 * LINE;
 const PTRACER_AT: usize = OWNER_AT + 8;
+/// How many of the inbox's blocks some sender has put memory behind.
+const BACKED_AT: usize = OWNER_AT + 16;
 const CLAIMS_AT: usize = 4 * LINE;
 const INBOX_AT: usize = CLAIMS_AT + claim::SIZE * CLAIMS;
 
@@ -34,7 +39,8 @@ pub struct Geometry {
     /// Of the inbox, and of its reserve for acknowledgements.
     pub blocks: u16,
     pub reserve: u16,
-    pub rings: u32,
+    pub lists: u16,
+    pub rings: u16,
     pub slots: u32,
     pub data: u32,
 }
@@ -43,7 +49,8 @@ impl Geometry {
     pub fn is_valid(self) -> bool {
         (1..=1 << 13).contains(&self.blocks)
             && self.reserve <= 1 << 13
-            && self.rings as usize <= MOST_RINGS
+            && (1..=1 << 10).contains(&self.lists)
+            && usize::from(self.rings) <= MOST_RINGS
             && self.slots.is_power_of_two()
             && (2..1 << 16).contains(&self.slots)
             && self.data.is_power_of_two()
@@ -54,20 +61,29 @@ impl Geometry {
         Dimensions { slots: self.slots, data: self.data }
     }
 
-    /// Where the first `used` blocks of the inbox's reserve end.
-    pub fn inbox_end(self, used: usize) -> usize {
-        INBOX_AT + Inbox::size(self.blocks.into(), self.reserve.into(), used)
+    pub fn inbox(self) -> Capacity {
+        let [lists, blocks, reserve] = [self.lists, self.blocks, self.reserve].map(usize::from);
+        Capacity { lists, blocks, reserve }
+    }
+
+    pub fn first_blocks(self) -> usize {
+        FIRST_BLOCKS.min(self.blocks.into())
+    }
+
+    /// Where the inbox's first `blocks` end.
+    pub fn inbox_end(self, blocks: usize) -> usize {
+        INBOX_AT + self.inbox().size(blocks)
     }
 
     /// Rings start on pages, so that each can be given memory as it is needed.
     pub fn ring_at(self, ring: u32) -> usize {
         let page = rustix::param::page_size();
-        self.inbox_end(self.reserve.into()).next_multiple_of(page)
+        self.inbox_end(self.inbox().all()).next_multiple_of(page)
             + ring as usize * self.ring().size().next_multiple_of(page)
     }
 
     pub fn size(self) -> usize {
-        self.ring_at(self.rings)
+        self.ring_at(self.rings.into())
     }
 }
 
@@ -91,17 +107,22 @@ pub struct View {
 
 impl View {
     pub fn inbox(self) -> Inbox {
-        let (blocks, reserve) = (self.geometry.blocks.into(), self.geometry.reserve.into());
-        Inbox::new(
-            self.memory.part(INBOX_AT, Inbox::size(blocks, reserve, reserve)),
-            blocks,
-            reserve,
-        )
+        let capacity = self.geometry.inbox();
+        Inbox::new(self.memory.part(INBOX_AT, capacity.size(capacity.all())), capacity)
     }
 
-    /// The start of the segment, up to the end of the first `used` blocks of the inbox's reserve.
-    pub fn up_to_reserve(self, used: usize) -> Shared {
-        self.memory.part(0, self.geometry.inbox_end(used))
+    /// The start of the segment, up to the end of the inbox's first `blocks`.
+    pub fn up_to_block(self, blocks: usize) -> Shared {
+        self.memory.part(0, self.geometry.inbox_end(blocks))
+    }
+
+    /// The word tells of system calls, which order it. Of two that race, either count is true.
+    pub fn backed_blocks(self) -> usize {
+        (self.memory.load(BACKED_AT, Relaxed) as usize).min(self.geometry.inbox().all())
+    }
+
+    pub fn set_backed_blocks(self, blocks: usize) {
+        self.memory.store(BACKED_AT, blocks as u64, Relaxed);
     }
 
     pub fn ring(self, ring: u32) -> Shared {
@@ -138,7 +159,7 @@ impl View {
     /// Takes a free ring, or asks the holders of idle ones to return them.
     pub fn take_ring(self) -> Option<u32> {
         let mut taken = self.memory.load(TAKEN_AT, Relaxed);
-        while taken.trailing_ones() < self.geometry.rings {
+        while taken.trailing_ones() < self.geometry.rings.into() {
             let ring = taken.trailing_ones();
             // Pairs with the Release in `free_ring`, which follows the ring's reset.
             match self.memory.compare_exchange(TAKEN_AT, taken, taken | 1 << ring, Acquire) {

@@ -112,21 +112,9 @@ impl Shared {
     /// Starts to fetch the lines of a range, for writing if `EXCLUSIVE`. It is only a hint.
     #[inline(always)]
     pub fn prefetch<const EXCLUSIVE: bool>(self, at: usize, len: usize) {
-        #[cfg(target_arch = "x86_64")]
         for line in (0..len).step_by(LINE).map(|offset| self.0.start().wrapping_add(at + offset)) {
-            use std::arch::{asm, x86_64};
-            // SAFETY: a prefetch never faults, and changes nothing that a program can see.
-            unsafe {
-                match EXCLUSIVE {
-                    true => {
-                        asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
-                    }
-                    false => x86_64::_mm_prefetch::<{ x86_64::_MM_HINT_T0 }>(line.cast()),
-                }
-            }
+            prefetch::<EXCLUSIVE>(line);
         }
-        #[cfg(not(target_arch = "x86_64"))]
-        let _ = (at, len, LINE);
     }
 
     #[inline(always)]
@@ -162,4 +150,24 @@ impl Shared {
             std::arch::x86_64::_mm_sfence();
         }
     }
+}
+
+#[inline(always)]
+fn prefetch<const EXCLUSIVE: bool>(line: *mut u8) {
+    macro_rules! hint {
+        ($to_read:literal, $to_write:literal) => {
+            // SAFETY: a prefetch never faults, and changes nothing that a program can see.
+            unsafe {
+                match EXCLUSIVE {
+                    true => std::arch::asm!($to_write, in(reg) line, options(nostack, readonly, preserves_flags)),
+                    false => std::arch::asm!($to_read, in(reg) line, options(nostack, readonly, preserves_flags)),
+                }
+            }
+        };
+    }
+    #[cfg(target_arch = "x86_64")]
+    hint!("prefetcht0 [{}]", "prefetchw [{}]");
+    #[cfg(target_arch = "aarch64")]
+    hint!("prfm pldl1keep, [{}]", "prfm pstl1keep, [{}]");
+    let _ = line;
 }

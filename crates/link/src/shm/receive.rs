@@ -88,9 +88,10 @@ impl Receiver {
             depth: Cell::new(0),
             active_at: Cell::new(0),
         };
+        STATS.polled_lines.add(view.geometry.lists.into());
         Self {
             open: Cell::new(0),
-            rings: (0..view.geometry.rings).map(ring).collect(),
+            rings: (0..view.geometry.rings.into()).map(ring).collect(),
             inbox: view.inbox(),
             has_entries: Cell::new(false),
             entries: RefCell::default(),
@@ -189,6 +190,7 @@ impl Receiver {
         self.open.set(self.open.get() & !(1 << index));
         self.rings[index as usize].reader.reset();
         self.view.free_ring(index);
+        STATS.polled_lines.sub(1);
     }
 
     #[inline(never)]
@@ -212,6 +214,7 @@ impl Receiver {
                 segment::populate(self.view.ring(index).part(0, first));
                 self.rings[index as usize].sender.set(sender);
                 self.open.set(self.open.get() | 1 << index);
+                STATS.polled_lines.add(1);
             } else {
                 // SAFETY: the entry has left the queue, and is discarded after this.
                 self.handle(sender, entry.header, unsafe { entry.bytes.bytes() }, upper, sink);

@@ -84,10 +84,12 @@ impl Segment {
         let fill = || {
             retry_on_intr(|| rustix::fs::flock(&file, FlockOperation::LockShared))?;
             file.set_len(size)?;
-            reserve(geometry.inbox_end(0) as u64)?;
             let segment = Self::map(&file, name, geometry)?;
-            // Before Linux 5.14, rings cannot be given memory later.
-            if advise(segment.view.up_to_reserve(0)).is_err() {
+            prefer_this_node(segment.view.memory);
+            let first = segment.view.up_to_block(geometry.first_blocks());
+            reserve(first.span().len() as u64)?;
+            // Before Linux 5.14, nothing can be given memory later.
+            if advise(first).is_err() {
                 reserve(size)?;
             }
             Ok(segment)
@@ -132,6 +134,22 @@ pub fn unlink(name: Name) {
     let _ = fs::remove_file(path(name));
 }
 
+/// Asks for a file's pages on this rank's NUMA node. They are what it polls, and would otherwise lie
+/// with the sender that touches them first. A refusal costs only speed.
+fn prefer_this_node(file: Shared) {
+    let (pages, mut node, nothing) = (file.span(), 0u32, std::ptr::null_mut::<u32>());
+    let mut nodes = [0 as libc::c_ulong; 16];
+    let (bits, prefer) = (libc::c_ulong::BITS, libc::MPOL_PREFERRED as libc::c_ulong);
+    // SAFETY: each call gets memory of the size that it is told, and neither changes any contents.
+    unsafe {
+        libc::syscall(libc::SYS_getcpu, nothing, &raw mut node, nothing);
+        let Some(word) = nodes.get_mut((node / bits) as usize) else { return };
+        *word = 1 << (node % bits);
+        let most = nodes.len() * bits as usize;
+        libc::syscall(libc::SYS_mbind, pages.start(), pages.len(), prefer, &nodes, most, 0usize);
+    }
+}
+
 fn advise(pages: Shared) -> io::Result<()> {
     let pages = pages.span();
     loop {
@@ -148,7 +166,7 @@ fn advise(pages: Shared) -> io::Result<()> {
     }
 }
 
-/// Puts memory behind a ring, or the inbox's reserve, and maps it in. Returns false if the file system is full.
+/// Puts memory behind part of a segment, and maps it in. Returns false if the file system is full.
 pub fn populate(ring: Shared) -> bool {
     // A kernel that lacks the call made the owner reserve everything.
     advise(ring).err().is_none_or(|error| error.raw_os_error() == Some(libc::EINVAL))

@@ -205,6 +205,37 @@ fn an_idle_ring_goes_to_the_sender_that_needs_one() {
 }
 
 #[test]
+fn a_full_host_has_room_for_an_all_to_all_and_rings_for_a_stencil() {
+    let ranks = job(70, &[]);
+    for serial in 0..3 {
+        assert!(ranks[1..].iter().all(|rank| rank.say(0, &pattern(serial, 1000))));
+    }
+    for serial in 3..60 {
+        while ranks[0].poll() > 0 {}
+        assert!(ranks[44..].iter().all(|rank| rank.say(0, &pattern(serial, 1000))));
+    }
+    while ranks[0].poll() > 0 {}
+    let frames = ranks[0].sink.frames.borrow();
+    for (id, rank) in (0..).zip(&ranks).skip(1) {
+        let got = frames.iter().filter(|frame| frame.0 == PeerId(id)).map(|frame| frame.2.clone());
+        assert!(got.eq((0..if id < 44 { 3 } else { 60 }).map(|serial| pattern(serial, 1000))));
+        assert_eq!(rank.link.dump(Some(PeerId(0))).contains(" 8 KiB long"), id >= 44);
+    }
+}
+
+#[test]
+fn a_segment_prefers_its_owners_numa_node() {
+    let Ok(_) = std::fs::metadata("/proc/self/numa_maps") else {
+        return eprintln!("skipped: this kernel has no NUMA");
+    };
+    let ranks = job(2, &[]);
+    let name = segment::path(ranks[0].link.own.name).display().to_string();
+    let maps = std::fs::read_to_string("/proc/self/numa_maps").unwrap();
+    let policies = maps.lines().filter(|it| it.contains(&name)).map(|it| it.contains(" prefer:"));
+    assert_eq!(Vec::from_iter(policies), [true; 2]);
+}
+
+#[test]
 fn a_ring_grows_with_its_traffic_up_to_its_size() {
     let ranks = job(2, DIRECT);
     let mut sent = 0;
@@ -218,7 +249,7 @@ fn a_ring_grows_with_its_traffic_up_to_its_size() {
         let before = dump.split_once(" KiB long").expect("there is a ring").0;
         before.rsplit(' ').next().unwrap().parse::<usize>().unwrap()
     };
-    assert_eq!(length_after(100, 8), 16);
+    assert_eq!(length_after(100, 8), 8);
     assert_eq!(length_after(50, 1000), 32);
     assert_eq!(length_after(2000, 1000), 256);
     while ranks[1].poll() > 0 {}

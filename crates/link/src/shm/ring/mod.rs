@@ -21,7 +21,7 @@ use super::memory::{Lines, Shared};
 const SLOTS_AT: usize = 2 * LINE;
 
 /// How much of the data area a new sender has.
-const FIRST_EXTENT: u32 = 16 << 10;
+const FIRST_EXTENT: u32 = 8 << 10;
 /// At least so many fragments fit, so that the sender can write one while the receiver reads another.
 const FRAGMENTS_A_LAP: usize = 4;
 /// What follows a fragment whose header says that it is padded.

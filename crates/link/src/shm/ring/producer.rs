@@ -53,7 +53,8 @@ impl Producer {
     /// Returns whether there is more to have.
     pub fn extend(&mut self, bytes: usize, populate: impl FnOnce(Shared) -> bool) -> bool {
         let data = bytes.next_power_of_two().clamp(self.extent(), self.dimensions.data as usize);
-        let populated = populate(self.memory.part(0, self.dimensions.data_at() + data));
+        let populated = data == self.extent()
+            || populate(self.memory.part(0, self.dimensions.data_at() + data));
         if populated {
             self.extent.data = data as u32;
         }
