@@ -78,10 +78,10 @@ fn is_running() -> bool {
     OWNED.lock().is_some()
 }
 
-/// Makes progress while `owes_data`. A session ends with no fence, so a buffered message may not
-/// have been fetched yet.
-pub fn finish_sending(owes_data: impl Fn() -> bool) {
-    let is_done = || !owes_data() || RUNTIME.all_are_finalizing();
+/// Makes progress until `tagged` may close. A session ends with no fence, so a buffered message
+/// may not have been fetched yet.
+pub fn finish_sending<P: Provider, R: Request>(tagged: &Tagged<P, R>) {
+    let is_done = || RUNTIME.all_are_finalizing() || tagged.may_close();
     let poll = || {
         (shim().progress)();
         0

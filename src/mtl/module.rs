@@ -65,7 +65,7 @@ extern "C" fn del_procs(_: Module, _: usize, _: Procs) -> c_int {
 unsafe extern "C" fn finalize<P: Provider>(_: Module) -> c_int {
     entry(|| {
         // SAFETY: see the module's documentation.
-        matching::finish_sending(|| unsafe { running::<P>() }.owes_data());
+        matching::finish_sending(unsafe { running::<P>() });
         component::stop();
     });
     SUCCESS
@@ -176,7 +176,9 @@ unsafe extern "C" fn send<P: Provider>(
         {
             (shim().progress)();
         }
-        Request::wait_for(|request| outgoing.start::<P>(request))
+        let code = Request::wait_for(|request| outgoing.start::<P>(request));
+        running::<P>().flush(peer::<P, Request>(raw, to));
+        code
     })
 }
 

@@ -54,7 +54,7 @@ pub fn table(whole_job: bool) -> PmlTable {
 /// The PML has started, and no other thread is inside MPI.
 pub unsafe fn finalize() {
     // SAFETY: the caller's promise.
-    matching::finish_sending(|| unsafe { running() }.owes_data() || request::any_buffered());
+    matching::finish_sending(unsafe { running() });
     matching::stop();
     request::clear_pool();
 }

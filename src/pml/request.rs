@@ -30,6 +30,8 @@ pub struct Body {
 #[derive(Clone, Copy)]
 pub enum Kind {
     Pooled,
+    /// One of a flood, for which the pool does not grow.
+    Surplus,
     Persistent,
     /// On the stack of a blocking call, which may return as soon as it is complete.
     Blocking,
@@ -49,8 +51,9 @@ struct FreeList(*mut Body);
 unsafe impl Send for FreeList {}
 
 static FREE: Lock<FreeList> = Lock::new(FreeList(ptr::null_mut()));
-/// How many requests are [`Kind::Buffered`].
-static BUFFERED: Amount = Amount::new(0);
+/// How many requests are [`Kind::Pooled`], and the most that may be.
+static POOLED: Amount = Amount::new(0);
+const MOST_POOLED: usize = 16 << 10;
 
 impl FreeList {
     #[inline(always)]
@@ -72,14 +75,11 @@ impl FreeList {
 
 /// Frees the pooled requests that are not in use.
 pub fn clear_pool() {
+    POOLED.replace(0);
     while let Some(body) = FREE.lock().pop() {
         // SAFETY: `allocate` made the box, and nothing in a request needs dropping.
         drop(unsafe { Box::from_raw(body) });
     }
-}
-
-pub fn any_buffered() -> bool {
-    BUFFERED.get() > 0
 }
 
 /// Makes `body` a request that can be handed to the program, which is then its one holder.
@@ -91,6 +91,7 @@ pub unsafe fn construct(body: *mut Body, kind: Kind) -> OwnRequest {
     unsafe {
         let own = OwnRequest::new(body.cast());
         own.construct(if matches!(kind, Kind::Pooled) { free } else { free_any }, cancel);
+        own.clear_error();
         (&raw mut (*body).holders).write(Amount::new(1));
         (&raw mut (*body).kind).write(kind);
         own
@@ -105,6 +106,12 @@ fn allocate(kind: Kind) -> *mut Body {
     body
 }
 
+#[cold]
+fn allocate_for_pool() -> *mut Body {
+    let has_room = POOLED.update(|count| (count < MOST_POOLED).then_some(count + 1)).is_some();
+    allocate(if has_room { Kind::Pooled } else { Kind::Surplus })
+}
+
 impl Request {
     /// A pending request on `comm`, whose handle the caller gives to the program.
     ///
@@ -114,7 +121,7 @@ impl Request {
     pub unsafe fn pooled(comm: RawComm, handle: *mut *mut c_void) -> Self {
         let free = FREE.lock().pop();
         // SAFETY: the caller's promise.
-        unsafe { Self::begin(free.unwrap_or_else(|| allocate(Kind::Pooled)), comm, handle) }
+        unsafe { Self::begin(free.unwrap_or_else(allocate_for_pool), comm, handle) }
     }
 
     /// [`pooled`](Self::pooled), if that takes no call.
@@ -162,7 +169,6 @@ impl Request {
 
     /// A request that gives `space` back to the attached buffer when it is finished.
     pub fn buffered(space: *mut u8) -> Self {
-        BUFFERED.add(1);
         Self(NonNull::new(allocate(Kind::Buffered(space))).expect("a box is not null"))
     }
 
@@ -214,10 +220,9 @@ unsafe fn finish_any(body: *mut Body) {
             Kind::Blocking => own.complete(),
             Kind::Buffered(space) => {
                 (component::services().release_buffered)(space);
-                BUFFERED.update(|count| Some(count - 1));
                 drop(Box::from_raw(body));
             }
-            Kind::Pooled | Kind::Persistent => {
+            Kind::Pooled | Kind::Surplus | Kind::Persistent => {
                 own.complete();
                 let_go(body);
             }
@@ -226,7 +231,7 @@ unsafe fn finish_any(body: *mut Body) {
 }
 
 /// # Safety
-/// The caller holds a pooled or persistent request, and uses it no more.
+/// The caller holds a request that the program has had, and uses it no more.
 unsafe fn let_go(body: *mut Body) {
     // SAFETY: the caller's promise. The last holder has the request to itself.
     unsafe {
@@ -237,6 +242,7 @@ unsafe fn let_go(body: *mut Body) {
         OwnRequest::new(body.cast()).retire();
         match (*body).kind {
             Kind::Persistent => persistent::dispose(body),
+            Kind::Surplus => drop(Box::from_raw(body)),
             _ => FREE.lock().push(body),
         }
     }

@@ -139,11 +139,8 @@ pub unsafe extern "C" fn any_send(
     let outgoing = Outgoing { buffer: Buffer { start, count, datatype }, to, tag, mode, raw };
     // SAFETY: see the PML's documentation.
     entry(|| unsafe {
-        match outgoing.attempt() {
-            Attempt::Over(code) => {
-                running().flush(peer::<Provider, Request>(raw, to));
-                code
-            }
+        let code = match outgoing.attempt() {
+            Attempt::Over(code) => code,
             Attempt::Pending(peer, data) => {
                 // A caller that only ever sends would not notice the credit that came back.
                 if running().lacks_credit(peer, data.size()) {
@@ -151,7 +148,9 @@ pub unsafe extern "C" fn any_send(
                 }
                 Request::blocking(ptr::null_mut(), |request| outgoing.start(peer, data, request))
             }
-        }
+        };
+        running().flush(peer::<Provider, Request>(raw, to));
+        code
     })
 }
 

@@ -116,6 +116,11 @@ pub trait Link: Send + Sync + 'static {
     /// sending what is queued.
     fn part(&self, _peer: PeerId) {}
 
+    /// Whether `peer` is known to have closed in good order, and so will never read again.
+    fn has_closed(&self, _peer: PeerId) -> bool {
+        false
+    }
+
     /// Whether closing now would lose nothing. Before closing, a link is polled for a bounded
     /// time until this holds.
     fn is_drained(&self) -> bool;

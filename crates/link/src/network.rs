@@ -173,6 +173,10 @@ impl Link for Network {
         routed!(self.transfer(peer, transfer))
     }
 
+    fn has_closed(&self, peer: PeerId) -> bool {
+        routed!(self.has_closed(peer))
+    }
+
     fn is_drained(&self) -> bool {
         self.adapter.as_ref().is_none_or(|it| on_adapter!(it, link => link.is_drained()))
             && self.tcp.as_deref().is_none_or(Tcp::is_drained)

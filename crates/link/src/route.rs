@@ -121,6 +121,10 @@ impl<R: Link> Link for Route<R> {
         self.far.atomics()
     }
 
+    fn has_closed(&self, peer: PeerId) -> bool {
+        routed!(self.has_closed(peer))
+    }
+
     fn is_drained(&self) -> bool {
         self.far.is_drained() && self.near.as_deref().is_none_or(Shm::is_drained)
     }

@@ -154,6 +154,8 @@ pub enum Signal {
     Refusal(u64),
     /// So much of a loan was not needed.
     Return(u64),
+    /// The sender is finalizing, and will post no more receives.
+    Closing,
     /// The sender's receive portal is disabled.
     Pause,
     /// The answer to a pause: none of the sender's puts is on its way.
@@ -173,6 +175,7 @@ impl Signal {
             Self::Grant { credit, loan } => [5, both(credit, loan)],
             Self::Refusal(bytes) => [6, bytes],
             Self::Return(bytes) => [7, bytes],
+            Self::Closing => [8, 0],
         }
     }
 
@@ -189,6 +192,7 @@ impl Signal {
             5 => Self::Grant { credit: high, loan: low },
             6 => Self::Refusal(bytes?),
             7 => Self::Return(bytes?),
+            8 => Self::Closing,
             _ => return None,
         })
     }
@@ -275,6 +279,11 @@ pub trait Provider: Send + Sync + 'static {
 
     /// Sends on the puts to `process` that are held back for a batch.
     fn flush(&self, _process: Process) {}
+
+    /// Whether `process` is known to have finalized.
+    fn has_closed(&self, _process: Process) -> bool {
+        false
+    }
 
     /// Whether shared memory is known to carry the operations on `process`.
     fn is_near(&self, _process: Process) -> bool {

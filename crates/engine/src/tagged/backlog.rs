@@ -62,11 +62,6 @@ impl<R: Request> Backlog<R> {
         };
         Signal::CreditRequest { least: lacking(least), wanted: lacking(self.price) }
     }
-
-    /// Whether it keeps data of a send that was reported complete.
-    pub fn owes_data(&self) -> bool {
-        self.unsent.iter().chain(self.announced.values()).any(|(message, _)| message.is_orphan())
-    }
 }
 
 impl<P: Provider, R: Request> Tagged<P, R> {

@@ -159,7 +159,7 @@ fn step(
             tagged.sent(user, outcome(input));
         }
         _ => tagged
-            .signalled(PEER, Signal::from_wire([input.below(8) as u64, input.number() as u64])?),
+            .signalled(PEER, Signal::from_wire([input.below(9) as u64, input.number() as u64])?),
     }
     Some(())
 }

@@ -8,6 +8,7 @@
 //!   that the sender packs one while the receiver unpacks another.
 
 mod backlog;
+mod closing;
 mod config;
 mod credit;
 #[cfg(any(test, fuzzing))]
@@ -30,9 +31,10 @@ use std::time::Duration;
 use ferrule_base::stats::Stats;
 use ferrule_base::sync::Lock;
 use ferrule_base::{PeerId, Runtime};
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::backlog::Backlogs;
+use self::closing::Closing;
 pub use self::config::Config;
 use self::credit::Budget;
 use self::peers::Peers;
@@ -72,6 +74,9 @@ pub struct Tagged<P: Provider, R: Request> {
     is_closed: AtomicBool,
     sends: Lock<Sends<P, R>>,
     backlogs: Lock<Backlogs<R>>,
+    /// The bytes still to come of each stream that is being thrown away, by its sender and key.
+    discarded: Lock<FxHashMap<(Process, u32), usize>>,
+    closing: Lock<Closing>,
     recovery: Puts,
 }
 
@@ -96,6 +101,8 @@ impl<P: Provider, R: Request> Tagged<P, R> {
             is_closed: false.into(),
             sends: Lock::default(),
             backlogs: Lock::default(),
+            discarded: Lock::default(),
+            closing: Lock::default(),
             recovery: Lock::default(),
         }
     }
@@ -202,6 +209,7 @@ impl<P: Provider, R: Request> Events for Tagged<P, R> {
                 peer.account.matched(unused as usize);
                 self.settle(peer);
             }
+            Signal::Closing => self.on_closing(from),
             Signal::Pause => self.recovery().lock().paused(from, self.act()),
             Signal::Drained => self.recovery().lock().drained(from, self.act()),
         }

@@ -224,10 +224,7 @@ impl<P: Provider, R: Request> Tagged<P, R> {
     ) {
         let envelope = Envelope { process, bits, header };
         if user == DISCARD {
-            if bits & STREAM == 0 {
-                self.answer(envelope, rendezvous);
-            }
-            return self.give_back_credit(self.peer(process), envelope);
+            return self.discard(envelope, rendezvous);
         }
         // SAFETY: the entry was made by `park`, and its one event has left the state parked.
         let (request, mut posted) = unsafe { resume::<R>(user) };
@@ -250,6 +247,24 @@ impl<P: Provider, R: Request> Tagged<P, R> {
             Some(Message { envelope, rendezvous: *rendezvous, received: 0, first_drop: None });
         progress.absorb(buffer, count);
         self.advance(request, posted);
+    }
+
+    /// Throws a message away. A stream's fragments follow it, one at a time.
+    fn discard(&self, envelope: Envelope, rendezvous: &Rendezvous) {
+        let (from, length) = (envelope.process, wire::length(envelope));
+        self.answer(envelope, rendezvous);
+        self.give_back_credit(self.peer(from), envelope);
+        let (key, left) = if wire::is_fragment(envelope) {
+            let key = wire::tag(envelope) as u32;
+            (key, self.discarded.lock().remove(&(from, key)).unwrap_or(0).saturating_sub(length))
+        } else {
+            (rendezvous.key, if envelope.bits & STREAM != 0 { length } else { 0 })
+        };
+        if left > 0 {
+            self.discarded.lock().insert((from, key), left);
+            let entry = Entry { buffer: Span::EMPTY, user: DISCARD };
+            self.provider.append(Selector::new(from, FRAGMENTS | u64::from(key)), entry, self);
+        }
     }
 
     fn answer(&self, envelope: Envelope, rendezvous: &Rendezvous) {

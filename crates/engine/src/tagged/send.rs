@@ -17,6 +17,9 @@ const FRAGMENTS_WANTED: usize = 8;
 const NEAR_FRAGMENT: (usize, usize) = (4 << 10, 32 << 10);
 const FAR_FRAGMENT: (usize, usize) = (32 << 10, 128 << 10);
 
+/// The room for waiting sends that is kept after a flood.
+const SPARE_SENDS: usize = 1024;
+
 /// A send in progress. It has at most one message on its way.
 struct Send<R: Request> {
     /// Absent if nobody waits for it.
@@ -42,13 +45,6 @@ pub(super) struct Message<R: Request> {
     pub envelope: Envelope,
     pub data: Span,
     send: Send<R>,
-}
-
-impl<R: Request> Message<R> {
-    /// Whether its send was reported complete.
-    pub fn is_orphan(&self) -> bool {
-        self.send.request.is_none()
-    }
 }
 
 /// A send whose message waits for events.
@@ -235,13 +231,6 @@ impl<P: Provider, R: Request> Tagged<P, R> {
         }
     }
 
-    /// Whether a send that was reported complete still keeps data that has not left.
-    pub fn owes_data(&self) -> bool {
-        let is_owed = |it: &Waiting<P, R>| it.send.request.is_none() && it.keeps_data();
-        let in_backlog = self.backlogs.lock().values().any(|backlog| backlog.owes_data());
-        in_backlog || self.sends.lock().waiting.values().any(is_owed)
-    }
-
     /// The targets of the sends that are not over. One that is only to be answered is over.
     pub(super) fn awaited_by_sends(&self) -> Vec<Process> {
         let mut targets: Vec<_> = self.backlogs.lock().keys().copied().collect();
@@ -403,6 +392,9 @@ impl<P: Provider, R: Request> Tagged<P, R> {
             .get_mut(&key)
             .and_then(|waiting| event(waiting).then_some(!waiting.sending && !waiting.unanswered));
         let waiting = if over == Some(true) { sends.waiting.remove(&key) } else { None };
+        if sends.waiting.is_empty() {
+            sends.waiting.shrink_to(SPARE_SENDS);
+        }
         drop(sends);
         if over.is_none() {
             self.broken("an unexpected event: the answer to a message that awaits none");

@@ -191,3 +191,39 @@ fn a_burst_far_past_the_credit_takes_hardly_more_than_a_frame_for_each_message()
     assert!(sends.iter().all(|send| send.outcome() == SENT));
     assert!(world.job.cables.frames() < COUNT * 11 / 10, "{}", world.job.cables.frames());
 }
+
+#[test]
+fn a_freed_communicators_messages_leave_nothing_behind() {
+    let mut world = World::new(2, 7, TIGHT);
+    let kinds = [(10_000, true), (10_000, false), (50_000, true), (0, false), (50_000, false)];
+    for generation in 1..10 {
+        let send = |&(len, gaps): &(_, _)| world.send_as(1, 0, 1, bytes(1, len), [gaps, false]);
+        let sends: Vec<_> = kinds.iter().cycle().take(20).map(send).collect();
+        world.job.settle();
+        for (rank, (protocols, comm)) in &mut world.ranks {
+            let next =
+                protocols.open_comm(Context::Index { index: 0, generation }, *rank as u32, 2);
+            protocols.close_comm(std::mem::replace(comm, next));
+        }
+        world.job.settle();
+        assert!(sends.iter().all(|send| send.outcome() == SENT), "generation {generation}");
+        assert_eq!(world.ranks[&0].0.provider.dump(), "");
+    }
+}
+
+#[test]
+fn a_closing_rank_waits_for_its_sends_until_their_target_closes_too() {
+    let mut world = World::new(3, 8, TIGHT);
+    for from in 0..3 {
+        (0..20).for_each(|_| _ = world.send(from, (from + 1) % 3, 1, bytes(1, 10_000)));
+    }
+    let mut may_close = |ranks: usize| {
+        (0..3).fold(Vec::new(), |_, _| {
+            world.job.settle();
+            (0..ranks).map(|rank| world.ranks[&rank].0.may_close()).collect()
+        })
+    };
+    assert_eq!(may_close(1), [false]);
+    assert_eq!(may_close(2), [true, false]);
+    assert_eq!(may_close(3), [true; 3]);
+}

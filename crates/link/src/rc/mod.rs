@@ -327,6 +327,10 @@ impl Link for Rc {
         self.state.lock().part(peer);
     }
 
+    fn has_closed(&self, peer: PeerId) -> bool {
+        self.state.lock().peers.get(peer).is_some_and(|peer| peer.left)
+    }
+
     fn is_drained(&self) -> bool {
         self.state.lock().is_drained()
     }

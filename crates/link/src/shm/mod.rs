@@ -248,6 +248,10 @@ impl Link for Shm {
         layers.transfer(rank, transfer)
     }
 
+    fn has_closed(&self, peer: PeerId) -> bool {
+        self.find(peer).is_some_and(|(layers, rank)| layers.transport.has_closed(rank))
+    }
+
     fn is_drained(&self) -> bool {
         self.layers.get().is_none_or(Rendezvous::is_drained)
     }

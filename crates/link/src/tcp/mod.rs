@@ -256,6 +256,10 @@ impl Link for Tcp {
         self.poll_if_due(sink)
     }
 
+    fn has_closed(&self, peer: PeerId) -> bool {
+        self.shared.update(|sender| sender.has_closed(peer))
+    }
+
     fn is_drained(&self) -> bool {
         self.shared.update(|sender| sender.is_drained())
     }

@@ -212,6 +212,10 @@ impl Link for Ud {
         0
     }
 
+    fn has_closed(&self, peer: PeerId) -> bool {
+        self.state.lock().engine.is_gone(peer)
+    }
+
     fn is_drained(&self) -> bool {
         self.state.lock().engine.is_drained()
     }

@@ -366,6 +366,10 @@ impl Engine {
         }
     }
 
+    pub fn is_gone(&self, peer: PeerId) -> bool {
+        matches!(self.dormant.get(peer), Some(Dormant::Gone))
+    }
+
     /// Whether every frame has been acknowledged and reported.
     pub fn is_drained(&self) -> bool {
         self.common.pool.kept == 0 && !self.has_news() && !self.has_events()

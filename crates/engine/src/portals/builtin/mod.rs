@@ -142,6 +142,10 @@ impl<L: Link, const FAULTY: bool> Provider for Builtin<L, FAULTY> {
         self.link.flush(peer(process));
     }
 
+    fn has_closed(&self, process: Process) -> bool {
+        self.link.has_closed(peer(process))
+    }
+
     fn is_near(&self, process: Process) -> bool {
         self.link.near(peer(process)).is_some()
     }
@@ -225,8 +229,11 @@ impl<L: Link, const FAULTY: bool> Provider for Builtin<L, FAULTY> {
     fn signal(&self, to: Process, signal: Signal) {
         let Signal::Finished(_) = signal else { return self.control(to, SIGNAL, signal.to_wire()) };
         let head: Pair = signal.to_wire().map(U64::new);
-        if !self.link.try_send(peer(to), label(SIGNAL), head.as_bytes(), &[]) {
-            self.link.send_ack(peer(to), Outgoing::control(label(SIGNAL), head.as_bytes()));
+        match self.link.try_send(peer(to), label(SIGNAL), head.as_bytes(), &[]) {
+            true => self.link.flush(peer(to)),
+            false => {
+                self.link.send_ack(peer(to), Outgoing::control(label(SIGNAL), head.as_bytes()))
+            }
         }
     }
 

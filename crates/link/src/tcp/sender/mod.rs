@@ -314,6 +314,10 @@ impl Sender {
         }
     }
 
+    pub fn has_closed(&self, peer: PeerId) -> bool {
+        self.by_id.get(peer).is_some_and(|&index| self.peers[index].state == State::Closed)
+    }
+
     /// Whether no frame waits for its completion. Closing sees to the rest.
     pub fn is_drained(&mut self) -> bool {
         self.settle();
