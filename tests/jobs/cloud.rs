@@ -101,6 +101,43 @@ fn undelivered() -> Trial {
         .trial("cloud::undelivered_data_is_not_dropped_in_silence")
 }
 
+/// Ferrule's only path is a cable with a round trip of 20 ms.
+fn far_apart(job: Job) -> Job {
+    let lay = r#"cc -O2 long_cable.c -o long_cable
+        ./long_cable far0 far1 100 20000 0 & cable=$!
+        await test -e /sys/class/net/far1
+        ip link set far1 netns b
+        ip addr add 10.9.0.1/24 dev far0; ip link set far0 up
+        ip -n b addr add 10.9.0.2/24 dev far1; ip -n b link set far1 up
+        "$@"
+        kill $cable"#;
+    let job = job.file("long_cable.c", include_str!("../lab/long_cable.c")).driver(lay);
+    spare_the_launcher(job).mca("btl_mx_if_include", "far*")
+}
+
+/// Both ends of every connection have `expected`, in which `$system` is the hosts' default.
+fn controlled_by(job: Job, expected: &str) -> Job {
+    let check = format!(
+        r#"on 0 -- system=$(sysctl -n net.ipv4.tcp_congestion_control)
+        case $system in bbr | cubic) short=reno ;; *) short=$system ;; esac
+        for host in a b; do
+          ip netns exec $host ss -HOti state established '( sport = :7000 or dport = :7000 )' >ends
+          test -s ends && ! grep -vw {expected} ends >&2 || exit
+        done"#
+    );
+    steps(job, &["flow 1 8", "all 8", &check, "all 8"])
+}
+
+fn congestion() -> Vec<Trial> {
+    let far = || far_apart(hosts(""));
+    vec![
+        controlled_by(hosts(""), "$short").trial("cloud::congestion::a_short_path_gets_reno"),
+        controlled_by(far(), "$system").trial("cloud::congestion::a_long_path_keeps_the_systems"),
+        controlled_by(far().mca("btl_mx_congestion", "reno"), "reno")
+            .trial("cloud::congestion::the_parameter_holds_on_a_long_path"),
+    ]
+}
+
 pub fn trials() -> Vec<Trial> {
-    [streams(), healing(), vec![undelivered()]].into_iter().flatten().collect()
+    [streams(), healing(), congestion(), vec![undelivered()]].into_iter().flatten().collect()
 }

@@ -4,7 +4,8 @@
 
 #include <signal.h>
 
-enum { SENDS, BROADCASTS, WAITALL, ACKNOWLEDGEMENTS, SEND_AFTER_ISENDS, PATTERNS, MOST = 12 };
+enum { SENDS, BROADCASTS, WAITALL, ACKNOWLEDGEMENTS, SEND_AFTER_ISENDS, PATTERNS };
+enum { ROW = 12, MOST = 64 };
 
 static void calls(int pattern, int count)
 {
@@ -46,12 +47,11 @@ static void wake(int pid)
 int main(int argc, char **argv)
 {
     start();
-    int pid = getpid(), isends = argc > 1 ? atoi(argv[1]) : MOST;
+    int pid = getpid(), isends = argc > 1 ? atoi(argv[1]) : ROW;
+    CHECK(isends < MOST, "too long a row");
     MPI_Bcast(&pid, 1, MPI_INT, 0, WORLD);
     for (int pattern = 0; pattern < PATTERNS; pattern++)
-        for (int count = 2; count <= MOST; count++) {
-            if (pattern == SEND_AFTER_ISENDS && count - 1 > isends)
-                break;
+        for (int count = 2; count <= (pattern == SEND_AFTER_ISENDS ? isends + 1 : ROW); count++) {
             calls(pattern, count);
             wake(pid);
             MPI_Barrier(WORLD);

@@ -1,6 +1,6 @@
 //! The site's settings for TCP, what a rank listens on, and what it leaves behind.
 
-use super::{on_two_hosts, passing};
+use super::{on_two_hosts, passing, with_option};
 use crate::harness::*;
 use crate::tcp::{SECOND_CABLE, bulk, spare_the_launcher, steps, with_tools};
 
@@ -71,10 +71,14 @@ fn outage(job: Job) -> Job {
     steps(job, &[cut, "flow 1 8", "all 300000"])
 }
 
-/// pml/ob1 does not tell a BTL which sends block.
+/// pml/ob1 does not tell a BTL which sends block. The others have credit for 20 messages, so their
+/// blocking sends also find it low, and find none.
 fn held(job: Job) -> Job {
-    let isends = if job.transport() == Mx { "3" } else { "12" };
-    passing(job, "held", &[isends])
+    if job.transport() == Mx {
+        return passing(job, "held", &["3"]);
+    }
+    let job = with_option(with_option(job, "short_recv_num", 1), "short_recv_size", 32 << 10);
+    passing(job, "held", &["40"])
 }
 
 fn batched(job: Job) -> Job {

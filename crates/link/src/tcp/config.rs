@@ -34,8 +34,8 @@ ferrule_base::params! {
             "The most TCP streams that long transfers to one peer grow to, while more of them help";
         dead_peer_seconds: u32 = "60", Number(3, 43200),
             "Seconds for which a peer's host may answer nothing before the peer counts as lost";
-        congestion: Option<&'static str> = "auto", Choice(&["system", "cubic", "reno", "dctcp"]),
-            "TCP congestion control; auto is Reno in place of CUBIC or BBR, else the system's";
+        congestion: Option<&'static str> = "auto", Choice(&["system", "bbr", "cubic", "reno", "dctcp"]),
+            "TCP congestion control; auto is the system's, with Reno in place of CUBIC or BBR on short round trips";
     }
 }
 

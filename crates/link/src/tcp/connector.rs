@@ -204,6 +204,7 @@ impl Connector {
 
     fn greet(&mut self, socket: Socket, address: &SockAddr, now: Duration) -> io::Result<()> {
         sys::tune(&socket, &self.shared.config)?;
+        self.shared.congestion.begin(&socket)?;
         let address = address.as_socket().ok_or(Errno::AFNOSUPPORT)?.ip();
         let tls = self.tls.as_ref().map(Acceptor::accept);
         let connection = Connection::new(self.new_key(), socket, address, tls);
@@ -231,6 +232,7 @@ impl Connector {
         }
         let Attempt { connection, track, claim: _held, .. } =
             self.remove(key).expect("it was found");
+        self.shared.congestion.fit(&connection);
         self.shared.change(|sender| sender.adopt(peer, connection, claim, track.is_some()));
         if let Some(track) = track
             && let Some((dial, race)) = self.races.get_mut(&track.race)
@@ -258,6 +260,7 @@ impl Connector {
             return Ok(());
         }
         sys::tune(socket, &self.shared.config)?;
+        self.shared.congestion.begin(socket)?;
         let source = socket.local_addr()?.as_socket().map(|source| source.ip());
         let path = source.map_or(track.path, |source| self.here.settle(track.path, source));
         let Dial { contact, goal } = &self.races[&track.race].0;

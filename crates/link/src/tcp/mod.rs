@@ -5,13 +5,14 @@
 //! | `sender`, `stream`, `queue`, `body`, `notice` | peers, their streams, and what goes out | any thread, under one mutex (`shared`) |
 //! | `poll`, `receiver`, `reader` | what comes in, and every call of the sink | the thread that polls |
 //! | `helper`, `connector`, `dial`, `attempt` | dialling, accepting, late flushes, silent hosts | the helper thread |
-//! | `connection`, `sys`, `site` | sockets, and the interfaces and ports for them | any thread |
+//! | `connection`, `congestion`, `sys`, `site` | sockets, and the interfaces and ports for them | any thread |
 //!
 //! The protocols are in [`ferrule_proto::tcp`].
 
 mod attempt;
 mod body;
 mod config;
+mod congestion;
 mod connection;
 mod connector;
 mod dial;
@@ -49,6 +50,7 @@ use ferrule_proto::tcp::paths::Here;
 use ferrule_proto::tcp::record::Record;
 use ferrule_proto::tcp::tls::Acceptor;
 
+use self::congestion::Congestion;
 use self::connector::Connector;
 use self::dial::Contact;
 use self::poll::Pace;
@@ -100,14 +102,19 @@ impl Open for Tcp {
             )
         })?;
         let (here, port) = (Arc::new(here), listeners.port);
-        let choose = |socket| sys::choose_congestion_control(socket, config.congestion);
-        listeners.sockets().iter().try_for_each(choose).map_err(|error| {
-            format!(
-                "the kernel refuses btl_mx_congestion: {}; choose one that \
+        let congestion = listeners
+            .sockets()
+            .first()
+            .map_or(Congestion::System, |fresh| Congestion::new(config.congestion, fresh));
+        listeners.sockets().iter().try_for_each(|socket| congestion.begin(socket)).map_err(
+            |error| {
+                format!(
+                    "the kernel refuses btl_mx_congestion: {}; choose one that \
                  net.ipv4.tcp_allowed_congestion_control lists",
-                sys::explain(&error)
-            )
-        })?;
+                    sys::explain(&error)
+                )
+            },
+        )?;
         let start = || -> io::Result<Self> {
             let me = Identity {
                 name: runtime.me(),
@@ -116,7 +123,7 @@ impl Open for Tcp {
             };
             let seed = config.encrypt.then(ferrule_base::random);
             let tls = seed.as_ref().map(Acceptor::new);
-            let shared = Arc::new(Shared::new(config, listeners)?);
+            let shared = Arc::new(Shared::new(config, congestion, listeners)?);
             let connector = Connector::new(shared.clone(), me, tls, here.clone())?;
             let for_thread = shared.clone();
             let thread = Some(sys::spawn(|| helper::run(for_thread, connector))?);

@@ -107,12 +107,12 @@ impl Tcp {
     #[inline]
     fn serve_sender<S: Sink>(&self, sink: &S) -> usize {
         let mut events = 0;
-        for _ in 0..NOTICES {
+        for left in (0..NOTICES).rev() {
             let mut state = self.shared.lock();
             let sender = &mut state.sender;
             // One at a time, so that a nested poll finds the rest.
             let notice = sender.notices.0.pop_front();
-            if sender.notices.0.is_empty() {
+            if sender.notices.0.is_empty() || left == 0 {
                 sender.polls += 1;
                 events += sender.flush_some(FLUSHES);
                 sender.settle();

@@ -14,8 +14,9 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
 use super::Config;
+use super::congestion::Congestion;
 use super::sender::Sender;
-use super::sys::{self, with_descriptor};
+use super::sys::with_descriptor;
 use crate::net::Listeners;
 
 /// The longest that a batch waits for a poll before the thread writes it.
@@ -56,6 +57,7 @@ pub struct State {
 
 pub struct Shared {
     pub config: Config,
+    pub congestion: Congestion,
     pub listeners: Listeners,
     state: Mutex<State>,
     /// The next poll has something to do. Written only under the mutex, which orders the rest.
@@ -70,7 +72,7 @@ pub struct Shared {
 }
 
 impl Shared {
-    pub fn new(config: Config, listeners: Listeners) -> io::Result<Self> {
+    pub fn new(config: Config, congestion: Congestion, listeners: Listeners) -> io::Result<Self> {
         let new_set = || with_descriptor(|| Ok(epoll::create(CreateFlags::CLOEXEC)?));
         let (arrivals, events) = (new_set()?, new_set()?);
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
@@ -84,6 +86,7 @@ impl Shared {
         let (state, attention) = (Mutex::new(state), AtomicBool::new(false));
         let shared = Self {
             config,
+            congestion,
             listeners,
             state,
             attention,
@@ -101,7 +104,7 @@ impl Shared {
         for index in indices {
             let (socket, source) = (&self.listeners.sockets()[index], Source::Listener);
             epoll::add(&self.events, socket, source.with(index as u64), EventFlags::IN)?;
-            sys::choose_congestion_control(socket, self.config.congestion)?;
+            self.congestion.begin(socket)?;
         }
         Ok(())
     }

@@ -69,23 +69,6 @@ pub fn tune(socket: &Socket, config: &Config) -> io::Result<()> {
         let value = ptr::from_ref(&longest).cast();
         libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, TCP_RTO_MAX_MS, value, 4);
     }
-    choose_congestion_control(socket, config.congestion)
-}
-
-/// MPI's messages are bursts that someone waits for. BBR paces them, and CUBIC leaves slow start
-/// early on short round trips; with either, a stream of 1 MiB messages between two namespaces ran
-/// at a third of Reno's rate. Any other default is somebody's choice for this network.
-pub fn choose_congestion_control(socket: &Socket, wanted: Option<&str>) -> io::Result<()> {
-    let is_stock = |name: Vec<u8>| name.starts_with(b"bbr") || name.starts_with(b"cubic");
-    match wanted {
-        Some("system") => {}
-        Some(name) => socket.set_tcp_congestion(name.as_bytes())?,
-        None if socket.tcp_congestion().is_ok_and(is_stock) => {
-            // Only speed is at stake.
-            let _ = socket.set_tcp_congestion(b"reno");
-        }
-        None => {}
-    }
     Ok(())
 }
 
@@ -131,7 +114,7 @@ impl Health {
     }
 
     /// The shortest so far.
-    fn round_trip(&self) -> Duration {
+    pub fn round_trip(&self) -> Duration {
         Duration::from_micros(self.0.tcpi_min_rtt.min(self.0.tcpi_rtt).into())
     }
 

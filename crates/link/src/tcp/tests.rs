@@ -137,6 +137,22 @@ fn nothing_is_held_back_once_all_is_reported_complete() {
 }
 
 #[test]
+fn nor_is_it_when_one_poll_cannot_report_all() {
+    let ranks = connected_pair();
+    let Rank { link, sink } = &ranks[0];
+    // Past the link's own calls, which would have the thread write it a moment later.
+    let mut state = link.shared.lock();
+    (0..1000)
+        .for_each(|it| state.sender.send(PeerId(1), frame(Shape::Message, it, &[]), Caller::Polls));
+    link.shared.set_attention(&mut state, true);
+    state.alarm = Some(Duration::MAX);
+    drop(state);
+    link.poll(sink);
+    assert!((1..1000).contains(&sink.done.borrow().len()));
+    assert!(link.shared.lock().sender.unflushed().next().is_none());
+}
+
+#[test]
 fn an_acknowledgement_overtakes_a_backlog_of_long_transfers() {
     let ranks = connected_pair();
     let body = &*vec![1; 4 << 20].leak();

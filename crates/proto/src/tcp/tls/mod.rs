@@ -46,6 +46,15 @@ enum Session {
     Server(UnbufferedServerConnection),
 }
 
+impl Session {
+    fn is_handshaking(&self) -> bool {
+        match self {
+            Self::Client(it) => it.is_handshaking(),
+            Self::Server(it) => it.is_handshaking(),
+        }
+    }
+}
+
 /// Bytes between two steps. It grows as needed, and is never filled with zeros again.
 #[derive(Default)]
 struct Buffer {
@@ -264,6 +273,9 @@ impl Tls {
                 break Errno::BADMSG;
             } else if source.parts.is_empty() {
                 return Ok((self.output.taken - start) as usize);
+            } else if self.session.is_handshaking() {
+                // rustls may be part way through a message, and then must be shown those bytes.
+                break Errno::AGAIN;
             }
             let has_more = self.step(&mut Target::default(), Some(&mut source));
             if !has_more && !self.has_failed && self.output.sealed == self.output.taken {

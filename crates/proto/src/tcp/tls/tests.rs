@@ -90,6 +90,39 @@ fn another_key_is_refused() {
 }
 
 #[test]
+fn a_caller_may_stop_in_the_middle_of_a_handshake_message() {
+    let (mut session, end) = (Acceptor::new(&SEED).accept(), End::default());
+    end.stride.set(usize::MAX);
+    // A whole record, with 2 of the 200 bytes of a ClientHello.
+    end.arriving.borrow_mut().extend([22, 3, 1, 0, 6, 1, 0, 0, 200, 3, 3]);
+    assert_eq!(session.pull(&end, &mut [], &mut [0]), Err(Errno::AGAIN));
+    assert_eq!(session.push(&end, &[IoSlice::new(b"too slow")]), Err(Errno::AGAIN));
+    assert!(end.sent.take().is_empty());
+}
+
+/// rustls does that by itself every 2^24 records, which a job of short messages soon reaches.
+#[test]
+fn the_keys_may_change_between_records() {
+    let mut pair = Pair::new(&SEED).unwrap();
+    for _ in 0..3 {
+        let Session::Client(client) = &mut pair.sessions[0].session else { unreachable!() };
+        let Ok(ConnectionState::WriteTraffic(traffic)) = client.process_tls_records(&mut []).state
+        else {
+            panic!("the handshake is not over")
+        };
+        traffic.refresh_traffic_keys().unwrap();
+        assert_eq!(pair.push(b"question"), Ok(8));
+        let sent = pair.ends[0].sent.take();
+        assert_eq!(pair.deliver(&sent), (b"question".to_vec(), Errno::AGAIN));
+        assert_eq!(pair.sessions[1].push(&pair.ends[1], &[IoSlice::new(b"answer")]), Ok(6));
+        pair.ends[0].arriving.borrow_mut().extend(pair.ends[1].sent.take());
+        let mut room = [0; 6];
+        assert_eq!(pair.sessions[0].pull(&pair.ends[0], &mut [], &mut room), Ok(6));
+        assert_eq!((&room, pair.sessions[0].unacknowledged(0)), (b"answer", 0));
+    }
+}
+
+#[test]
 fn a_changed_repeated_or_missing_record_is_never_delivered() {
     let tamper = |change: &dyn Fn(&mut Vec<u8>)| {
         let mut pair = Pair::new(&SEED).unwrap();
