@@ -9,11 +9,9 @@
 #include "ompi/mca/pml/base/base.h"
 #include "opal/runtime/opal_progress.h"
 #if OMPI_MAJOR_VERSION >= 5
-#include "opal/mca/accelerator/base/base.h"
 #define COLL_VERSION MCA_COLL_BASE_VERSION_2_4_0
 /* Weak for the same reason as in host.c. */
 #pragma weak ompi_ftmpi_enabled
-#pragma weak opal_accelerator_base_selected_component
 #else
 #define COLL_VERSION MCA_COLL_BASE_VERSION_2_0_0
 #endif
@@ -72,26 +70,6 @@ static bool test(void *handle, int *error)
     *error = request->req_status.MPI_ERROR;
     ompi_request_free(&request);
     return true;
-}
-
-static void stage(uint8_t *buffer, size_t count, const void *datatype, uint8_t *packed, bool packing)
-{
-    const opal_datatype_t *type = datatype;
-    opal_convertor_t convertor;
-    size_t size = count * type->size;
-    struct iovec iov = {.iov_base = packed, .iov_len = size};
-    uint32_t one = 1;
-    OBJ_CONSTRUCT(&convertor, opal_convertor_t);
-    if (packing) {
-        opal_convertor_copy_and_prepare_for_send(ompi_mpi_local_convertor, type, count, buffer, 0,
-                                                 &convertor);
-        opal_convertor_pack(&convertor, &iov, &one, &size);
-    } else {
-        opal_convertor_copy_and_prepare_for_recv(ompi_mpi_local_convertor, type, count, buffer, 0,
-                                                 &convertor);
-        opal_convertor_unpack(&convertor, &iov, &one, &size);
-    }
-    OBJ_DESTRUCT(&convertor);
 }
 
 static FerruleOpFacts classify(void *handle, const void *datatype)
@@ -179,7 +157,6 @@ static const FerruleCollShim services = {
     .proc_of = proc_of,
     .transfer = transfer,
     .test = test,
-    .stage = stage,
     .classify = classify,
     .reduce = reduce,
     .construct = construct,
@@ -255,19 +232,13 @@ static int init(bool progress_threads, bool mpi_threads)
     bool with_pml = shim_is_named(&ompi_pml_base_framework, "ferrule") && !strcmp(pml, "ferrule");
     bool by_default = (with_pml && !tuned_has_rules())
                    || shim_is_named(&ompi_coll_base_framework, "ferrule");
-#if OMPI_MAJOR_VERSION >= 5
-    const char *memory = opal_accelerator_base_selected_component.base_version.mca_component_name;
-    bool has_devices = strcmp(memory, "null") != 0;
-#else
-    bool has_devices = OPAL_CUDA_SUPPORT;
-#endif
     const char *obstacle = OPAL_ENABLE_HETEROGENEOUS_SUPPORT ? "is built for mixed hosts" : NULL;
 #if OMPI_MAJOR_VERSION >= 5 && OPAL_ENABLE_FT_MPI
     if (ompi_ftmpi_enabled)
         obstacle = "runs with fault tolerance";
 #endif
     bool verbose = ompi_coll_base_framework.framework_verbose > 0;
-    priority = ferrule_coll_init(&services, by_default, obstacle, has_devices, mpi_threads, verbose);
+    priority = ferrule_coll_init(&services, by_default, obstacle, mpi_threads, verbose);
     return priority > 0 ? OMPI_SUCCESS : OMPI_ERR_NOT_AVAILABLE;
 }
 

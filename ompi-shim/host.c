@@ -28,14 +28,11 @@
 /* Data that only one series has is weak, so that the other can load a shim and be refused. */
 #if OMPI_MAJOR_VERSION >= 5
 #include "ompi/runtime/ompi_rte.h"
-#include "opal/mca/accelerator/base/base.h"
 #include "opal/mca/pmix/pmix-internal.h"
 #define GLOBAL_SCOPE PMIX_GLOBAL
 #define JOB_SIZE opal_process_info.num_procs
 #pragma weak opal_pmix_verbose_output
 #pragma weak ompi_ftmpi_enabled
-#pragma weak opal_accelerator
-#pragma weak opal_accelerator_base_selected_component
 #else
 #include "ompi/mca/rte/rte.h"
 #include "opal/mca/pmix/pmix.h"
@@ -198,26 +195,6 @@ static size_t convert(void *convertor, uint8_t **buffer, size_t size, bool packi
     *buffer = iov.iov_base;
     return status < 0 ? SIZE_MAX : size;
 }
-
-#if OMPI_MAJOR_VERSION >= 5
-static bool has_devices(void)
-{
-    return strcmp(opal_accelerator_base_selected_component.base_version.mca_component_name, "null");
-}
-
-static bool on_device(size_t address)
-{
-    int device;
-    uint64_t flags;
-    return opal_accelerator.check_addr((void *)address, &device, &flags) > 0;
-}
-
-static bool device_copy(uint8_t *to, const uint8_t *from, size_t size)
-{
-    const int any = MCA_ACCELERATOR_NO_DEVICE_ID;
-    return opal_accelerator.mem_copy(any, any, to, from, size, MCA_ACCELERATOR_TRANSFER_UNSPEC) == 0;
-}
-#endif
 
 static void set_bit(void *bitmap, int bit)
 {
@@ -384,11 +361,6 @@ const FerruleShim *shim_services(void)
         .set_progress = set_progress,
         .progress = progress,
         .convert = convert,
-#if OMPI_MAJOR_VERSION >= 5
-        .has_devices = has_devices,
-        .on_device = on_device,
-        .device_copy = device_copy,
-#endif
         .set_bit = set_bit,
         .watch_memory = watch_memory,
         .dump_matching = dump_matching,
@@ -399,6 +371,7 @@ const FerruleShim *shim_services(void)
         .outlives_peers = outlives_peers,
         .end_job = end_job,
     };
+    services.devices = shim_devices();
     uint64_t stamp = 0;
 #define FOLD(name, value) stamp = stamp * 31 + (uint64_t)(value);
     LAYOUT_ROWS(FOLD)

@@ -191,6 +191,7 @@
 
 #define LAYOUT_ROWS(ROW)                                                                           \
     ROW(MAJOR, OMPI_MAJOR_VERSION) ROW(MINOR, OMPI_MINOR_VERSION)                                  \
+    ROW(KNOWS_DEVICES, OMPI_MAJOR_VERSION >= 5 || OPAL_CUDA_SUPPORT)                               \
     ROW(RELEASE, OMPI_RELEASE_VERSION) COLL_ROWS(ROW)                                              \
     ROW(ERR_OUT_OF_RESOURCE, OPAL_ERR_OUT_OF_RESOURCE) ROW(ERR_UNREACH, OPAL_ERR_UNREACH)          \
     ROW(ERR_NOT_SUPPORTED, OPAL_ERR_NOT_SUPPORTED)                                                 \

@@ -8,24 +8,17 @@
 #include "ompi/mca/bml/base/base.h"
 #include "ompi/mca/pml/base/base.h"
 #include "ompi/mca/pml/base/pml_base_bsend.h"
-#include "ompi/runtime/mpiruntime.h"
-#include "opal/datatype/opal_convertor.h"
 #if OMPI_MAJOR_VERSION >= 5
-#include "opal/mca/accelerator/base/base.h"
 #define PML_VERSION MCA_PML_BASE_VERSION_2_1_0
-#define ON_DEVICE (CONVERTOR_ACCELERATOR | CONVERTOR_ACCELERATOR_UNIFIED)
-/* Weak for the same reason as in host.c. */
-#pragma weak opal_accelerator
 #else
 #define PML_VERSION MCA_PML_BASE_VERSION_2_0_0
-#define ON_DEVICE (CONVERTOR_CUDA | CONVERTOR_CUDA_UNIFIED)
 #endif
 
 #define NAME "ferrule"
 
 __attribute__((visibility("default"))) extern mca_pml_base_component_t mca_pml_ferrule_component;
 
-static bool fits, named, started, devices;
+static bool fits, named, started;
 
 static int check_selected(const void *const *procs, size_t count)
 {
@@ -54,52 +47,13 @@ static void hold_datatype(const void *handle, bool hold)
     }
 }
 
-static void *device_convertor(uint8_t *buffer, size_t count, const void *datatype, bool sending)
-{
-#if OMPI_MAJOR_VERSION >= 5
-    int device;
-    uint64_t flags;
-    if (opal_accelerator.check_addr(buffer, &device, &flags) <= 0)
-        return NULL;
-#endif
-    opal_convertor_t *convertor = OBJ_NEW(opal_convertor_t);
-    (sending ? opal_convertor_copy_and_prepare_for_send : opal_convertor_copy_and_prepare_for_recv)(
-        ompi_mpi_local_convertor, datatype, count, buffer, 0, convertor);
-    if (convertor->flags & ON_DEVICE && convertor->local_size > 0) {
-        hold_datatype(datatype, true);
-        return convertor;
-    }
-    OBJ_RELEASE(convertor);
-    return NULL;
-}
-
-static void drop_convertor(void *handle)
-{
-    opal_convertor_t *convertor = handle;
-    const void *datatype = convertor->pDesc;
-    OBJ_RELEASE(convertor);
-    hold_datatype(datatype, false);
-}
-
 static const FerrulePmlShim services = {
     .check_selected = check_selected,
     .take_buffered = take_buffered,
     .release_buffered = release_buffered,
     .hold_datatype = hold_datatype,
-    .devices = &devices,
-    .device_convertor = device_convertor,
-    .drop_convertor = drop_convertor,
     .messages = &shim_messages,
 };
-
-static bool has_devices(void)
-{
-#if OMPI_MAJOR_VERSION >= 5
-    return shim_services()->has_devices();
-#else
-    return OPAL_CUDA_SUPPORT;
-#endif
-}
 
 static int register_component(void)
 {
@@ -128,7 +82,6 @@ static mca_pml_base_module_t *init(int *priority, bool progress_threads, bool mp
     static mca_pml_base_module_t module;
     if (!fits)
         return NULL;
-    devices = has_devices();
     bool verbose = ompi_pml_base_framework.framework_verbose > 0;
     started = ferrule_pml_init(&module, &services, named, mpi_threads, verbose, priority);
     /* osc/rdma needs the BTLs, which up to 5.0.8 only pml/ob1 starts. */

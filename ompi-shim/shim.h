@@ -15,6 +15,9 @@
 /* Open MPI's services, as the library calls them. */
 const FerruleShim *shim_services(void);
 
+/* Its services for device memory, or NULL if it has none. */
+const FerruleDeviceShim *shim_devices(void);
+
 /* The PML that won. It alone stays open, while one that wraps it, such as monitoring, takes its
  * place as the selected component. */
 const mca_pml_base_component_t *shim_chosen_pml(void);

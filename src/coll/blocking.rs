@@ -22,7 +22,7 @@ const PATIENCE: u32 = 100;
 pub enum Blocking {
     Cold(Warmth),
     Ready(Box<Member>),
-    /// The ranks share no memory, or may have buffers on devices.
+    /// The ranks share no memory.
     Declined,
 }
 
@@ -113,7 +113,7 @@ impl Blocking {
         if pml.may_be_held.get() {
             (shim().progress)();
         }
-        let Some(seat) = seat.as_mut().filter(|seat| seat.shares_memory() && !seat.has_devices)
+        let Some(seat) = seat.as_mut().filter(|seat| seat.shares_memory())
         else {
             return Self::Declined;
         };

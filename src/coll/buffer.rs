@@ -1,6 +1,6 @@
 //! MPI's buffers as the packed bytes that the engine works on.
 //!
-//! Data in one piece is used where it is. Data with gaps, or that may be in a device's memory, is
+//! Data in one piece is used where it is. Data with gaps, or in a device's memory, is
 //! copied to or from a packed stand-in.
 
 use std::ffi::{c_int, c_void};
@@ -8,9 +8,8 @@ use std::slice;
 
 use ferrule_engine::coll::{Blocks, Shape};
 
-use super::component::{has_devices, services};
 use crate::ompi::datatype::walker;
-use crate::ompi::layout;
+use crate::ompi::{device, layout};
 
 /// `MPI_IN_PLACE`.
 pub const IN_PLACE: *mut u8 = std::ptr::without_provenance_mut(1);
@@ -61,25 +60,31 @@ impl Buffer {
     }
 
     #[inline(always)]
+    fn is_on_device(self) -> bool {
+        // SAFETY: the type is live.
+        unsafe { device::holds_items(self.address, self.datatype.0) }
+    }
+
+    #[inline(always)]
     fn direct(self) -> Option<*mut u8> {
-        let start = self.datatype.dense().filter(|_| !has_devices())?;
+        let start = self.datatype.dense().filter(|_| !self.is_on_device())?;
         Some(self.address.wrapping_offset(start))
     }
 
     fn convert(self, packed: &mut [u8], packing: bool) {
         let Self { address, count, datatype: Datatype(datatype) } = self;
         assert_eq!(packed.len(), self.len());
-        // SAFETY: the buffer is that of a call that has not ended, and `packed` is as long.
-        unsafe {
-            match (has_devices(), packing) {
-                _ if packed.is_empty() => {}
-                (true, _) => {
-                    (services().stage)(address, count, datatype, packed.as_mut_ptr(), packing)
-                }
-                (false, true) => _ = walker(address, count, datatype).pack(packed),
-                (false, false) => _ = walker(address, count, datatype).unpack(packed),
-            }
+        if packed.is_empty() {
+            return;
         }
+        // SAFETY: the buffer is that of a call that has not ended.
+        let mut items = unsafe { walker(address, count, datatype) };
+        match (self.is_on_device(), packing) {
+            (true, true) => device::Walker::new(items).pack(packed),
+            (true, false) => device::Walker::new(items).unpack(packed),
+            (false, true) => items.pack(packed),
+            (false, false) => items.unpack(packed),
+        };
     }
 
     /// The bytes, which a stand-in holds at first only if they are `read`.

@@ -1,7 +1,7 @@
 //! The component's parameters, its start and its end.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use ferrule_base::Runtime;
 use ferrule_base::params::Owner;
@@ -38,7 +38,6 @@ pub const COMPONENT: Component =
 static SERVICES: Published<CollShim> = Published::null();
 static RUNNING: Mutex<Option<(Lease, Arc<Pool>)>> = Mutex::new(None);
 static WARM_UP: AtomicU32 = AtomicU32::new(0);
-static HAS_DEVICES: AtomicBool = AtomicBool::new(false);
 
 #[inline(always)]
 pub(super) fn services() -> &'static CollShim {
@@ -54,18 +53,11 @@ pub(super) fn warm_up() -> u32 {
     WARM_UP.load(Ordering::Relaxed)
 }
 
-/// Whether this rank's buffers may be in a device's memory.
-#[inline(always)]
-pub(super) fn has_devices() -> bool {
-    HAS_DEVICES.load(Ordering::Relaxed)
-}
-
 /// What Open MPI says of the job.
 pub struct Circumstances<'a> {
     pub is_on_by_default: bool,
     /// Why the component cannot run, in words that follow "Open MPI".
     pub obstacle: Option<&'a str>,
-    pub has_devices: bool,
     pub threads: bool,
     pub verbose: bool,
 }
@@ -86,10 +78,9 @@ pub fn start(services: &'static CollShim, job: &Circumstances) -> i32 {
     }
     SERVICES.set(services);
     WARM_UP.store(config.warm_up, Ordering::Relaxed);
-    HAS_DEVICES.store(job.has_devices, Ordering::Relaxed);
     let lease = Lease::new(OWNER, job.threads, job.verbose);
     lease.summarize(STATS.name, &STATS);
-    let pool = Pool::new(config.memory, RUNTIME.local_size(), job.has_devices);
+    let pool = Pool::new(config.memory, RUNTIME.local_size());
     *RUNNING.lock() = Some((lease, Arc::new(pool)));
     priority
 }

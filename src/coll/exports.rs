@@ -18,14 +18,13 @@ pub unsafe extern "C" fn ferrule_coll_init(
     services: *const CollShim,
     is_on_by_default: bool,
     obstacle: *const c_char,
-    has_devices: bool,
     threads: bool,
     verbose: bool,
 ) -> c_int {
     // SAFETY: the caller's promise.
     entry(|| unsafe {
         let obstacle = obstacle.as_ref().and_then(|text| CStr::from_ptr(text).to_str().ok());
-        let job = Circumstances { is_on_by_default, obstacle, has_devices, threads, verbose };
+        let job = Circumstances { is_on_by_default, obstacle, threads, verbose };
         component::start(&*services, &job)
     })
 }

@@ -45,14 +45,6 @@ pub struct CollShim {
     ) -> *mut c_void,
     /// If the request is complete, frees it and stores its error code.
     pub test: unsafe extern "C" fn(request: *mut c_void, error: *mut c_int) -> bool,
-    /// Packs or unpacks by a convertor, which knows device memory.
-    pub stage: unsafe extern "C" fn(
-        buffer: *mut u8,
-        count: usize,
-        datatype: *const c_void,
-        packed: *mut u8,
-        packing: bool,
-    ),
     pub classify: unsafe extern "C" fn(op: *mut c_void, datatype: *const c_void) -> OpFacts,
     /// Computes `target = source op target`.
     pub reduce: unsafe extern "C" fn(

@@ -5,12 +5,12 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use std::{ptr, slice};
 
 use ferrule_base::Span;
-use ferrule_engine::datatype::Walker;
+use ferrule_engine::datatype::{Layout, Walker};
 use ferrule_engine::tagged;
 
 use super::messages::field;
 use super::shim::shim;
-use super::{datatype, entry, fatal, layout};
+use super::{datatype, device, entry, fatal, layout};
 
 /// A prepared `opal_convertor_t`.
 #[derive(Clone, Copy)]
@@ -46,18 +46,36 @@ impl Convertor {
         unsafe { self.field(layout::convertor_local_size) }
     }
 
-    /// Like [`whole`](Self::whole), for the convertor of a send from pml/cm. Up to 4.1.5 that is
-    /// left unprepared if the data is contiguous, with only the data's address and size set.
+    #[inline(always)]
+    fn flags(self) -> usize {
+        // SAFETY: the offset comes from the headers.
+        unsafe { self.field::<u32>(layout::convertor_flags) as usize }
+    }
+
+    /// Up to 4.1.5, pml/cm leaves the convertor of a send unprepared if the data is contiguous, with
+    /// only the data's address and size set. That data may be on a device.
+    #[inline(always)]
+    fn unprepared(self) -> Option<Span> {
+        // SAFETY: the offset comes from the headers, and such a convertor has these fields.
+        (layout::MAJOR == 4 && self.flags() & layout::CONVERTOR_IS_SEND == 0)
+            .then(|| unsafe { Span::new(self.field(layout::convertor_pBaseBuf), self.size()) })
+    }
+
+    /// Like [`whole`](Self::whole), for the convertor of a send from pml/cm.
     #[inline(always)]
     pub fn outgoing(self) -> Option<Span> {
-        // SAFETY: the offsets come from the headers, and such a convertor has these fields.
-        unsafe {
-            let flags = self.field::<u32>(layout::convertor_flags) as usize;
-            if layout::MAJOR == 4 && flags & layout::CONVERTOR_IS_SEND == 0 {
-                return Some(Span::new(self.field(layout::convertor_pBaseBuf), self.size()));
-            }
+        match self.unprepared() {
+            Some(data) => (!device::holds(data.start())).then_some(data),
+            None => self.whole(),
         }
-        self.whole()
+    }
+
+    /// Like [`walk`](Self::walk), for data that is not [`outgoing`](Self::outgoing).
+    pub fn outgoing_walk(self) -> Walk {
+        let Some(data) = self.unprepared() else { return self.walk() };
+        // SAFETY: the bytes are those of the send.
+        let items = unsafe { Walker::new(data.start(), 1, Layout::bytes(data.len())) };
+        Walk::Device(device::Walker::new(items))
     }
 
     /// The bytes not yet packed or unpacked, if they lie in one piece in host memory.
@@ -73,7 +91,7 @@ impl Convertor {
         // SAFETY: the offsets come from the headers, and the sum is the one that Open MPI's
         // `opal_convertor_get_current_pointer` makes.
         unsafe {
-            let flags = self.field::<u32>(layout::convertor_flags) as usize;
+            let flags = self.flags();
             let one_piece = flags & layout::DATATYPE_NO_GAPS != 0
                 || flags & layout::DATATYPE_CONTIGUOUS != 0
                     && self.field::<usize>(layout::convertor_count) == 1;
@@ -90,30 +108,33 @@ impl Convertor {
     /// The way through all of its data, where that is not [`whole`](Self::whole). The convertor may
     /// stay where it was, so this is not for a BTL, which shares that with the PML.
     pub fn walk(self) -> Walk {
-        self.walker().map_or(Walk::Convertor(self), Walk::Host)
+        match self.flags() {
+            flags if is_plain(flags) => Walk::Host(self.items()),
+            flags if flags & layout::CONVERTOR_IS_HOMOGENEOUS == 0 => Walk::Convertor(self),
+            _ => Walk::Device(device::Walker::new(self.items())),
+        }
     }
 
     /// A walker at its position, if the data is in pieces in host memory.
     pub fn walker(self) -> Option<Walker> {
+        self.is_in_pieces().then(|| self.items())
+    }
+
+    fn items(self) -> Walker {
         // SAFETY: the offsets come from the headers, and the fields are the call's arguments.
-        // Only MPI's own types have gaps.
+        // Only MPI's own types have gaps, or are on a device.
         unsafe {
-            self.is_in_pieces().then(|| {
-                let (buffer, count) =
-                    (self.field(layout::convertor_pBaseBuf), self.field(layout::convertor_count));
-                let mut walker =
-                    datatype::walker(buffer, count, self.field(layout::convertor_pDesc));
-                walker.seek(self.field(layout::convertor_bConverted));
-                walker
-            })
+            let (buffer, count) =
+                (self.field(layout::convertor_pBaseBuf), self.field(layout::convertor_count));
+            let mut walker = datatype::walker(buffer, count, self.field(layout::convertor_pDesc));
+            walker.seek(self.field(layout::convertor_bConverted));
+            walker
         }
     }
 
     #[inline]
     fn is_in_pieces(self) -> bool {
-        // SAFETY: the offset comes from the headers.
-        is_plain(unsafe { self.field::<u32>(layout::convertor_flags) } as usize)
-            && self.whole().is_none()
+        is_plain(self.flags()) && self.whole().is_none()
     }
 
     /// Has a [`walker`](Self::walker) do the work of all later packing and unpacking, whoever asks
@@ -156,12 +177,6 @@ impl Convertor {
     }
 }
 
-impl AsRef<Self> for Convertor {
-    fn as_ref(&self) -> &Self {
-        self
-    }
-}
-
 /// A `convertor_advance_fct_t`. Of the convertor's state it keeps only the position, which is what
 /// `opal_convertor_set_position` goes by.
 ///
@@ -200,33 +215,48 @@ fn is_plain(flags: usize) -> bool {
     flags & (PLAIN | layout::CONVERTOR_ON_DEVICE) == PLAIN
 }
 
-/// Packs or unpacks one message from start to end. `C` is a convertor or the owner of one.
-pub enum Walk<C = Convertor> {
+/// Packs or unpacks one message from start to end.
+pub enum Walk {
     Host(Walker),
-    /// For device memory and mixed architectures.
-    Convertor(C),
+    Device(device::Walker),
+    /// For mixed architectures.
+    Convertor(Convertor),
 }
 
-impl<C: AsRef<Convertor> + Send + 'static> tagged::Walk for Walk<C> {
+impl tagged::Walk for Walk {
     fn size(&self) -> usize {
         match self {
             Self::Host(walker) => walker.size(),
-            Self::Convertor(convertor) => convertor.as_ref().size(),
+            Self::Device(walker) => walker.size(),
+            Self::Convertor(convertor) => convertor.size(),
         }
     }
 
     fn pack(&mut self, buffer: Span) -> usize {
-        match self {
-            // SAFETY: a span is memory that can be written.
-            Self::Host(walker) => unsafe { walker.pack_raw(buffer.start(), buffer.len()) },
-            Self::Convertor(convertor) => convertor.as_ref().pack(buffer),
+        // SAFETY: a span is memory that can be written.
+        unsafe {
+            match self {
+                Self::Host(walker) => walker.pack_raw(buffer.start(), buffer.len()),
+                Self::Device(walker) => walker.pack_raw(buffer.start(), buffer.len()),
+                Self::Convertor(convertor) => convertor.pack(buffer),
+            }
         }
     }
 
     fn unpack(&mut self, bytes: &[u8]) -> usize {
         match self {
             Self::Host(walker) => walker.unpack(bytes),
-            Self::Convertor(convertor) => convertor.as_ref().unpack(bytes),
+            Self::Device(walker) => walker.unpack(bytes),
+            Self::Convertor(convertor) => convertor.unpack(bytes),
         }
+    }
+
+    fn least_fragment(&self) -> usize {
+        if matches!(self, Self::Device(_)) { device::Walker::FRAGMENT } else { 0 }
+    }
+
+    fn staging(&mut self) -> Option<Span> {
+        let Self::Device(walker) = self else { return None };
+        walker.staging()
     }
 }

@@ -50,7 +50,7 @@ pub unsafe fn layout_of<'a>(datatype: RawDatatype) -> &'a Layout {
 /// A walker at the start of `count` items.
 ///
 /// # Safety
-/// The arguments are those of an MPI call on host memory, and the result is used only until that
+/// The arguments are those of an MPI call, and the result is used only until that
 /// operation ends. The datatype need not last.
 #[inline(always)]
 pub unsafe fn walker(buffer: *mut u8, count: usize, datatype: RawDatatype) -> Walker {

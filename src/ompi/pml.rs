@@ -76,18 +76,5 @@ pub struct PmlShim {
     pub release_buffered: unsafe extern "C" fn(space: *mut u8),
     /// Takes or drops a reference.
     pub hold_datatype: unsafe extern "C" fn(datatype: *const c_void, hold: bool),
-    /// Whether a buffer can be device memory.
-    pub devices: *const bool,
-    /// A convertor that holds its datatype, if the buffer is device memory; or NULL.
-    pub device_convertor: unsafe extern "C" fn(
-        buffer: *mut u8,
-        count: usize,
-        datatype: *const c_void,
-        sending: bool,
-    ) -> *mut c_void,
-    pub drop_convertor: unsafe extern "C" fn(convertor: *mut c_void),
     pub messages: &'static MessageShim,
 }
-
-// SAFETY: the table is constant, and the flag is set before the PML starts.
-unsafe impl Sync for PmlShim {}

@@ -18,6 +18,19 @@ pub struct Process {
     pub job_directory: *const c_char,
 }
 
+/// Open MPI's services for the memory of GPUs.
+#[repr(C)]
+pub struct DeviceShim {
+    /// Whether a buffer can be on a device. Only then may the others be called.
+    pub start: extern "C" fn() -> bool,
+    pub stop: extern "C" fn(),
+    pub holds: extern "C" fn(address: usize) -> bool,
+    /// Copies between any two kinds of memory, and says whether that worked.
+    pub copy: unsafe extern "C" fn(to: *mut u8, from: *const u8, size: usize) -> bool,
+    /// Pins host memory for good, if the driver can.
+    pub pin: unsafe extern "C" fn(start: *mut u8, size: usize),
+}
+
 /// Open MPI's services. A `proc` is an `opal_proc_t`.
 #[repr(C)]
 pub struct Shim {
@@ -75,12 +88,8 @@ pub struct Shim {
         size: usize,
         packing: bool,
     ) -> usize,
-    /// Whether Open MPI has chosen an accelerator. This and the next two are NULL before 5.0.
-    pub has_devices: Option<extern "C" fn() -> bool>,
-    pub on_device: Option<extern "C" fn(address: usize) -> bool>,
-    /// Copies between any two kinds of memory, and says whether that worked.
-    pub device_copy:
-        Option<unsafe extern "C" fn(to: *mut u8, from: *const u8, size: usize) -> bool>,
+    /// NULL if this Open MPI knows only host memory.
+    pub devices: Option<&'static DeviceShim>,
     pub set_bit: unsafe extern "C" fn(bitmap: *mut c_void, bit: c_int),
     /// Has `watcher` told of memory that is being unmapped. A process has one watcher.
     pub watch_memory: extern "C" fn(watcher: extern "C" fn(start: usize, size: usize)) -> bool,

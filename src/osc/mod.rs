@@ -4,6 +4,7 @@
 //! [`select`] made and that has not been freed, and with arguments that MPI allows.
 
 pub mod component;
+mod device;
 mod epoch;
 mod operation;
 
@@ -119,6 +120,16 @@ impl Module {
 /// # Safety
 /// The component has started, and `comm` is a duplicate of the communicator in `facts`' call.
 pub unsafe fn select(win: RawWindow, comm: *mut c_void, facts: &mut WindowFacts) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if facts.flavour as usize == layout::WIN_FLAVOR_CREATE
+            && layout::KNOWS_DEVICES != 0
+            && device::any_holds_window(comm, facts.ranks as usize, facts.base.cast(), facts.size)
+        {
+            (services().free_comm)(comm);
+            return layout::ERR_BASE as c_int;
+        }
+    }
     let windows = component::windows();
     let member = |rank| {
         // SAFETY: the caller's promise.
@@ -198,7 +209,7 @@ unsafe extern "C" fn shared_query(
 
 unsafe extern "C" fn attach(win: RawWindow, base: *mut u8, size: usize) -> c_int {
     // SAFETY: see the module's documentation.
-    unsafe { on(win, |it| it.window.attach(base.expose_provenance(), size)) }
+    unsafe { on(win, |it| device::admit(base, size).and_then(|()| it.window.attach(base.expose_provenance(), size))) }
 }
 
 unsafe extern "C" fn detach(win: RawWindow, base: *mut u8) -> c_int {

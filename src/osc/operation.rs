@@ -10,7 +10,8 @@ use ferrule_engine::op::{Element, Op, Reduction};
 use ferrule_engine::window::{Action, Error, Memory, Operation, Result, Shape};
 
 use super::component::services;
-use super::on;
+use super::{device, on};
+use crate::ompi::device::{copy, holds, present};
 use crate::ompi::datatype::layout_of;
 use crate::ompi::messages::RawDatatype;
 use crate::ompi::osc::{ElementFacts, RawWindow};
@@ -89,7 +90,7 @@ unsafe fn action(op: RawOp, datatype: RawDatatype) -> Result<Action> {
 }
 
 /// A buffer with its count and type.
-type Local = (*mut u8, c_int, RawDatatype);
+pub type Local = (*mut u8, c_int, RawDatatype);
 /// A rank, a displacement, a count and a type.
 type Target = (c_int, isize, c_int, RawDatatype);
 
@@ -107,6 +108,11 @@ unsafe fn start(
     unsafe {
         on(win, |it| {
             let (action, shape) = (action()?, shape(count, datatype)?);
+            let operand = operand.filter(|_| action != Action::Keep);
+            if present() && device::holds_any([operand, result]) {
+                let target = (rank as usize, displacement, shape);
+                return device::perform(it, action, [operand, result], target);
+            }
             let local = |(buffer, own_count, own_type): Local| {
                 if (own_count, own_type) == (count, datatype) {
                     return Ok(Memory::new(buffer.expose_provenance(), shape));
@@ -114,8 +120,8 @@ unsafe fn start(
                 memory(buffer, own_count, own_type)
             };
             let operand = match operand {
-                Some(operand) if action != Action::Keep => local(operand)?,
-                _ => Memory::EMPTY,
+                Some(operand) => local(operand)?,
+                None => Memory::EMPTY,
             };
             let result = match result {
                 Some(result) => Some(local(result)?),
@@ -234,6 +240,13 @@ pub unsafe extern "C" fn compare_and_swap(
             let size = layout.size();
             if layout.contiguous(1) != Some(0) || 2 * size > both.len() {
                 return Err(Error::Op);
+            }
+            if present() && [new, expected, result].into_iter().any(|it| holds(it)) {
+                copy(new, both.as_mut_ptr(), size);
+                copy(expected, both[size..].as_mut_ptr(), size);
+                let buffers = [Some((both.as_mut_ptr(), 2, datatype)), Some((result, 1, datatype))];
+                let target = (rank as usize, displacement, Shape::bytes(size));
+                return device::perform(it, Action::CompareSwap, buffers, target);
             }
             Span::copy(Span::new(new, size).bytes(), &mut both);
             Span::copy(Span::new(expected, size).bytes(), &mut both[size..]);

@@ -3,10 +3,10 @@
 use ferrule_base::Span;
 use ferrule_engine::tagged::Data;
 
-use super::component::services;
 use crate::ompi::datatype::walker;
 use crate::ompi::messages::{RawDatatype, contiguous};
-use crate::ompi::{self, Convertor};
+pub use crate::ompi::Walk;
+use crate::ompi::device;
 
 #[derive(Clone, Copy)]
 pub struct Buffer {
@@ -31,38 +31,18 @@ impl Buffer {
     /// # Safety
     /// As for the entries.
     #[inline(always)]
-    pub unsafe fn data(self, sending: bool) -> Data<Walk> {
+    pub unsafe fn data(self) -> Data<Walk> {
         let Self { start, count, datatype } = self;
         // SAFETY: the caller's promise.
         unsafe {
-            if *services().devices {
-                let convertor = (services().device_convertor)(start, count, datatype, sending);
-                if !convertor.is_null() {
-                    return Data::Gaps(Walk::Convertor(OwnConvertor(Convertor::new(convertor))));
-                }
+            if device::holds_items(start, datatype) {
+                let items = walker(start, count, datatype);
+                return Data::Gaps(Walk::Device(device::Walker::new(items)));
             }
             match self.contiguous() {
                 Some(span) => Data::Contiguous(span),
                 None => Data::Gaps(Walk::Host(walker(start, count, datatype))),
             }
         }
-    }
-}
-
-pub type Walk = ompi::Walk<OwnConvertor>;
-
-/// A convertor of device memory, which holds its datatype.
-pub struct OwnConvertor(Convertor);
-
-impl AsRef<Convertor> for OwnConvertor {
-    fn as_ref(&self) -> &Convertor {
-        &self.0
-    }
-}
-
-impl Drop for OwnConvertor {
-    fn drop(&mut self) {
-        // SAFETY: it came from `device_convertor`.
-        unsafe { (services().drop_convertor)(self.0.raw()) }
     }
 }

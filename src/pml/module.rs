@@ -9,13 +9,12 @@ use super::{Provider, Request, persistent, receive, request, running, send};
 use crate::matching::{self, comm, probe};
 use crate::ompi::messages::{RawComm, RawMessage, RawStatus};
 use crate::ompi::pml::PmlTable;
-use crate::ompi::{SUCCESS, entry, layout};
+use crate::ompi::{SUCCESS, device, entry, layout};
 use crate::{mtl, worker};
 
 pub fn table(whole_job: bool) -> PmlTable {
     // The straight lines take every buffer for host memory.
-    // SAFETY: the flag is a static of the shim, which it has set.
-    let on_host = !unsafe { *services().devices };
+    let on_host = !device::present();
     let whole_job = if whole_job { layout::PML_REQUIRE_WORLD } else { 0 };
     PmlTable {
         add_procs,

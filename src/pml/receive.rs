@@ -42,7 +42,7 @@ impl Incoming {
         // SAFETY: the caller's promise.
         unsafe {
             let (selector, peer) = select::<Provider, Request>(self.raw, self.from, self.tag);
-            running().receive(selector, peer, self.buffer.data(false), request);
+            running().receive(selector, peer, self.buffer.data(), request);
         }
     }
 }
@@ -113,7 +113,7 @@ pub unsafe extern "C" fn imrecv(
     // SAFETY: see the PML's documentation. The request takes over the message's communicator.
     entry(|| unsafe {
         let request = Request::pooled(*field(*message, layout::message_comm), handle);
-        let data = Buffer { start, count, datatype }.data(false);
+        let data = Buffer { start, count, datatype }.data();
         running().receive_claimed(probe::open::<Provider>(message), data, request);
     });
     SUCCESS
@@ -128,7 +128,7 @@ pub unsafe extern "C" fn mrecv(
 ) -> c_int {
     // SAFETY: see the PML's documentation.
     entry(|| unsafe {
-        let data = Buffer { start, count, datatype }.data(false);
+        let data = Buffer { start, count, datatype }.data();
         let claimed = probe::open::<Provider>(message);
         Request::blocking(status, |request| running().receive_claimed(claimed, data, request))
     })

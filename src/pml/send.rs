@@ -59,13 +59,13 @@ impl Outgoing {
         // SAFETY: the caller's promise.
         let (tagged, comm, peer, mut data) = unsafe {
             let peer = peer::<Provider, Request>(self.raw, self.to);
-            (running(), comm(self.raw), peer, self.buffer.data(true))
+            (running(), comm(self.raw), peer, self.buffer.data())
         };
         let sent = match &mut data {
             _ if self.is_synchronous() => false,
             Data::Contiguous(span) => tagged.try_send::<false>(comm, peer, self.tag, *span),
             Data::Gaps(walk @ Walk::Host(_)) => tagged.try_send_packed(comm, peer, self.tag, walk),
-            Data::Gaps(Walk::Convertor(_)) => false,
+            Data::Gaps(_) => false,
         };
         if sent {
             return Attempt::Over(SUCCESS);

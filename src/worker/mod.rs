@@ -35,6 +35,7 @@ impl Open {
         // SAFETY: the flag is a static of Open MPI's. No link is open, so no lock is held, and
         // MPI holds the program to the thread level that it asked for.
         unsafe { sync::follow((!threads).then(|| AtomicBool::from_ptr(shim().uses_threads))) };
+        ompi::device::start();
         let worker = Arc::new(Worker::new(&RUNTIME));
         // SAFETY: `close` stops the hook before it lets the worker go.
         unsafe { progress::start(&worker) };
@@ -44,6 +45,7 @@ impl Open {
     fn close(self) {
         self.worker.drain();
         progress::stop();
+        ompi::device::stop();
         if self.summary {
             self.worker.summary().iter().for_each(|line| ompi::print(line));
         }

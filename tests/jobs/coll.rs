@@ -98,11 +98,10 @@ fn dead_rank(ompi: OpenMpi, args: &[&str], collective: &str) -> Result {
 }
 
 pub fn trials() -> Vec<Trial> {
-    // Only the non-blocking collectives are the component's: one sum, and one for each root.
-    let device = took(with_device(teams(Job::new(Pml), &["device"])), 3);
+    let device = took(with_device(teams(Job::new(Pml), &["device"])), 6);
     let mut trials = vec![
         trial("coll::ompi4::over_ucx", over_ucx),
-        total_within(device, "coll", "transfers", 6..=6).trial("coll::ompi5::device_buffers"),
+        device.trial("coll::ompi5::device_buffers"),
     ];
     for ompi in OpenMpi::BOTH {
         let (job, is_v4) = (|| Job::new(Pml).ompi(ompi), ompi == V4);

@@ -1,8 +1,7 @@
 /* Two ranks, with buffers on the host or on the device of pretend_accelerator.c. The argument is
- * `messages`, `collectives`, or `windows` for puts and gets whose origin is on the device. */
+ * `messages`, `collectives`, `windows` for puts and gets whose origin is on the device, `long` for
+ * long messages alone, or `refusal` for windows that are on the device themselves. */
 #include "program.h"
-
-#include <sys/mman.h>
 
 #include "pretend_device.h"
 
@@ -19,8 +18,8 @@ struct data {
 /* One of two buffers of a kind, with room for `blocks` and nothing in it. */
 static struct data empty(int which, int kind, int blocks)
 {
-    static unsigned char host[2][2 * MOST];
-    void *buffer = kind & DEVICE ? (void *)(DEVICE_START + which * 2 * MOST) : host[which];
+    static unsigned char memory[2][2][2 * MOST];
+    void *buffer = kind & DEVICE ? to_device(memory[DEVICE][which]) : memory[HOST][which];
     struct data made = {buffer, types[kind / STRIDED], blocks, kind & STRIDED ? STRIDE : BLOCK};
     memset(behind(buffer), GAP, (blocks + 1) * made.stride);
     return made;
@@ -136,18 +135,41 @@ static void windows(int blocks)
     MPI_Win_free(&window);
 }
 
+static void long_messages(void)
+{
+    for (int kinds = 1; kinds < 4; kinds++) {
+        struct data out = filled(0, kinds % 2, MOST / BLOCK, kinds), in = empty(1, kinds / 2, out.blocks);
+        message(out, in, EXPECTED);
+        verify(in, kinds, "a long message");
+    }
+}
+
+/* Only rank 1 has memory on the device, and both have to learn of it. */
+static void refusal(void)
+{
+    void *memory = empty(0, rank ? DEVICE : HOST, 1).buffer;
+    MPI_Win window;
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+    CHECK(MPI_Win_create(memory, BLOCK, 1, MPI_INFO_NULL, WORLD, &window) != MPI_SUCCESS, "it was made");
+    MPI_Win_create_dynamic(MPI_INFO_NULL, WORLD, &window);
+    MPI_Win_set_errhandler(window, MPI_ERRORS_RETURN);
+    int error = MPI_Win_attach(window, memory, BLOCK);
+    CHECK(error == (rank ? MPI_ERR_RMA_ATTACH : MPI_SUCCESS), "attaching gave %d", error);
+    MPI_Win_free(&window);
+}
+
 int main(int argc, char **argv)
 {
-    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE;
-    void *device = mmap((void *)DEVICE_START, 2 * DEVICE_SIZE, PROT_READ | PROT_WRITE, flags, -1, 0);
-    CHECK(device != MAP_FAILED && !mprotect(device, DEVICE_SIZE, PROT_NONE), "no room for a device");
     start();
     MPI_Type_contiguous(BLOCK, MPI_BYTE, &types[0]);
     MPI_Type_create_resized(types[0], 0, STRIDE, &types[1]);
     MPI_Type_commit(&types[0]);
     MPI_Type_commit(&types[1]);
     CHECK(argc == 2 && ranks == 2, "this takes one argument and two ranks");
-    for (int blocks = 1; blocks * BLOCK <= MOST; blocks = blocks * 12 + 1)
-        (*argv[1] == 'm' ? messages : *argv[1] == 'c' ? collectives : windows)(blocks);
+    if (*argv[1] == 'l' || *argv[1] == 'r')
+        (*argv[1] == 'l' ? long_messages : refusal)();
+    else
+        for (int blocks = 1; blocks * BLOCK <= MOST; blocks = blocks * 12 + 1)
+            (*argv[1] == 'm' ? messages : *argv[1] == 'c' ? collectives : windows)(blocks);
     return finish();
 }

@@ -1,7 +1,9 @@
 /* An accelerator component of Open MPI 5.0 for the memory of pretend_device.h. Whoever copies that
- * memory in another way gets SIGSEGV or EFAULT, as with a real GPU. All its work is done at once. */
+ * memory in another way gets SIGSEGV or EFAULT, as with a real GPU. All its work is done at once,
+ * and it prints how much that was. */
 #include "opal_config.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #include "opal/constants.h"
@@ -15,8 +17,24 @@ static int check_addr(const void *address, int *device, uint64_t *flags)
     return on_device(address);
 }
 
+static struct {
+    const char *start, *end;
+} pinned[64];
+static _Atomic size_t pins, copied, copied_pinned;
+
+static int pin(int, void *start, size_t size)
+{
+    size_t slot = pins++ % 64;
+    pinned[slot].start = start, pinned[slot].end = (char *)start + size;
+    return OPAL_SUCCESS;
+}
+
 static int move(int, int, void *to, const void *from, size_t size, opal_accelerator_transfer_type_t)
 {
+    const char *host = on_device(to) ? from : to;
+    copied += size;
+    for (size_t slot = 0; slot < pins && slot < 64; slot++)
+        copied_pinned += host >= pinned[slot].start && host + size <= pinned[slot].end ? size : 0;
     memmove(behind(to), behind(from), size);
     return OPAL_SUCCESS;
 }
@@ -60,7 +78,7 @@ static opal_accelerator_base_module_t *init(void)
         .create_event = create_event,
         .record_event = succeed,
         .query_event = succeed,
-        .host_register = succeed,
+        .host_register = pin,
         .host_unregister = succeed,
         .mem_alloc = refuse,
         .mem_release = refuse,
@@ -75,6 +93,7 @@ static opal_accelerator_base_module_t *init(void)
 
 static void finalize(opal_accelerator_base_module_t *)
 {
+    printf("the device copied %zu bytes, %zu of them pinned\n", copied, copied_pinned);
 }
 
 opal_accelerator_base_component_t mca_accelerator_pretend_component = {

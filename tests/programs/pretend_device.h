@@ -1,18 +1,22 @@
-/* The memory of a pretend device. Its addresses lie in a range that the processor cannot touch, and
- * the bytes behind them lie in a second range, right after the first. */
+/* The memory of a pretend device. Its addresses are those of host memory with one more bit, so that
+ * the processor cannot touch them, and the bytes behind them are that host memory. */
 #include <stdbool.h>
 #include <stdint.h>
 
-#define DEVICE_START ((uintptr_t)1 << 38)
-#define DEVICE_SIZE ((uintptr_t)64 << 20)
+#define DEVICE_BIT ((uintptr_t)1 << 54)
+
+static inline void *to_device(const void *host)
+{
+    return (void *)((uintptr_t)host | DEVICE_BIT);
+}
 
 static inline bool on_device(const void *address)
 {
-    return (uintptr_t)address - DEVICE_START < DEVICE_SIZE;
+    return (uintptr_t)address / DEVICE_BIT == 1;
 }
 
 /* Where the bytes of any buffer really are. */
 static inline unsigned char *behind(const void *address)
 {
-    return (unsigned char *)address + (on_device(address) ? DEVICE_SIZE : 0);
+    return (unsigned char *)((uintptr_t)address & ~DEVICE_BIT);
 }

@@ -10,7 +10,6 @@
 #include "program.h"
 
 #include <signal.h>
-#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/statvfs.h>
 
@@ -129,10 +128,7 @@ static void longer(void)
 
 static void device(void)
 {
-    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, host[1];
-    void *start = mmap((void *)DEVICE_START, 2 * DEVICE_SIZE, PROT_READ | PROT_WRITE, flags, -1, 0);
-    CHECK(start != MAP_FAILED && !mprotect(start, DEVICE_SIZE, PROT_NONE), "no room for a device");
-    int *buffer = rank == 0 ? start : host, *word = (int *)behind(buffer);
+    int word[1], *buffer = rank == 0 ? to_device(word) : word;
     MPI_Request request;
     sums(WORLD, WARM_UP, true), sums(WORLD, WARM_UP, false);
     for (int root = 0; root < ranks; root++) {

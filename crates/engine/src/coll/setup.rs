@@ -27,9 +27,7 @@ pub struct Offer {
     pub fragment: u32,
     pub place: Place,
     pub is_crowded: u8,
-    /// Its buffers may be in a device's memory.
-    pub has_devices: u8,
-    pub unused: u32,
+    pub unused: [u8; 5],
 }
 
 pub type Name = [u8; 16];
@@ -73,10 +71,6 @@ impl Offers {
     /// Whether every rank has the same earlier team, which can then go on.
     pub fn agree_on_spare(&self) -> bool {
         self.all.iter().all(|offer| offer.spare != 0 && offer.spare == self.all[0].spare)
-    }
-
-    pub fn have_devices(&self) -> bool {
-        self.all.iter().any(|offer| offer.has_devices != 0)
     }
 
     /// Makes the team. If any rank lacks memory, all are taken to be alone on their hosts.

@@ -172,8 +172,6 @@ pub struct Seat {
     name: u64,
     /// The longest fragment that was asked for.
     wanted: usize,
-    /// Some rank's buffers may be in a device's memory.
-    pub has_devices: bool,
     /// It served an earlier communicator.
     pub is_reused: bool,
     _grant: Grant,
@@ -203,14 +201,13 @@ pub struct Pool {
     host: u64,
     place: Place,
     local_size: usize,
-    has_devices: bool,
     /// There are more ranks than processors.
     pub is_crowded: bool,
 }
 
 impl Pool {
     /// For one of the job's `local_size` ranks on this host.
-    pub fn new(budget: usize, local_size: usize, has_devices: bool) -> Self {
+    pub fn new(budget: usize, local_size: usize) -> Self {
         segment::sweep();
         let domain = segment::domain().ok();
         Self {
@@ -220,7 +217,6 @@ impl Pool {
             place: place::mine(),
             local_size,
             is_crowded: shm::is_crowded(2 * local_size),
-            has_devices,
         }
     }
 
@@ -277,8 +273,7 @@ impl Pool {
             fragment: fragment as u32,
             place: self.place,
             is_crowded: self.is_crowded.into(),
-            has_devices: self.has_devices.into(),
-            unused: 0,
+            unused: [0; 5],
         };
         let offers = Offers::trade(network, ranks, me, offer).await;
         if let Some(spare) = spare.filter(|_| offers.agree_on_spare()) {
@@ -287,8 +282,7 @@ impl Pool {
         let team = offers.form(network, &mut Files::default()).await;
         let used = if team.host.is_some() { stride(geometry(team.fragment).section()) } else { 0 };
         drop(Grant(self.left.clone(), std::mem::replace(&mut grant.1, used) - used));
-        let (name, has_devices) = (offers.name(), offers.have_devices());
-        Seat { team, name, wanted, has_devices, is_reused: false, _grant: grant }
+        Seat { team, name: offers.name(), wanted, is_reused: false, _grant: grant }
     }
 
     /// Takes back a seat whose last collective has ended.

@@ -47,7 +47,7 @@ use crate::portals::recovery::{Action, Recovery};
 #[cfg(feature = "system-portals")]
 pub use crate::portals::system::{self, System};
 use crate::portals::{Envelope, Events, Process, Put, Rendezvous, Signal};
-pub use crate::portals::{Failure, Provider, Selector};
+pub use crate::portals::{Failure, LONGEST_KEPT, Provider, Selector};
 
 /// Counts messages as frames, those that lacked credit as stalls, and gets as transfers.
 pub static STATS: Stats = Stats::new("pml");

@@ -93,11 +93,14 @@ impl<W: Walk> Posted<W> {
     }
 
     #[inline(never)]
-    fn staged(walk: W, peer: Option<&Peer>) -> Self {
+    fn staged(mut walk: W, peer: Option<&Peer>) -> Self {
         let room = walk.size().min(LONGEST_KEPT);
-        let mut staging = Vec::with_capacity(room);
-        // SAFETY: the vector has this capacity, is never resized, and lasts as the receive does.
-        let buffer = unsafe { Span::new(staging.as_mut_ptr(), room) };
+        let mut staging = Vec::new();
+        let buffer = walk.staging().map(|own| own.take(room)).unwrap_or_else(|| {
+            staging.reserve_exact(room);
+            // SAFETY: the vector has this capacity, is never resized, and lasts as the receive does.
+            unsafe { Span::new(staging.as_mut_ptr(), room) }
+        });
         let progress = Some(Progress::new(walk.size(), Some((walk, staging))));
         Self { buffer, peer: peer.map(NonNull::from), progress }
     }

@@ -26,6 +26,17 @@ pub trait Walk: Send + 'static {
 
     /// Unpacks as much of `bytes` as there is room for, and returns how much that was.
     fn unpack(&mut self, bytes: &[u8]) -> usize;
+
+    /// How much it wants to pack at a time, at least.
+    fn least_fragment(&self) -> usize {
+        0
+    }
+
+    /// Memory that it packs into and unpacks from faster than any other. That has
+    /// [`LONGEST_KEPT`](crate::portals::LONGEST_KEPT) bytes, and lasts as long as the walk.
+    fn staging(&mut self) -> Option<Span> {
+        None
+    }
 }
 
 /// The data of a send or a receive.

@@ -201,7 +201,7 @@ impl<P: Provider, R: Request> Tagged<P, R> {
         let data = match data {
             Data::Contiguous(data) => data,
             Data::Gaps(mut walk) => {
-                let (fragment, may_buffer) = (self.fragment(to, length), self.may_buffer(envelope));
+                let (fragment, may_buffer) = (self.fragment(to, &walk), self.may_buffer(envelope));
                 // Fragments go ahead of the match only where the whole would, were it contiguous.
                 let is_paid = length > fragment && may_buffer && self.spend(to, cost(length));
                 if is_paid || length > fragment && !may_buffer {
@@ -307,11 +307,12 @@ impl<P: Provider, R: Request> Tagged<P, R> {
         None
     }
 
-    /// How much to pack at a time, of `length` bytes with gaps.
-    fn fragment(&self, to: &Peer, length: usize) -> usize {
+    /// How much to pack at a time, of data with gaps.
+    fn fragment(&self, to: &Peer, walk: &R::Walk) -> usize {
         let (least, most) =
             if self.provider.is_near(to.process) { NEAR_FRAGMENT } else { FAR_FRAGMENT };
-        (length / FRAGMENTS_WANTED).clamp(least, most).min(self.short_limit.max(NEAR_FRAGMENT.0))
+        let wanted = (walk.size() / FRAGMENTS_WANTED).clamp(least, most).max(walk.least_fragment());
+        wanted.min(self.short_limit.max(NEAR_FRAGMENT.0))
     }
 
     /// Puts the envelope of a stream that nobody waits for, and returns its key.
@@ -341,7 +342,10 @@ impl<P: Provider, R: Request> Tagged<P, R> {
     fn proceed(&self, to: &Peer, mut send: Send<R>) {
         while let Some(stream) = send.stream.as_mut().filter(|stream| stream.left > 0) {
             let (most, is_paid) = (stream.fragment.min(stream.left), stream.is_paid);
-            let data = Send::<R>::pack(&mut send.packed, &mut stream.walk, most);
+            let data = match stream.walk.staging() {
+                Some(room) => room.take(stream.walk.pack(room.take(most))),
+                None => Send::<R>::pack(&mut send.packed, &mut stream.walk, most),
+            };
             assert!(!data.is_empty(), "the walk packed nothing");
             stream.left -= data.len();
             let bits = FRAGMENTS | u64::from(stream.key) | if is_paid { FREE } else { 0 };

@@ -161,6 +161,11 @@ impl<L: Link> Window<L> {
         Ok(())
     }
 
+    /// Completes the operations on `rank` here, in any kind of epoch.
+    pub fn complete_locally(&self, rank: usize) -> Result {
+        if self.target(rank)?.mapped { Ok(()) } else { self.finish(rank, Close::Local) }
+    }
+
     pub fn flush_all(&self, local: bool) -> Result {
         require(self.epoch.load(Relaxed) >= all::LOCKED || self.groups.lock().locks > 0)?;
         let outcome = self.finish_all(if local { Close::Local } else { Close::Remote });

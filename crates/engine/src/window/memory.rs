@@ -66,6 +66,10 @@ impl<'a> Shape<'a> {
         })
     }
 
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
     /// The addresses within which it lies when it is placed at `address`.
     #[inline(always)]
     pub(super) fn bounds(&self, address: usize) -> Option<Range<usize>> {

@@ -61,7 +61,7 @@ pub enum Error {
     /// MPI does not define the operation on that datatype.
     Op,
     Flavour,
-    /// The memory overlaps some that is attached.
+    /// The memory overlaps some that is attached, or cannot be attached at all.
     Overlap,
     NotAttached,
     NoMemory,
