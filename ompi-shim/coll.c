@@ -184,6 +184,28 @@ static void destruct_module(ferrule_coll_module_t *module)
 static OBJ_CLASS_INSTANCE(ferrule_coll_module_t, mca_coll_base_module_t, construct_module,
                           destruct_module);
 
+/* Open MPI disables only the modules whose entries a communicator has, and coll/han lets go of its
+ * own below only then. This is called once for each entry. */
+static int disable(mca_coll_base_module_t *base, ompi_communicator_t *comm)
+{
+    ferrule_coll_module_t *module = (void *)base;
+    base->coll_module_disable = NULL;
+    for (int index = 0; index < ENTRY_COUNT; index++) {
+        mca_coll_base_module_t *below = module->below[index].module;
+        if (below != NULL && below->coll_module_disable != NULL)
+            below->coll_module_disable(below, comm);
+    }
+    return OMPI_SUCCESS;
+}
+
+/* On 4.1, coll/han hands a call on through the communicator's entries, which would come back here. */
+static bool would_recurse(const ompi_communicator_t *comm)
+{
+    const opal_object_t *below = (void *)comm->c_coll->coll_allreduce_module;
+    return OMPI_MAJOR_VERSION < 5 && below != NULL
+        && !strcmp(below->obj_class->cls_name, "mca_coll_han_module_t");
+}
+
 /* Modules are enabled from the lowest priority up, so the communicator's entries are those below.
  * Where it has none, this module offers none. */
 static int enable(mca_coll_base_module_t *base, ompi_communicator_t *comm)
@@ -191,6 +213,9 @@ static int enable(mca_coll_base_module_t *base, ompi_communicator_t *comm)
     ferrule_coll_module_t *module = (void *)base;
     const void *own[ENTRY_COUNT];
     int index = 0;
+    if (would_recurse(comm))
+        return OMPI_SUCCESS;
+    base->coll_module_disable = disable;
     module->state = ferrule_coll_enable(comm, ompi_comm_rank(comm), ompi_comm_size(comm),
                                         ENTRY_COUNT, module->below, own);
 #define TAKE_OVER(name)                                                                            \

@@ -113,8 +113,7 @@ impl Blocking {
         if pml.may_be_held.get() {
             (shim().progress)();
         }
-        let Some(seat) = seat.as_mut().filter(|seat| seat.shares_memory())
-        else {
+        let Some(seat) = seat.as_mut().filter(|seat| seat.shares_memory()) else {
             return Self::Declined;
         };
         // A leader's messages move only while it gives way.

@@ -87,7 +87,8 @@ impl Buffer {
         };
     }
 
-    /// The bytes, which a stand-in holds at first only if they are `read`.
+    /// The bytes, which a stand-in holds at first only if they are `read`: that is, unless all of
+    /// them are sure to be written.
     #[inline(always)]
     pub fn open(self, read: bool) -> Packed {
         match (self.direct(), self.len()) {
@@ -176,25 +177,23 @@ impl<'a> Array<'a> {
         self.even_len().map_or_else(listed, |len| len * self.ranks)
     }
 
-    /// The blocks. A stand-in holds at first those that `read` picks.
+    /// The blocks. A stand-in is filled from them even for a receive, whose sender may give less.
     #[inline(always)]
-    pub fn open(self, read: impl Fn(usize) -> bool) -> Opened<'a> {
+    pub fn open(self) -> Opened<'a> {
         match (Buffer { address: self.address, count: 0, datatype: self.datatype }).direct() {
             Some(base) => Opened { array: self, base, stand_in: None },
-            None => self.copy(&read),
+            None => self.copy(),
         }
     }
 
     /// The same, always with a stand-in.
     #[cold]
-    pub fn copy(self, read: &dyn Fn(usize) -> bool) -> Opened<'a> {
+    pub fn copy(self) -> Opened<'a> {
         let (mut bytes, mut starts) = (vec![0; self.total()], vec![0]);
         for rank in 0..self.ranks {
             let (block, start) = (self.block(rank), starts[rank]);
             starts.push(start + block.len());
-            if read(rank) {
-                block.convert(&mut bytes[start..][..block.len()], true);
-            }
+            block.convert(&mut bytes[start..][..block.len()], true);
         }
         Opened {
             array: self,

@@ -23,7 +23,7 @@ pub(super) use operation;
 
 #[inline(always)]
 pub async fn bcast(seat: &mut Seat, pml: &Pml<'_>, buffer: Buffer, root: usize) {
-    let mut data = buffer.open(seat.layout.me == root);
+    let mut data = buffer.open(true);
     if seat.layout.me == root {
         return seat.give(pml, data.bytes()).await;
     }
@@ -80,8 +80,8 @@ pub async fn reduce_scatter(
 
 #[inline(always)]
 pub async fn allgather(seat: &mut Seat, pml: &Pml<'_>, from: Option<Buffer>, to: Array<'_>) {
-    let (me, own) = (seat.layout.me, from.map(|from| from.open(true)));
-    let mut all = to.open(|rank| rank == me && own.is_none());
+    let own = from.map(|from| from.open(true));
+    let mut all = to.open();
     seat.allgather(pml, own.as_ref().map(Packed::bytes), &mut all.blocks()).await;
     all.write_back();
 }
@@ -96,7 +96,7 @@ pub async fn gather(
     let own = from.map(|from| from.open(true));
     let own = own.as_ref().map(Packed::bytes);
     let Some(to) = to else { return seat.contribute(pml, root, own.unwrap_or_default()).await };
-    let mut all = to.open(|rank| rank == root && own.is_none());
+    let mut all = to.open();
     seat.gather(pml, own, &mut all.blocks()).await;
     all.write_back();
 }
@@ -108,10 +108,10 @@ pub async fn scatter(
     to: Option<Buffer>,
     root: usize,
 ) {
-    let mut own = to.map(|to| to.open(false));
+    let mut own = to.map(|to| to.open(true));
     let room = own.as_mut().map(Packed::bytes_mut);
     match from {
-        Some(from) => seat.scatter(pml, &from.open(|_| true).blocks(), room).await,
+        Some(from) => seat.scatter(pml, &from.open().blocks(), room).await,
         None => seat.collect(pml, root, room.unwrap_or_default()).await,
     }
     own.zip(to).into_iter().for_each(|(own, to)| own.write_back(to));
@@ -119,8 +119,8 @@ pub async fn scatter(
 
 #[inline(always)]
 pub async fn alltoall(seat: &mut Seat, pml: &Pml<'_>, from: Option<Array<'_>>, to: Array<'_>) {
-    let mut out = from.map_or_else(|| to.copy(&|_| true), |from| from.open(|_| true));
-    let mut back = to.open(|_| false);
+    let mut out = from.map_or_else(|| to.copy(), Array::open);
+    let mut back = to.open();
     seat.alltoall(pml, &out.blocks(), &mut back.blocks()).await;
     back.write_back();
 }

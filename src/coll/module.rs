@@ -146,8 +146,8 @@ impl Module {
         let (total, own) = (to.total(), to.block(self.comm.rank));
         let from = from.filter(|it| (it.address, it.datatype.0) != (own.address, own.datatype.0));
         if let Some(len @ 1..) = to.even_len()
-            && let Some(status) = self
-                .short("MPI_Allgather", len, |it| short::allgather(it, self.comm.rank, from, to))
+            && let Some(status) =
+                self.short("MPI_Allgather", len, |it| short::allgather(it, from, to))
         {
             return Some(status);
         }

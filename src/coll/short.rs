@@ -12,7 +12,7 @@ pub type Short<'a, 'b> = ferrule_engine::coll::Short<'a, Region, &'b mut dyn FnM
 
 #[inline(always)]
 pub fn bcast(short: &mut Short, me: usize, buffer: Buffer, root: usize) {
-    let mut data = buffer.open(me == root);
+    let mut data = buffer.open(true);
     if me == root {
         return short.give(data.bytes());
     }
@@ -32,17 +32,17 @@ pub fn allreduce(short: &mut Short, from: Option<Buffer>, to: Buffer, reduction:
 }
 
 #[inline(always)]
-pub fn allgather(short: &mut Short, me: usize, from: Option<Buffer>, to: Array<'_>) {
+pub fn allgather(short: &mut Short, from: Option<Buffer>, to: Array<'_>) {
     let own = from.map(|from| from.open(true));
-    let mut all = to.open(|rank| rank == me && own.is_none());
+    let mut all = to.open();
     short.allgather(own.as_ref().map(Packed::bytes), &mut all.blocks());
     all.write_back();
 }
 
 #[inline(always)]
 pub fn alltoall(short: &mut Short, from: Option<Array<'_>>, to: Array<'_>) {
-    let mut out = from.map_or_else(|| to.copy(&|_| true), |from| from.open(|_| true));
-    let mut back = to.open(|_| false);
+    let mut out = from.map_or_else(|| to.copy(), Array::open);
+    let mut back = to.open();
     short.alltoall(&out.blocks(), &mut back.blocks());
     back.write_back();
 }

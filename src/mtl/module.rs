@@ -146,8 +146,9 @@ impl Outgoing {
         // SAFETY: the caller's promise.
         unsafe {
             let convertor = Convertor::new(convertor);
-            let data =
-                convertor.outgoing().map_or_else(|| Data::Gaps(convertor.outgoing_walk()), Data::Contiguous);
+            let data = convertor
+                .outgoing()
+                .map_or_else(|| Data::Gaps(convertor.outgoing_walk()), Data::Contiguous);
             let (peer, synchronous) =
                 (peer::<P, Request>(raw, to), mode == layout::SEND_SYNCHRONOUS);
             running::<P>().send(comm(raw), peer, tag, data, synchronous, request);

@@ -47,7 +47,8 @@ pub fn holds(byte: *const u8) -> bool {
 #[inline(always)]
 pub unsafe fn holds_items(buffer: *const u8, datatype: RawDatatype) -> bool {
     // SAFETY: the caller's promise, and the offset comes from the headers.
-    present() && holds(buffer.wrapping_offset(unsafe { *field(datatype, layout::datatype_true_lb) }))
+    present()
+        && holds(buffer.wrapping_offset(unsafe { *field(datatype, layout::datatype_true_lb) }))
 }
 
 /// # Safety

@@ -47,7 +47,14 @@ pub unsafe fn perform(
         Memory::new(bytes.as_mut_ptr().expose_provenance(), Shape::bytes(bytes.len()))
     });
     let to = result.is_some().then_some(to);
-    module.window.start(Operation { action, operand: from, result: to, rank, displacement, shape })?;
+    module.window.start(Operation {
+        action,
+        operand: from,
+        result: to,
+        rank,
+        displacement,
+        shape,
+    })?;
     module.window.complete_locally(rank)?;
     result.map(|mut it| it.unpack(&fetched[..shape.size().min(fetched.len())]));
     Ok(())
@@ -57,7 +64,12 @@ pub unsafe fn perform(
 ///
 /// # Safety
 /// `comm` is live, and has that many ranks.
-pub unsafe fn any_holds_window(comm: *mut c_void, ranks: usize, base: *const u8, size: usize) -> bool {
+pub unsafe fn any_holds_window(
+    comm: *mut c_void,
+    ranks: usize,
+    base: *const u8,
+    size: usize,
+) -> bool {
     let (own, mut all) = (u8::from(admit(base, size).is_err()), vec![0; ranks]);
     // SAFETY: the caller's promise, and there is a byte for each rank.
     insist(unsafe { (services().allgather)(comm, &own, 1, all.as_mut_ptr()) });

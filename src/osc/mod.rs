@@ -209,7 +209,12 @@ unsafe extern "C" fn shared_query(
 
 unsafe extern "C" fn attach(win: RawWindow, base: *mut u8, size: usize) -> c_int {
     // SAFETY: see the module's documentation.
-    unsafe { on(win, |it| device::admit(base, size).and_then(|()| it.window.attach(base.expose_provenance(), size))) }
+    unsafe {
+        on(win, |it| {
+            device::admit(base, size)
+                .and_then(|()| it.window.attach(base.expose_provenance(), size))
+        })
+    }
 }
 
 unsafe extern "C" fn detach(win: RawWindow, base: *mut u8) -> c_int {

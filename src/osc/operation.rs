@@ -11,8 +11,8 @@ use ferrule_engine::window::{Action, Error, Memory, Operation, Result, Shape};
 
 use super::component::services;
 use super::{device, on};
-use crate::ompi::device::{copy, holds, present};
 use crate::ompi::datatype::layout_of;
+use crate::ompi::device::{copy, holds, present};
 use crate::ompi::messages::RawDatatype;
 use crate::ompi::osc::{ElementFacts, RawWindow};
 

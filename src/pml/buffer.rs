@@ -3,10 +3,10 @@
 use ferrule_base::Span;
 use ferrule_engine::tagged::Data;
 
-use crate::ompi::datatype::walker;
-use crate::ompi::messages::{RawDatatype, contiguous};
 pub use crate::ompi::Walk;
+use crate::ompi::datatype::walker;
 use crate::ompi::device;
+use crate::ompi::messages::{RawDatatype, contiguous};
 
 #[derive(Clone, Copy)]
 pub struct Buffer {

@@ -126,7 +126,7 @@ static void duplicate(void)
         mix(WORLD, 6 + i, 3, false);
         MPI_Wait(&request, MPI_STATUS_IGNORE);
         warm_up(comm);
-        struct pending last = begin_allreduce(new_round(comm, i, longest()), BLOCKING);
+        struct pending last = begin_allreduce(new_round(comm, i, longest()), IMMEDIATE);
         MPI_Comm_free(&comm);
         check_pending(&last, true);
     }

@@ -50,6 +50,12 @@ fn over_ucx() -> Result {
     naive(job, "0.05", &["naive"]).run().map(drop)
 }
 
+/// With ranks in no order, coll/han hands calls on.
+fn above_han() -> Job {
+    let job = Job::new(Pml).ranks(3).two_hosts("").mca("coll_han_priority", 35);
+    suite(job, &["--scale", "0.02", "naive.world"])
+}
+
 fn stays_off(job: Job) -> Job {
     teams(job, &["sums", "50"]).check(|outcome| {
         ensure!(outcome.summaries.iter().all(|it| it.link != "coll"), "the component started");
@@ -101,6 +107,7 @@ pub fn trials() -> Vec<Trial> {
     let device = took(with_device(teams(Job::new(Pml), &["device"])), 6);
     let mut trials = vec![
         trial("coll::ompi4::over_ucx", over_ucx),
+        above_han().trial("coll::ompi4::above_han"),
         device.trial("coll::ompi5::device_buffers"),
     ];
     for ompi in OpenMpi::BOTH {

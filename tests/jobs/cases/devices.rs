@@ -71,9 +71,14 @@ pub fn trials() -> Vec<Trial> {
         ("pml_shm", "pinned", long_messages_meet_pinned_memory(pml())),
         ("pml_tcp", "pinned", long_messages_meet_pinned_memory(pml().two_hosts(""))),
         ("pml_shm", "host_buffers", host_buffers_are_not_staged()),
-        ("pml_shm", "window_refused", on_device(pml(), "refusal").says("cannot be in device memory")),
+        (
+            "pml_shm",
+            "window_refused",
+            on_device(pml(), "refusal").says("cannot be in device memory"),
+        ),
     ];
-    let trial = |(at, case, job): (_, _, Job)| job.trial(format!("cases::{at}::ompi5_device_{case}"));
+    let trial =
+        |(at, case, job): (_, _, Job)| job.trial(format!("cases::{at}::ompi5_device_{case}"));
     trials.extend(jobs.map(trial));
     trials
 }

@@ -217,7 +217,7 @@ fn a_closing_rank_waits_for_its_sends_until_their_target_closes_too() {
     for from in 0..3 {
         (0..20).for_each(|_| _ = world.send(from, (from + 1) % 3, 1, bytes(1, 10_000)));
     }
-    let mut may_close = |ranks: usize| {
+    let may_close = |ranks: usize| {
         (0..3).fold(Vec::new(), |_, _| {
             world.job.settle();
             (0..ranks).map(|rank| world.ranks[&rank].0.may_close()).collect()
