@@ -48,10 +48,6 @@ typedef struct FerruleCollShim {
    If the request is complete, frees it and stores its error code.
    */
   bool (*test)(void *request, int *error);
-  /*
-   Packs or unpacks by a convertor, which knows device memory.
-   */
-  void (*stage)(uint8_t *buffer, size_t count, const void *datatype, uint8_t *packed, bool packing);
   struct FerruleOpFacts (*classify)(void *op, const void *datatype);
   /*
    Computes `target = source op target`.
@@ -106,6 +102,26 @@ typedef struct FerruleProcess {
    */
   const char *job_directory;
 } FerruleProcess;
+
+/*
+ Open MPI's services for the memory of GPUs.
+ */
+typedef struct FerruleDeviceShim {
+  /*
+   Whether a buffer can be on a device. Only then may the others be called.
+   */
+  bool (*start)(void);
+  void (*stop)(void);
+  bool (*holds)(size_t address);
+  /*
+   Copies between any two kinds of memory, and says whether that worked.
+   */
+  bool (*copy)(uint8_t *to, const uint8_t *from, size_t size);
+  /*
+   Pins host memory for good, if the driver can.
+   */
+  void (*pin)(uint8_t *start, size_t size);
+} FerruleDeviceShim;
 
 /*
  Open MPI's services. A `proc` is an `opal_proc_t`.
@@ -183,14 +199,9 @@ typedef struct FerruleShim {
    */
   size_t (*convert)(void *convertor, uint8_t **buffer, size_t size, bool packing);
   /*
-   Whether Open MPI has chosen an accelerator. This and the next two are NULL before 5.0.
+   NULL if this Open MPI knows only host memory.
    */
-  bool (*has_devices)(void);
-  bool (*on_device)(size_t address);
-  /*
-   Copies between any two kinds of memory, and says whether that worked.
-   */
-  bool (*device_copy)(uint8_t *to, const uint8_t *from, size_t size);
+  const struct FerruleDeviceShim *devices;
   void (*set_bit)(void *bitmap, int bit);
   /*
    Has `watcher` told of memory that is being unmapped. A process has one watcher.
@@ -326,15 +337,6 @@ typedef struct FerrulePmlShim {
    Takes or drops a reference.
    */
   void (*hold_datatype)(const void *datatype, bool hold);
-  /*
-   Whether a buffer can be device memory.
-   */
-  const bool *devices;
-  /*
-   A convertor that holds its datatype, if the buffer is device memory; or NULL.
-   */
-  void *(*device_convertor)(uint8_t *buffer, size_t count, const void *datatype, bool sending);
-  void (*drop_convertor)(void *convertor);
   const struct FerruleMessageShim *messages;
 } FerrulePmlShim;
 
@@ -412,7 +414,6 @@ typedef struct FerruleWindowFacts {
 int ferrule_coll_init(const struct FerruleCollShim *services,
                       bool is_on_by_default,
                       const char *obstacle,
-                      bool has_devices,
                       bool threads,
                       bool verbose);
 

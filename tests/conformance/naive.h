@@ -51,7 +51,7 @@ void try_gather(struct round round);
 void try_scatter(struct round round);
 void try_alltoall(struct round round);
 
-#if MPI_VERSION < 4
+#if OMPI_MAJOR_VERSION == 4
 #include <mpi-ext.h>
 #define MPI_Barrier_init MPIX_Barrier_init
 #define MPI_Bcast_init MPIX_Bcast_init
