@@ -21,6 +21,7 @@ use super::frag::{Frag, Pool};
 use super::key::RemoteKey;
 use super::{Setup, Tuning, device, send, transfer};
 use crate::ompi::btl::{Endpoint, ModuleTable, OnError, OnReceive, Trigger};
+use crate::ompi::handover::by_rank;
 use crate::ompi::shim::shim;
 use crate::ompi::{self, RUNTIME, SUCCESS, entry, layout};
 use crate::worker::{self, Lease};
@@ -148,7 +149,7 @@ impl<L: Link> Module<L> {
 
 impl<L: Link> Receiver for Module<L> {
     fn message(&self, from: PeerId, tag: u8, bytes: &mut [u8]) {
-        self.front.deliver(from, tag, bytes);
+        by_rank(|| self.front.deliver(from, tag, bytes));
     }
 
     fn done(&self, token: Token, outcome: Result<(), Fault>) {
@@ -161,11 +162,11 @@ impl<L: Link> Receiver for Module<L> {
                 RUNTIME.me().rank
             ));
         }
-        token.redeem::<Frag>().complete(outcome);
+        by_rank(|| token.redeem::<Frag>().complete(outcome));
     }
 
     fn survives(&self, peer: PeerId, message: &str) -> bool {
-        self.front.report_lost(peer, message)
+        by_rank(|| self.front.report_lost(peer, message))
     }
 }
 

@@ -19,8 +19,9 @@ use super::reduction::Reduction;
 use super::request::Handle;
 use super::vigil::{Lookout, Vigil};
 use super::{Comm, calls};
-use crate::ompi::entry;
 use crate::ompi::shim::shim;
+use crate::ompi::{device, entry, handover};
+use crate::worker::helper::Need;
 
 #[derive(Clone, Copy)]
 pub enum Call {
@@ -35,6 +36,16 @@ impl Call {
             Self::Barrier => "a non-blocking barrier",
             Self::Bcast { .. } => "a non-blocking broadcast",
             Self::Allreduce { .. } => "a non-blocking allreduce",
+        }
+    }
+
+    /// Whether it runs without Open MPI, once its team is set up.
+    fn is_own(&self) -> bool {
+        let is_plain = |it: &Buffer| it.datatype.dense().is_some() && !device::present();
+        match self {
+            Self::Barrier => true,
+            Self::Bcast { buffer, .. } => is_plain(buffer),
+            Self::Allreduce { to, reduction, .. } => is_plain(to) && reduction.is_own(),
         }
     }
 
@@ -94,6 +105,9 @@ struct Runner {
     lookout: Arc<Lookout>,
     longest: usize,
     vigil: Vigil,
+    has_seat: bool,
+    /// The helper thread may run the present collective, and knows of it.
+    is_watched: bool,
 }
 
 // SAFETY: what it points at belongs to MPI's objects and buffers, and to no thread.
@@ -122,8 +136,15 @@ impl Lane {
     pub fn new(comm: Comm, longest: usize) -> Self {
         let member = Box::new(Member::new(comm));
         let (task, lookout) = (Box::new((Box::pin(None), perform)), member.lookout.clone());
-        let runner =
-            Runner { task, member: Some(member), lookout, longest, vigil: Vigil::default() };
+        let runner = Runner {
+            task,
+            member: Some(member),
+            lookout,
+            longest,
+            vigil: Vigil::default(),
+            has_seat: false,
+            is_watched: false,
+        };
         Self(Lock::new(Queue { parked: Some(Box::new(runner)), ..Queue::default() }))
     }
 
@@ -144,8 +165,13 @@ impl Runner {
     /// Goes as far as it can, and returns how many requests that completed.
     fn drive(mut self: Box<Self>, mut request: Handle) -> c_int {
         let mut completed = 0;
-        while let Poll::Ready((member, error)) = self.task.poll() {
-            (self.member, self.vigil) = (Some(member), Vigil::default());
+        while (!handover::is_helper() || request.call().is_own())
+            && let Poll::Ready((member, error)) = self.task.poll()
+        {
+            (self.member, self.vigil, self.has_seat) = (Some(member), Vigil::default(), true);
+            if std::mem::take(&mut self.is_watched) {
+                Need::Operation.end();
+            }
             completed += 1;
             // Once its last request is complete, the lane may be gone.
             let mut queue = request.lane().0.lock();
@@ -160,10 +186,14 @@ impl Runner {
             self.begin(request);
         }
         self.vigil.round(request.call().name(), &self.lookout);
+        if !self.is_watched && self.has_seat && request.call().is_own() {
+            self.is_watched = true;
+            Need::Operation.begin();
+        }
         let mut under_way = UNDER_WAY.lock();
         under_way.runs.push_back((self, request));
         if std::mem::replace(&mut under_way.lingering, LINGER) == 0 {
-            (shim().set_progress)(progress, true);
+            handover::now_or_later(|| (shim().set_progress)(progress, true));
         }
         completed
     }
@@ -183,6 +213,21 @@ extern "C" fn progress() -> c_int {
         let runs = (0..count).map_while(|_| UNDER_WAY.lock().runs.pop_front());
         runs.map(|(runner, request)| runner.drive(request)).sum()
     })
+}
+
+/// The helper thread's poll. Returns the number of events.
+pub fn advance() -> usize {
+    let count = UNDER_WAY.lock().runs.len();
+    let take = || {
+        let runs = &mut UNDER_WAY.lock().runs;
+        runs.remove(runs.iter().position(|(runner, _)| runner.is_watched)?)
+    };
+    let step = |(runner, request): (Box<Runner>, Handle)| {
+        let lookout = runner.lookout.clone();
+        let before = lookout.steps();
+        runner.drive(request) as usize + usize::from(lookout.steps() != before)
+    };
+    (0..count).map_while(|_| take()).map(step).sum()
 }
 
 /// MPI is ending.

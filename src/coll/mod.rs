@@ -22,6 +22,7 @@ use std::ffi::c_void;
 
 use ferrule_base::stats::{Counter, Stats};
 use ferrule_base::sync::threaded;
+pub use lane::advance;
 pub use vigil::dump;
 
 static STATS: Stats = Stats::new("coll");

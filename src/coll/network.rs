@@ -3,15 +3,17 @@
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::pin::Pin;
-use std::ptr;
 use std::task::{Context, Poll};
 
+use ferrule_base::Span;
 use ferrule_engine::coll::Network;
 
 use super::component::services;
 use super::vigil::Lookout;
 use super::{STATS, count};
 use crate::ompi::{self, SUCCESS};
+use crate::pml::direct::{self, Direct};
+use crate::worker::helper;
 
 /// The messages of one collective.
 pub struct Pml<'a> {
@@ -31,25 +33,50 @@ impl<'a> Pml<'a> {
     }
 
     fn start(&self, peer: usize, bytes: *mut u8, len: usize, sends: bool) -> Transfer<'_> {
-        let comm = self.lookout.comm.raw;
+        let (comm, rank) = (self.lookout.comm.raw, peer as c_int);
         // SAFETY: the transfer borrows the bytes, and by the promise of `new`'s caller it lasts
-        // until the PML is done with them.
-        let request =
-            unsafe { (services().transfer)(bytes, len, peer as c_int, self.tag, comm, sends) };
+        // until the PML is done with them. Only Ferrule's PML has a helper.
+        let request = unsafe {
+            if helper::is_enabled() {
+                let direct = direct::start(comm, rank, self.tag, Span::new(bytes, len), sends);
+                return Transfer { pml: self, request: direct.map(Request::Direct), peer };
+            }
+            (services().transfer)(bytes, len, rank, self.tag, comm, sends)
+        };
         if request.is_null() {
             let peer = self.lookout.describe(peer);
             ompi::fatal(&format!(
                 "coll/ferrule: the PML cannot reach {peer}; check its transports"
             ));
         }
-        Transfer { pml: self, request, peer }
+        Transfer { pml: self, request: Some(Request::OpenMpis(request)), peer }
+    }
+}
+
+enum Request {
+    OpenMpis(*mut c_void),
+    Direct(Direct),
+}
+
+impl Request {
+    /// Its error code, or itself while it is pending.
+    fn test(self) -> Result<c_int, Self> {
+        let mut error = SUCCESS;
+        match self {
+            Self::Direct(direct) => direct.test().map_err(Self::Direct),
+            // SAFETY: the request is live until this has freed it.
+            Self::OpenMpis(request) if unsafe { (services().test)(request, &mut error) } => {
+                Ok(error)
+            }
+            Self::OpenMpis(_) => Err(self),
+        }
     }
 }
 
 pub struct Transfer<'a> {
     pml: &'a Pml<'a>,
-    /// NULL once it has ended.
-    request: *mut c_void,
+    /// `None` once it has ended.
+    request: Option<Request>,
     peer: usize,
 }
 
@@ -57,14 +84,15 @@ impl Future for Transfer<'_> {
     type Output = ();
 
     fn poll(mut self: Pin<&mut Self>, _: &mut Context) -> Poll<()> {
-        let mut error = SUCCESS;
-        // SAFETY: the request is live until this has freed it.
-        if !self.request.is_null() && !unsafe { (services().test)(self.request, &mut error) } {
-            self.pml.lookout.await_message(Some(self.peer));
-            self.pml.may_be_held.set(false);
-            return Poll::Pending;
-        }
-        self.request = ptr::null_mut();
+        let error = match self.request.take().map_or(Ok(SUCCESS), Request::test) {
+            Ok(error) => error,
+            Err(pending) => {
+                self.request = Some(pending);
+                self.pml.lookout.await_message(Some(self.peer));
+                self.pml.may_be_held.set(false);
+                return Poll::Pending;
+            }
+        };
         self.pml.lookout.await_message(None);
         if error != SUCCESS {
             self.pml.error.set(error);

@@ -59,6 +59,11 @@ impl Reduction {
             .then_some(Kind::Reduce { commutes: self.commutes })
     }
 
+    /// Whether it takes no call of Open MPI's, or of the program's.
+    pub fn is_own(&self) -> bool {
+        self.kernel.is_some()
+    }
+
     #[inline(always)]
     pub fn apply(&self, left: &[u8], right: &mut [u8]) {
         match self.kernel {

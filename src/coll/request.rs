@@ -9,7 +9,7 @@ use ferrule_base::sync::Lock;
 use super::Comm;
 use super::component::services;
 use super::lane::{Call, Lane};
-use crate::ompi::{SUCCESS, entry, layout};
+use crate::ompi::{SUCCESS, entry, handover, layout};
 
 #[repr(C, align(16))]
 struct Request {
@@ -107,7 +107,7 @@ impl Handle {
 
     pub fn complete(self, error: c_int) {
         // SAFETY: the request is pending.
-        unsafe { (services().complete)(self.raw(), error) }
+        handover::now_or_later(move || unsafe { (services().complete)(self.raw(), error) });
     }
 }
 

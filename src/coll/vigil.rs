@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 
 use super::Comm;
 use super::component::services;
+use crate::ompi::handover::by_rank;
 use crate::ompi::{self, RUNTIME};
 
 /// The rounds of a wait between two looks at the clock.
@@ -39,12 +40,17 @@ impl Lookout {
         self.peer.store(peer.map_or(0, |peer| peer + 1), Ordering::Relaxed);
     }
 
+    /// Changes as this rank gets further on the board.
+    pub fn steps(&self) -> u64 {
+        self.host.get().map_or(0, |(board, _)| board.steps())
+    }
+
     /// A rank of the communicator, by its name in the job.
     pub fn describe(&self, rank: usize) -> String {
         // SAFETY: a lookout is used only during a collective, which keeps its communicator.
-        RUNTIME.describe(unsafe {
+        RUNTIME.describe(by_rank(|| unsafe {
             RUNTIME.peer_of((services().proc_of)(self.comm.raw, rank as c_int))
-        })
+        }))
     }
 
     fn title(&self, collective: &str) -> String {
@@ -90,7 +96,7 @@ pub struct Vigil {
 impl Vigil {
     /// The collective has given way once more.
     pub fn round(&mut self, collective: &'static str, lookout: &Arc<Lookout>) {
-        let steps = Some(lookout.host.get().map_or(0, |(board, _)| board.steps()));
+        let steps = Some(lookout.steps());
         if std::mem::replace(&mut self.steps, steps) != steps {
             crate::worker::note_activity();
         }

@@ -9,6 +9,7 @@ use ferrule_engine::tagged::{Comm, Context, Peer, Provider, Request, Selector};
 use parking_lot::Mutex;
 
 use super::{is_running, running};
+use crate::ompi::handover::by_rank;
 use crate::ompi::messages::{CommFacts, RawComm, services};
 use crate::ompi::{RUNTIME, layout};
 
@@ -73,7 +74,8 @@ pub unsafe fn peer<'a, P: Provider, R: Request>(raw: RawComm, rank: c_int) -> &'
     unsafe fn meet<'a, P: Provider, R: Request>(raw: RawComm, rank: c_int) -> &'a Peer {
         // SAFETY: the promise of `peer`'s caller.
         unsafe {
-            running::<P, R>().meet(comm(raw), rank, RUNTIME.peer((services().peer)(raw, rank)))
+            let name = by_rank(|| (services().peer)(raw, rank));
+            running::<P, R>().meet(comm(raw), rank, RUNTIME.peer(name))
         }
     }
     // SAFETY: the caller's promise.

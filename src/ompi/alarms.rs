@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use ferrule_base::Alarm;
 use parking_lot::Mutex;
 
+use super::handover::now_or_later;
 use super::shim::shim;
 use super::{entry, warn};
 
@@ -18,7 +19,7 @@ static PENDING: Mutex<Vec<(Weak<()>, Instant, &str)>> = Mutex::new(Vec::new());
 pub fn set(delay: Duration, message: &'static str) -> Alarm {
     let alarm = Alarm::default();
     PENDING.lock().push((Arc::downgrade(&alarm), Instant::now() + delay, message));
-    (shim().set_progress)(ring, true);
+    now_or_later(|| (shim().set_progress)(ring, true));
     alarm
 }
 

@@ -7,6 +7,7 @@ use ferrule_engine::datatype;
 use ferrule_engine::tagged::LONGEST_KEPT;
 use parking_lot::Mutex;
 
+use super::handover::by_rank;
 use super::messages::{RawDatatype, field};
 use super::shim::{DeviceShim, shim};
 use super::{fatal, layout};
@@ -55,7 +56,7 @@ pub unsafe fn holds_items(buffer: *const u8, datatype: RawDatatype) -> bool {
 /// Both have `len` bytes, in either kind of memory, and `to` can be written.
 pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: the caller's promise.
-    if !unsafe { (services().copy)(to, from, len) } {
+    if !by_rank(|| unsafe { (services().copy)(to, from, len) }) {
         fatal("ferrule: Open MPI could not copy a device buffer; check its address and size");
     }
 }
@@ -121,7 +122,7 @@ impl Walker {
 
     /// Pinned memory for the packed bytes, which is this walker's for as long as it lives.
     pub fn staging(&mut self) -> Option<Span> {
-        (self.size() >= Self::SHORTEST_PINNED).then(|| self.pinned.span())?
+        (self.size() >= Self::SHORTEST_PINNED).then(|| by_rank(|| self.pinned.span()))?
     }
 
     /// Packs as much as fits, and returns how much that was.

@@ -6,6 +6,7 @@ pub mod coll;
 mod convertor;
 pub mod datatype;
 pub mod device;
+pub mod handover;
 pub mod layout;
 pub mod messages;
 pub mod mtl;
@@ -18,7 +19,7 @@ mod settings;
 pub mod shim;
 
 pub use convertor::{Convertor, Walk};
-pub use report::{entry, fatal, print, warn};
+pub use report::{contain, entry, fatal, print, warn};
 pub use runtime::{OmpiRuntime, RUNTIME};
 pub use settings::{check_spelling, register};
 

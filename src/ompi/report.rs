@@ -13,12 +13,19 @@ use once_cell::sync::Lazy;
 use parking_lot::Mutex;
 use rustc_hash::{FxBuildHasher, FxHashSet};
 
+use super::handover::{by_rank, visit};
 use super::shim::attached;
 
-/// Runs the body of a function that C calls. A panic may have left queues half updated, so it
-/// ends the job; the panic hook has already said where it happened.
+/// Runs the body of a function that Open MPI calls for the rank.
 #[inline(always)]
 pub fn entry<T>(body: impl FnOnce() -> T) -> T {
+    contain(|| visit(body))
+}
+
+/// Runs the body of a function that C calls on any thread. A panic may have left queues half
+/// updated, so it ends the job; the panic hook has already said where it happened.
+#[inline(always)]
+pub fn contain<T>(body: impl FnOnce() -> T) -> T {
     match catch_unwind(AssertUnwindSafe(body)) {
         Ok(result) => result,
         Err(_) => panicked(),
@@ -63,7 +70,7 @@ pub fn fatal(message: &str) -> ! {
 
 fn end_job() -> ! {
     if let Some(shim) = attached() {
-        (shim.end_job)();
+        by_rank(|| (shim.end_job)());
     }
     std::process::abort()
 }

@@ -175,6 +175,11 @@ impl OwnRequest {
         true
     }
 
+    /// Completes one that nobody but [`is_complete`](Self::is_complete) looks at.
+    pub fn mark_complete(self) {
+        self.state().store(layout::REQUEST_IS_COMPLETE, Ordering::Release);
+    }
+
     #[inline(always)]
     pub fn is_complete(self) -> bool {
         // Pairs with the fence in Open MPI's exchange, which follows the write of the status.

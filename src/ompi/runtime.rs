@@ -11,9 +11,10 @@ use once_cell::sync::{Lazy, OnceCell};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
+use super::handover::{by_rank, is_helper};
 use super::settings::{self, c_string};
 use super::shim::shim;
-use super::{entry, fatal, print, warn};
+use super::{contain, fatal, print, warn};
 
 pub static RUNTIME: OmpiRuntime = OmpiRuntime {
     peers: Lazy::new(Mutex::default),
@@ -67,7 +68,7 @@ impl OmpiRuntime {
 
     /// The peer's `opal_proc_t`.
     pub fn proc_of(&self, peer: PeerId) -> *mut c_void {
-        (shim().proc_of)(self.name(peer))
+        by_rank(|| (shim().proc_of)(self.name(peer)))
     }
 
     /// The ranks of this job on this host, this one included, in order of rank.
@@ -112,6 +113,10 @@ impl Runtime for OmpiRuntime {
         (shim().process)().name
     }
 
+    fn is_standing_in(&self) -> bool {
+        is_helper()
+    }
+
     fn peer(&self, name: ProcName) -> PeerId {
         let Peers { ids, names } = &mut *self.peers.lock();
         *ids.entry(name).or_insert_with(|| {
@@ -133,7 +138,8 @@ impl Runtime for OmpiRuntime {
         let proc = self.proc_of(peer);
         // SAFETY: Open MPI keeps its procs until the end, and the string is ours to free.
         unsafe {
-            let host = if proc.is_null() { proc.cast() } else { (shim().host_of)(proc) };
+            let host =
+                if proc.is_null() { proc.cast() } else { by_rank(|| (shim().host_of)(proc)) };
             if !host.is_null() {
                 words += &format!(" on {}", CStr::from_ptr(host).to_string_lossy());
                 libc::free(host.cast());
@@ -169,7 +175,7 @@ impl Runtime for OmpiRuntime {
         let name = self.name(peer);
         self.ranks_may_leave.load(Ordering::Relaxed)
             || (shim().launcher_lets_ranks_go)()
-            || name.job != self.me().job && !(shim().is_connected)(name)
+            || name.job != self.me().job && !by_rank(|| (shim().is_connected)(name))
     }
 
     fn btl_tcp_setting(&self, name: &str, is_number: bool) -> Option<String> {
@@ -198,12 +204,14 @@ impl Runtime for OmpiRuntime {
     fn lookup(&self, peer: PeerId, key: &str) -> Option<Vec<u8>> {
         // With PMIx 5, two threads that ask for one remote process at once can wait for ever.
         static ASKING: Mutex<()> = Mutex::new(());
-        let _turn = ASKING.lock();
         let name = self.name(peer);
         let (key, mut size) = (self.modex_key(key, name.job == self.me().job), 0);
         // SAFETY: the shim returns NULL, or `size` bytes that are ours to free.
         let record = unsafe {
-            let bytes = (shim().lookup)(name, key.as_ptr(), &mut size);
+            let bytes = by_rank(|| {
+                let _turn = ASKING.lock();
+                (shim().lookup)(name, key.as_ptr(), &mut size)
+            });
             if bytes.is_null() {
                 return None;
             }
@@ -248,7 +256,7 @@ impl Runtime for OmpiRuntime {
         static WATCHERS: [OnceCell<Watcher>; 4] = [const { OnceCell::new() }; 4];
 
         extern "C" fn tell_watchers(start: usize, size: usize) {
-            entry(|| WATCHERS.iter().map_while(OnceCell::get).for_each(|each| each(start, size)));
+            contain(|| WATCHERS.iter().map_while(OnceCell::get).for_each(|each| each(start, size)));
         }
 
         let holds =

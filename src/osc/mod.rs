@@ -19,6 +19,7 @@ use ferrule_link::route::Route;
 use self::component::services;
 use crate::ompi::osc::{OscTable, RawWindow, WindowFacts};
 use crate::ompi::{self, RUNTIME, SUCCESS, entry, layout};
+use crate::worker::helper::Need;
 
 type Links = Route<Network>;
 
@@ -163,6 +164,9 @@ pub unsafe fn select(win: RawWindow, comm: *mut c_void, facts: &mut WindowFacts)
             ));
         };
         let made = windows.create(&plan, allgather).map(|window| {
+            if window.is_served() {
+                Need::Window.begin();
+            }
             facts.base = ptr::with_exposed_provenance_mut(window.base());
             *slot(win) = Box::into_raw(Box::new(Module { table: TABLE, window, comm }));
         });
@@ -183,6 +187,9 @@ unsafe extern "C" fn free(win: RawWindow) -> c_int {
         let module = Box::from_raw(slot(win).replace(ptr::null_mut()));
         // A failure that nobody has asked about cannot keep the window alive.
         let _ = module.window.quiesce(|| module.barrier());
+        if module.window.is_served() {
+            Need::Window.end();
+        }
         (services().free_comm)(module.comm);
         SUCCESS
     })

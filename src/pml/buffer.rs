@@ -3,10 +3,13 @@
 use ferrule_base::Span;
 use ferrule_engine::tagged::Data;
 
+use super::Request;
 pub use crate::ompi::Walk;
 use crate::ompi::datatype::walker;
 use crate::ompi::device;
-use crate::ompi::messages::{RawDatatype, contiguous};
+use crate::ompi::layout;
+use crate::ompi::messages::{RawDatatype, contiguous, field};
+use crate::worker::helper::LONG;
 
 #[derive(Clone, Copy)]
 pub struct Buffer {
@@ -24,6 +27,17 @@ impl Buffer {
     pub unsafe fn contiguous(self) -> Option<Span> {
         // SAFETY: the caller's promise.
         unsafe { contiguous(self.start, self.count, self.datatype) }
+    }
+
+    /// Has a receive into it go on outside MPI, if it is long.
+    ///
+    /// # Safety
+    /// As for the entries.
+    #[inline(always)]
+    pub unsafe fn watch(self, request: Request) -> Request {
+        // SAFETY: the caller's promise, and the offset comes from the headers.
+        let size: usize = unsafe { *field(self.datatype, layout::datatype_size) };
+        if self.count.wrapping_mul(size) >= LONG { request.watched() } else { request }
     }
 
     /// The result needs the datatype no longer.

@@ -24,7 +24,7 @@ use crate::matching::{self, or_end};
 use crate::mtl;
 use crate::ompi::RUNTIME;
 use crate::ompi::pml::{PmlShim, PmlTable};
-use crate::worker::{Lease, Options};
+use crate::worker::{Lease, Options, helper};
 
 pub const OWNER: Owner = Owner { framework: "pml", component: "ferrule" };
 
@@ -78,18 +78,33 @@ struct Role {
     priority: i32,
     links: Links,
     logical: bool,
+    has_helper: bool,
 }
 
 impl Role {
     fn own() -> Result<Self, String> {
         let config = Config::load(&RUNTIME, OWNER)?;
         let (priority, links) = (config.priority, config.links(OWNER)?);
-        Ok(Self { owner: OWNER, counters: STATS.name, priority, links, logical: false })
+        Ok(Self {
+            owner: OWNER,
+            counters: STATS.name,
+            priority,
+            links,
+            logical: false,
+            has_helper: config.progress_thread,
+        })
     }
 
     fn of_mtl((owner, config): (Owner, mtl::config::Config)) -> Self {
         let (priority, links, logical) = (config.priority, config.links(), config.use_logical);
-        Self { owner, counters: mtl::component::COUNTERS, priority, links, logical }
+        Self {
+            owner,
+            counters: mtl::component::COUNTERS,
+            priority,
+            links,
+            logical,
+            has_helper: false,
+        }
     }
 }
 
@@ -101,7 +116,7 @@ pub fn start(
     verbose: bool,
 ) -> Option<(PmlTable, i32)> {
     let role = if named { or_end(OWNER, Role::own()) } else { Role::of_mtl(stands_in_for()?) };
-    let Role { owner, counters, priority, links, logical } = role;
+    let Role { owner, counters, priority, links, logical, has_helper } = role;
     SERVICES.get_or_init(|| services);
     let lease = matching::join(owner, counters, services.messages, threads, verbose);
     if !named && RUNTIME.me().rank == 0 {
@@ -113,6 +128,9 @@ pub fn start(
     let config = or_end(owner, tagged::Config::load(&RUNTIME, owner));
     let route = or_end(owner, lease.route(&links));
     *STARTED.lock() = Some((links, named));
+    if has_helper {
+        helper::enable(&lease);
+    }
     let settings = builtin::Settings { logical, fault_period: 0 };
     matching::run(Tagged::<Provider, Request>::on_links(&lease, route, &config, settings), lease);
     Some((module::table(logical), priority))

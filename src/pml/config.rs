@@ -12,6 +12,9 @@ ferrule_base::params! {
         links: Vec<String> = "shm,rc,ud,tcp", List,
             "The links that may be used; a peer gets the first of shm, rc, ud and tcp that is \
              listed and reaches it";
+        progress_thread: bool = "1", Flag,
+            "Move long messages, non-blocking collectives and one-sided operations while the rank \
+             is outside MPI";
     }
 }
 

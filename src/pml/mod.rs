@@ -6,6 +6,7 @@
 mod buffer;
 pub mod component;
 mod config;
+pub mod direct;
 mod module;
 mod persistent;
 mod receive;

@@ -52,6 +52,7 @@ pub fn table(whole_job: bool) -> PmlTable {
 /// # Safety
 /// The PML has started, and no other thread is inside MPI.
 pub unsafe fn finalize() {
+    worker::helper::stop();
     // SAFETY: the caller's promise.
     matching::finish_sending(unsafe { running() });
     matching::stop();

@@ -116,8 +116,8 @@ unsafe fn start_one(persistent: *mut Persistent) -> c_int {
     unsafe {
         let (request, on_host) = (Request::restart(persistent.cast()), (*persistent).on_host);
         match (*persistent).operation {
-            Operation::Receive(incoming) if on_host => incoming.post::<true>(request),
-            Operation::Receive(incoming) => incoming.post::<false>(request),
+            Operation::Receive(it) if on_host => it.post::<true>(it.buffer.watch(request)),
+            Operation::Receive(it) => it.post::<false>(it.buffer.watch(request)),
             Operation::Send(outgoing) if on_host && outgoing.sent_in_line() => {
                 request.finish_send(Ok(()))
             }
@@ -139,7 +139,7 @@ unsafe fn start_send(outgoing: Outgoing, request: Request) -> c_int {
             return code;
         }
         // SAFETY: the caller's promise.
-        Attempt::Pending(peer, data) => unsafe { outgoing.start(peer, data, request) },
+        Attempt::Pending(peer, data) => unsafe { outgoing.start_aside(peer, data, request) },
     }
     SUCCESS
 }

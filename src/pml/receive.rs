@@ -10,6 +10,7 @@ use crate::matching::comm::{comm, select};
 use crate::matching::probe;
 use crate::ompi::messages::{RawComm, RawDatatype, RawMessage, RawStatus, field};
 use crate::ompi::{SUCCESS, entry, layout};
+use crate::worker::helper::LONG;
 
 /// The arguments of a receive. Safety, for all methods: as for the entries.
 #[derive(Clone, Copy)]
@@ -63,6 +64,7 @@ pub unsafe extern "C" fn irecv(
         if tag != layout::ANY_TAG
             && let Some(peer) = comm.peer(from)
             && let Some(span) = (Buffer { start, count, datatype }).contiguous()
+            && span.len() < LONG
             && let Some(request) = Request::pooled_in_line(raw, handle)
         {
             let selector = comm.selector(Some(peer), Some(tag));
@@ -85,7 +87,7 @@ pub unsafe extern "C" fn any_irecv(
 ) -> c_int {
     let incoming = Incoming { buffer: Buffer { start, count, datatype }, from, tag, raw };
     // SAFETY: see the PML's documentation.
-    entry(|| unsafe { incoming.post_any(Request::pooled(raw, handle)) });
+    entry(|| unsafe { incoming.post_any(incoming.buffer.watch(Request::pooled(raw, handle))) });
     SUCCESS
 }
 
@@ -113,8 +115,9 @@ pub unsafe extern "C" fn imrecv(
     // SAFETY: see the PML's documentation. The request takes over the message's communicator.
     entry(|| unsafe {
         let request = Request::pooled(*field(*message, layout::message_comm), handle);
-        let data = Buffer { start, count, datatype }.data();
-        running().receive_claimed(probe::open::<Provider>(message), data, request);
+        let buffer = Buffer { start, count, datatype };
+        let claimed = probe::open::<Provider>(message);
+        running().receive_claimed(claimed, buffer.data(), buffer.watch(request));
     });
     SUCCESS
 }

@@ -13,9 +13,11 @@ use ferrule_engine::tagged::{self, Failure, Request as _, Slot, Status};
 use super::buffer::Walk;
 use super::{component, persistent, running, wait};
 use crate::matching::{ended, received};
+use crate::ompi::handover;
 use crate::ompi::messages::{RawComm, RawStatus, services};
 use crate::ompi::request::{OwnRequest, RequestRoom};
 use crate::ompi::{SUCCESS, entry};
+use crate::worker::helper::Need;
 
 #[repr(C)]
 pub struct Body {
@@ -35,9 +37,14 @@ pub enum Kind {
     Persistent,
     /// On the stack of a blocking call, which may return as soon as it is complete.
     Blocking,
+    /// That of a [`Direct`] message, which Open MPI never sees.
+    Direct,
     /// The sending of this part of the attached buffer, which the program has no handle of.
     Buffered(*mut u8),
 }
+
+/// Is added to the holders of a request that the helper thread works for.
+const WATCHED: usize = 4;
 
 /// The operation's hold on a request.
 pub struct Request(NonNull<Body>);
@@ -193,6 +200,15 @@ impl Request {
         }
     }
 
+    /// Has the operation go on while the rank is outside MPI.
+    #[inline]
+    pub fn watched(self) -> Self {
+        // SAFETY: this hold keeps the request.
+        unsafe { (*self.0.as_ptr()).holders.add(WATCHED) };
+        Need::Operation.begin();
+        self
+    }
+
     #[inline(always)]
     fn finish(self, status: RawStatus) {
         let body = self.0.as_ptr();
@@ -200,7 +216,7 @@ impl Request {
         unsafe {
             let own = OwnRequest::new(body.cast());
             own.set_status(status);
-            if (*body).holders.get() == 2 && own.complete_in_line() {
+            if (*body).holders.get() == 2 && handover::is_surely_rank() && own.complete_in_line() {
                 return (&raw mut (*body).holders).write(Amount::new(1));
             }
             std::hint::cold_path();
@@ -215,8 +231,17 @@ impl Request {
 unsafe fn finish_any(body: *mut Body) {
     // SAFETY: the caller's promise.
     unsafe {
-        let own = OwnRequest::new(body.cast());
+        let (own, holders) = (OwnRequest::new(body.cast()), &(*body).holders);
+        if holders.get() > WATCHED {
+            holders.update(|count| Some(count - WATCHED));
+            Need::Operation.end();
+        }
         match (*body).kind {
+            Kind::Direct => own.mark_complete(),
+            _ if handover::is_helper() => {
+                let request = Request(NonNull::new_unchecked(body));
+                handover::defer(move || finish_any({ request }.0.as_ptr()));
+            }
             Kind::Blocking => own.complete(),
             Kind::Buffered(space) => {
                 (component::services().release_buffered)(space);
@@ -244,6 +269,38 @@ unsafe fn let_go(body: *mut Body) {
             Kind::Persistent => persistent::dispose(body),
             Kind::Surplus => drop(Box::from_raw(body)),
             _ => FREE.lock().push(body),
+        }
+    }
+}
+
+/// The request of a message that Ferrule itself sends or receives. The helper thread may use it.
+pub struct Direct(NonNull<Body>);
+
+impl Direct {
+    /// `start` begins the operation.
+    pub fn new(start: impl FnOnce(Request)) -> Self {
+        let body = NonNull::from(Box::leak(Box::<Body>::new_uninit())).cast::<Body>();
+        // SAFETY: the box is new, and gets all that finishing one of its kind reads.
+        unsafe {
+            OwnRequest::new(body.as_ptr().cast()).begin();
+            (&raw mut (*body.as_ptr()).holders).write(Amount::new(2));
+            (&raw mut (*body.as_ptr()).kind).write(Kind::Direct);
+        }
+        start(Request(body));
+        Self(body)
+    }
+
+    /// Its error code, or itself while it is pending. One that is dropped is leaked.
+    pub fn test(self) -> Result<c_int, Self> {
+        // SAFETY: `new` made the box, which nobody else has once the request is complete.
+        unsafe {
+            let own = OwnRequest::new(self.0.as_ptr().cast());
+            if !own.is_complete() {
+                return Err(self);
+            }
+            let error = own.report(ptr::null_mut());
+            drop(Box::from_raw(self.0.as_ptr().cast::<MaybeUninit<Body>>()));
+            Ok(error)
         }
     }
 }

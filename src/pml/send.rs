@@ -13,6 +13,7 @@ use crate::matching::comm::{comm, peer};
 use crate::ompi::messages::{RawComm, RawDatatype, services};
 use crate::ompi::shim::shim;
 use crate::ompi::{SUCCESS, entry, layout};
+use crate::worker::helper::LONG;
 
 /// The arguments of a send. Safety, for all methods: as for the entries.
 #[derive(Clone, Copy)]
@@ -95,8 +96,16 @@ impl Outgoing {
             Data::Gaps(mut walk) => assert_eq!(walk.pack(copy), copy.len()),
         }
         // SAFETY: the caller's promise.
-        unsafe { self.start(peer, Data::Contiguous(copy), Request::buffered(space)) };
+        unsafe { self.start_aside(peer, Data::Contiguous(copy), Request::buffered(space)) };
         SUCCESS
+    }
+
+    /// [`start`](Self::start), for a call that does not wait.
+    #[inline(always)]
+    pub unsafe fn start_aside(self, peer: &Peer, data: Data<Walk>, request: Request) {
+        let request = if data.size() >= LONG { request.watched() } else { request };
+        // SAFETY: the caller's promise.
+        unsafe { self.start(peer, data, request) }
     }
 
     #[inline(always)]
@@ -201,7 +210,7 @@ pub unsafe extern "C" fn any_isend(
             Attempt::Over(SUCCESS) => Request::pooled(raw, handle).finish_send(Ok(())),
             Attempt::Over(code) => return code,
             Attempt::Pending(peer, data) => {
-                outgoing.start(peer, data, Request::pooled(raw, handle))
+                outgoing.start_aside(peer, data, Request::pooled(raw, handle))
             }
         }
         SUCCESS

@@ -3,12 +3,13 @@
 //! Each front end holds a [`Lease`]. The worker is made for the first and closes when the last
 //! goes, so any front end may start first or finish last.
 
+pub mod helper;
 mod options;
 mod progress;
 
 use std::ops::Deref;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use ferrule_base::params::Owner;
 use ferrule_base::sync;
@@ -32,6 +33,9 @@ struct Open {
 
 impl Open {
     fn new(threads: bool) -> Self {
+        // The gate cannot recover from several threads, so a later session has them too.
+        static HAD_THREADS: AtomicBool = AtomicBool::new(false);
+        let threads = HAD_THREADS.fetch_or(threads, Ordering::Relaxed) || threads;
         // SAFETY: the flag is a static of Open MPI's. No link is open, so no lock is held, and
         // MPI holds the program to the thread level that it asked for.
         unsafe { sync::follow((!threads).then(|| AtomicBool::from_ptr(shim().uses_threads))) };

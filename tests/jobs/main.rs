@@ -3,6 +3,7 @@
 #[macro_use]
 pub mod harness;
 
+mod away;
 mod bench;
 mod cable;
 pub mod cases;
@@ -26,6 +27,7 @@ mod windows;
 fn main() {
     let areas = [
         lab::trials, // one line for each file
+        away::trials,
         bench::trials,
         cases::trials,
         cloud::trials,

@@ -16,6 +16,8 @@ mod collectives;
 mod explore;
 #[path = "../../crates/link/src/shm/fragment.rs"]
 mod fragment;
+#[path = "../../crates/base/src/gate.rs"]
+mod gate;
 #[path = "../../crates/link/src/shm/inbox.rs"]
 mod inbox;
 #[path = "../../crates/link/src/shm/layout.rs"]
@@ -114,6 +116,7 @@ fn inbox_traffic(memory: Shared) {
             inbox.discard(entry);
         }
     };
+    retry(|| (!inbox.is_empty()).then_some(()));
     read();
     senders.into_iter().for_each(|sender| sender.join().unwrap());
     read();

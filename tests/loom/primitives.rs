@@ -155,6 +155,16 @@ impl Mutex<()> {
     }
 }
 
+/// The real pair of fences acts as two full ones.
+#[track_caller]
+pub fn light_fence() {
+    if granted(Ordering::SeqCst) != Relaxed {
+        loom::sync::atomic::fence(Ordering::SeqCst);
+    }
+}
+
+pub use light_fence as heavy_fence;
+
 pub fn sleep(_: Duration) {
     yield_now();
 }

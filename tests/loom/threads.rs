@@ -7,9 +7,10 @@ use loom::cell::Cell;
 use loom::thread;
 
 use super::explore::{needs_each_ordering, needs_ordering};
+use super::gate::Gate;
 use super::primitives::Stock;
 use super::released::Log;
-use super::sync::{Amount, Lock, Published, Reentrant};
+use super::sync::{Amount, Lock, Published, Reentrant, wait_until};
 
 /// Runs `first` and `second` at once on a structure, and on a number that only it can protect.
 fn race<T: 'static>(structure: T, first: fn(&T, &Cell<u32>), second: fn(&T, &Cell<u32>)) -> u32 {
@@ -47,6 +48,30 @@ fn a_turn_admits_one_thread_and_admits_it_again() {
             });
         };
         assert!(race(Reentrant::free(), add, add) >= 2);
+    });
+}
+
+/// The rank makes two calls while the helper tries for one turn, in which it leaves mail.
+#[test]
+fn a_rank_and_its_helper_take_turns_and_no_mail_is_missed() {
+    needs_each_ordering("gate.rs", || {
+        let rank = |gate: &Gate, number: &Cell<u32>| {
+            for calls in 0..2 {
+                let has_mail = !gate.enter() && {
+                    wait_until(|| !gate.is_lent());
+                    gate.take_mail()
+                };
+                assert_eq!(number.get(), calls + 10 * u32::from(has_mail));
+                number.set(calls + 1);
+                gate.leave();
+            }
+        };
+        race(Gate::open(), rank, |gate, number| {
+            if let Some(_loan) = gate.borrow() {
+                number.set(number.get() + 10);
+                gate.post();
+            }
+        });
     });
 }
 

@@ -3,6 +3,7 @@
 mod buffer;
 mod frame;
 pub mod fuzz;
+pub mod gate;
 mod ids;
 mod memory;
 pub mod params;

@@ -5,6 +5,24 @@ pub use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize};
 pub use std::thread::{sleep, yield_now};
 
 pub use parking_lot::Mutex;
+use rustix::thread::{MembarrierCommand, membarrier};
+
+/// Acts as a full fence against a [`heavy_fence`], and costs nothing.
+#[inline(always)]
+pub fn light_fence() {
+    std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+}
+
+/// Whether the kernel offers [`heavy_fence`]. The first call can take milliseconds.
+pub fn prepare_heavy_fence() -> bool {
+    membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok()
+        && membarrier(MembarrierCommand::PrivateExpedited).is_ok()
+}
+
+/// Runs a full fence on every thread of the process.
+pub fn heavy_fence() {
+    membarrier(MembarrierCommand::PrivateExpedited).expect("it was prepared");
+}
 
 /// A number for the calling thread, which is never 0 and which no other living thread has.
 #[inline(always)]

@@ -16,9 +16,15 @@ pub type Alarm = Arc<()>;
 
 /// The process that a link runs in. Parameters and warnings come through [`Source`].
 ///
-/// Only threads that are inside an MPI call use it. None of its methods calls back into a link.
+/// Only a thread that may poll uses it. None of its methods calls back into a link.
 pub trait Runtime: Source + Sync {
     fn me(&self) -> ProcName;
+
+    /// Whether this thread stands in for a rank that computes. Then what only Open MPI or the
+    /// launcher knows of a peer takes until that rank's next call.
+    fn is_standing_in(&self) -> bool {
+        false
+    }
 
     /// The id of `name`, made at first use and never reused.
     fn peer(&self, name: ProcName) -> PeerId;

@@ -30,6 +30,19 @@ pub unsafe fn follow(flag: Option<&'static AtomicBool>) {
     THREADED.store(ptr::from_ref(flag.unwrap_or(&ALWAYS)).cast_mut(), Ordering::Relaxed);
 }
 
+/// Waits for another thread, which may need this one's core.
+pub fn wait_until(mut is_over: impl FnMut() -> bool) {
+    let mut tries = 0;
+    while !is_over() {
+        match tries {
+            ..50 => spin_loop(),
+            50..100 => yield_now(),
+            _ => sleep(Duration::from_micros(20)),
+        }
+        tries = u8::saturating_add(tries, 1);
+    }
+}
+
 /// A mutex under `MPI_THREAD_MULTIPLE`, and a checked cell otherwise.
 ///
 /// It serves the threads that call MPI. State shared with a private thread needs a real mutex.
@@ -91,15 +104,7 @@ impl<T> Lock<T> {
         assert!(threaded(), "a lock was taken again by the code that holds it");
         self.waiting.fetch_add(1, Ordering::Relaxed);
         let _first = self.queue.lock();
-        let mut tries = 0;
-        while self.held.load(Ordering::Relaxed) || !self.seize() {
-            match tries {
-                ..50 => spin_loop(),
-                50..100 => yield_now(),
-                _ => sleep(Duration::from_micros(20)),
-            }
-            tries = u8::saturating_add(tries, 1);
-        }
+        wait_until(|| !self.held.load(Ordering::Relaxed) && self.seize());
         self.waiting.fetch_sub(1, Ordering::Relaxed);
         Guard { lock: self, access: PhantomData }
     }

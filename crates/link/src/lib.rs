@@ -15,6 +15,7 @@
 //! What a link may rely on: `poll` runs on one thread at a time, though it may nest. Every other
 //! method may run on any thread, beside `poll`, when [`threaded`](ferrule_base::sync::threaded).
 
+pub mod bell;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 pub mod net;
@@ -32,6 +33,9 @@ pub mod ud;
 #[cfg(feature = "verbs")]
 mod verbs;
 
+use std::sync::Arc;
+
+use bell::Bell;
 use ferrule_base::stats::Stats;
 use ferrule_base::{Access, Atomics, Label, Outgoing, PeerId, Pin, Runtime, Sink, Span, Transfer};
 #[cfg(feature = "verbs")]
@@ -88,6 +92,22 @@ pub trait Link: Send + Sync + 'static {
 
     /// Does a bounded amount of work without blocking, and returns the number of events.
     fn poll<S: Sink>(&self, sink: &S) -> usize;
+
+    /// A bell that this link's peers can ring, if it has one.
+    fn own_bell(self: Arc<Self>) -> Option<Bell> {
+        None
+    }
+
+    /// Gives the link the bell of the thread that polls while the rank computes, or takes it away.
+    fn set_bell(&self, _bell: Option<&Bell>) {}
+
+    /// Polls have found nothing, and are about to stop. It runs as a poll does.
+    fn doze(&self) {}
+
+    /// Whether the bell will ring when a peer next waits for a poll. Any thread may ask.
+    fn will_ring(&self) -> bool {
+        false
+    }
 
     /// Makes memory ready for [`transfer`](Self::transfer), here and by peers.
     ///

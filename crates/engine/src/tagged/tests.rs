@@ -207,7 +207,8 @@ fn a_freed_communicators_messages_leave_nothing_behind() {
         }
         world.job.settle();
         assert!(sends.iter().all(|send| send.outcome() == SENT), "generation {generation}");
-        assert_eq!(world.ranks[&0].0.provider.dump(), "");
+        let state = world.ranks[&0].0.provider.dump();
+        assert!(state.contains("unexpected messages, oldest first: 0"), "{state}");
     }
 }
 

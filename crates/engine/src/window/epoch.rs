@@ -79,6 +79,11 @@ impl<L: Link> Window<L> {
         Ok(())
     }
 
+    /// Whether peers need this process to poll.
+    pub fn is_served(&self) -> bool {
+        self.is_served
+    }
+
     /// Orders this rank's loads and stores, and polls: a program may be waiting, in a loop of such
     /// calls, for something that only a poll can bring about.
     #[inline(always)]

@@ -15,6 +15,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use ferrule_base::stats::Stats;
 use ferrule_base::sync::{Reentrant, threaded};
 use ferrule_base::{Channel, Fault, PeerId, ReceiveBuffer, Runtime, Token};
+use ferrule_link::bell::Bell;
 use ferrule_link::{Link, Open};
 use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
@@ -239,6 +240,27 @@ impl Worker {
     #[inline(never)]
     fn poll_alone(&self) -> usize {
         self.poller.take(|| self.poll()).unwrap_or(0)
+    }
+
+    /// A bell that the links ring when a peer waits for a poll, until [`unhook`](Self::unhook).
+    pub fn hook_bell(&self) -> Bell {
+        let bell = self.entries().find_map(|entry| entry.port.own_bell()).unwrap_or_default();
+        self.entries().for_each(|entry| entry.port.set_bell(Some(&bell)));
+        bell
+    }
+
+    pub fn unhook(&self) {
+        self.entries().for_each(|entry| entry.port.set_bell(None));
+    }
+
+    /// See [`Link::doze`].
+    pub fn doze(&self) {
+        self.poller.take(|| self.entries().for_each(|entry| entry.port.doze()));
+    }
+
+    /// See [`Link::will_ring`].
+    pub fn will_ring(&self) -> bool {
+        self.entries().all(|entry| entry.port.will_ring())
     }
 
     /// The queues of the links and the receivers, unless another thread is polling.

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering;
 
 use ferrule_base::{Channel, Fault, Label, PeerId, ReceiveBuffer, Sink, Token, Transfer};
 use ferrule_link::Link;
+use ferrule_link::bell::Bell;
 use once_cell::sync::OnceCell;
 
 use super::{Receiver, Shared};
@@ -108,6 +109,10 @@ impl<L: Link> Sink for Port<L> {
 /// A port, whatever its link.
 pub trait AnyPort: Send + Sync {
     fn poll(&self) -> usize;
+    fn own_bell(&self) -> Option<Bell>;
+    fn set_bell(&self, bell: Option<&Bell>);
+    fn doze(&self);
+    fn will_ring(&self) -> bool;
     fn is_drained(&self) -> bool;
     fn dump(&self) -> String;
     fn receivers(&self) -> &Receivers;
@@ -117,6 +122,22 @@ pub trait AnyPort: Send + Sync {
 impl<L: Link> AnyPort for Port<L> {
     fn poll(&self) -> usize {
         self.link.poll(self)
+    }
+
+    fn own_bell(&self) -> Option<Bell> {
+        self.link.clone().own_bell()
+    }
+
+    fn set_bell(&self, bell: Option<&Bell>) {
+        self.link.set_bell(bell);
+    }
+
+    fn doze(&self) {
+        self.link.doze();
+    }
+
+    fn will_ring(&self) -> bool {
+        self.link.will_ring()
     }
 
     fn is_drained(&self) -> bool {

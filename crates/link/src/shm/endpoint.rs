@@ -35,6 +35,10 @@ pub struct Endpoint {
     growth: Growth,
     /// The ring's count and the peer's wants at the last review.
     reviewed: (u32, u64),
+    /// Fragments put into the inbox, wrapping.
+    through_inbox: u32,
+    /// The fragments sent by the last [`knock`](Self::knock), and whether all were known to be read.
+    knocked: (u32, bool),
     profile: CpuProfile,
     /// It is in the list of endpoints with queued frames.
     pub in_backlog: bool,
@@ -90,6 +94,8 @@ impl Endpoint {
             me,
             growth: Growth::new(!is_own && ranks <= view.geometry.rings.into(), ranks),
             reviewed: (0, 0),
+            through_inbox: 0,
+            knocked: (0, true),
             profile,
             in_backlog: false,
             is_lost: false,
@@ -121,6 +127,7 @@ impl Endpoint {
             }
             self.backed = backed;
         }
+        self.through_inbox = self.through_inbox.wrapping_add(1);
         STATS.through_inbox.add(1);
         true
     }
@@ -210,6 +217,19 @@ impl Endpoint {
             assert!(returned, "an empty ring has room");
             self.ring = None;
             self.growth.charge_for_ring();
+        }
+    }
+
+    /// Rings the peer's bell if it has yet to read what was sent before the last call.
+    pub fn knock(&mut self) {
+        let sent = self.through_inbox.wrapping_add(self.ring.as_ref().map_or(0, |it| it.count()));
+        if self.knocked.0 != sent {
+            self.knocked = (sent, false);
+        } else if !self.knocked.1 || !self.queue.is_empty() {
+            self.knocked.1 = self.is_read();
+            if !self.knocked.1 {
+                crate::bell::ring(self.view.bell().futex());
+            }
         }
     }
 

@@ -29,6 +29,7 @@ const OWNER_AT: usize = 3 * LINE;
 const PTRACER_AT: usize = OWNER_AT + 8;
 /// How many of the inbox's blocks some sender has put memory behind.
 const BACKED_AT: usize = OWNER_AT + 16;
+const BELL_AT: usize = OWNER_AT + 24;
 const CLAIMS_AT: usize = 4 * LINE;
 const INBOX_AT: usize = CLAIMS_AT + claim::SIZE * CLAIMS;
 
@@ -123,6 +124,11 @@ impl View {
 
     pub fn set_backed_blocks(self, blocks: usize) {
         self.memory.store(BACKED_AT, blocks as u64, Relaxed);
+    }
+
+    /// The word that the owner's helper thread sleeps on.
+    pub fn bell(self) -> Shared {
+        self.memory.part(BELL_AT, 8)
     }
 
     pub fn ring(self, ring: u32) -> Shared {

@@ -3,7 +3,7 @@
 //! The rings and the inbox touch memory through this type alone, so that `tests/loom` can run
 //! them on a model of it.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use ferrule_base::Span;
 
@@ -74,6 +74,12 @@ impl Shared {
     fn word(&self, at: usize) -> &AtomicU64 {
         // SAFETY: `part` checks the bounds and the alignment of memory that stays mapped.
         unsafe { AtomicU64::from_ptr(self.part(at, 8).0.start().cast()) }
+    }
+
+    /// The first four bytes, which a futex can wait on.
+    pub fn futex(&self) -> &AtomicU32 {
+        // SAFETY: as in `word`.
+        unsafe { AtomicU32::from_ptr(self.part(0, 4).0.start().cast()) }
     }
 
     #[inline(always)]

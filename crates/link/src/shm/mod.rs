@@ -27,6 +27,8 @@ mod transport;
 mod tuning;
 pub mod watch;
 
+use std::sync::Arc;
+
 pub use config::{Config, is_crowded};
 use endpoint::Frame;
 use ferrule_base::params::Owner;
@@ -41,6 +43,7 @@ use transport::{Neighbour, Transport};
 use tuning::CpuProfile;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use crate::bell::Bell;
 use crate::{Link, Open};
 
 static STATS: Stats = Stats::new("shm");
@@ -241,6 +244,15 @@ impl Link for Shm {
     #[inline(always)]
     fn poll<S: Sink>(&self, sink: &S) -> usize {
         self.layers.get().map_or(0, |layers| layers.poll(sink))
+    }
+
+    fn own_bell(self: Arc<Self>) -> Option<Bell> {
+        // SAFETY: the word lies in the link's own segment, where all use it atomically.
+        Some(unsafe { Bell::within(self.own.view.bell().span().start().cast(), self) })
+    }
+
+    fn will_ring(&self) -> bool {
+        self.layers.get().is_none_or(Rendezvous::is_idle)
     }
 
     fn transfer(&self, peer: PeerId, transfer: Transfer) -> Result<(), Transfer> {

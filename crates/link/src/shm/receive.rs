@@ -106,7 +106,7 @@ impl Receiver {
     pub fn tick(&self) -> bool {
         let polls = self.polls().wrapping_add(1);
         self.polls.store(polls, Relaxed);
-        polls.is_multiple_of(4096)
+        polls.is_multiple_of(1024)
     }
 
     /// The polls so far, wrapping. Any thread may ask.

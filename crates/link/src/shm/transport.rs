@@ -206,10 +206,22 @@ impl Transport {
             events += this.work_off_backlog(sink);
         }
         if this.receiver.tick() {
-            this.review_rings();
-            this.look_for_losses(upper, sink);
+            this.keep_house(upper, sink);
         }
         events
+    }
+
+    #[cold]
+    fn keep_house(&self, upper: &impl Upper, sink: &impl Sink) {
+        self.senders.lock().endpoints.iter_mut().for_each(Endpoint::knock);
+        if self.receiver.polls().is_multiple_of(4096) {
+            self.review_rings();
+            self.look_for_losses(upper, sink);
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        !self.busy.load(Relaxed)
     }
 
     #[inline(never)]

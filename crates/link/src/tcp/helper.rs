@@ -1,4 +1,4 @@
-//! The helper thread. It does what must go on while the rank computes: it makes connections,
+//! The link's own thread. It makes connections,
 //! writes what a poll did not, and watches for arrivals and silent hosts. It never reads a stream,
 //! and never calls the host or the sink.
 
@@ -62,6 +62,9 @@ pub fn run(shared: Arc<Shared>, connector: Connector) {
         helper.connector.tick(now);
         if helper.connector.take_activity() {
             helper.next_check.get_or_insert(now);
+        }
+        if helper.shared.needs_attention() {
+            helper.shared.rouse();
         }
     }
 }

@@ -36,6 +36,7 @@ mod tests;
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -58,6 +59,7 @@ use self::receiver::Receiver;
 use self::shared::Shared;
 use self::site::{Complaint, Site};
 use self::stream::Caller;
+use crate::bell::Bell;
 use crate::net::Listeners;
 use crate::{Link, Open};
 
@@ -69,6 +71,8 @@ const CLOSING_NAP: Duration = Duration::from_millis(20);
 
 pub struct Tcp {
     pace: Pace,
+    /// The peers that have connected, and whose addresses are still to be looked up.
+    strangers: Lock<Vec<PeerId>>,
     shared: Arc<Shared>,
     receiver: Lock<Receiver>,
     runtime: &'static dyn Runtime,
@@ -132,6 +136,7 @@ impl Open for Tcp {
             runtime.publish(RECORD_KEY, &record.encode());
             Ok(Self {
                 pace: Pace::default(),
+                strangers: Lock::default(),
                 shared,
                 receiver: Lock::default(),
                 runtime,
@@ -261,6 +266,18 @@ impl Link for Tcp {
     #[inline(always)]
     fn poll<S: Sink>(&self, sink: &S) -> usize {
         self.poll_if_due(sink)
+    }
+
+    fn set_bell(&self, bell: Option<&Bell>) {
+        *self.shared.bell.lock() = bell.cloned();
+    }
+
+    fn doze(&self) {
+        self.doze_if_idle();
+    }
+
+    fn will_ring(&self) -> bool {
+        self.shared.is_dozing.load(Ordering::SeqCst)
     }
 
     fn has_closed(&self, peer: PeerId) -> bool {

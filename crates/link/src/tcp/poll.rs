@@ -6,7 +6,7 @@
 
 #![forbid(unsafe_code)]
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use ferrule_base::{Fault, Sink};
@@ -37,6 +37,8 @@ pub struct Pace {
     has_backlog: AtomicBool,
     /// A pass is under way, and will write what is sent meanwhile.
     is_polling: AtomicBool,
+    /// Some peer has connected whose address has not been looked up.
+    has_strangers: AtomicBool,
 }
 
 impl Pace {
@@ -60,10 +62,15 @@ impl Tcp {
 
     #[inline(never)]
     pub(super) fn pass<S: Sink>(&self, sink: &S) -> usize {
-        let Pace { skip, patience, has_backlog, is_polling } = &self.pace;
+        let Pace { skip, patience, has_backlog, is_polling, has_strangers } = &self.pace;
         let is_nested = is_polling.load(Relaxed);
         is_polling.store(true, Relaxed);
         skip.store(0, Relaxed);
+        if has_strangers.load(Relaxed) && !self.runtime.is_standing_in() {
+            has_strangers.store(false, Relaxed);
+            let strangers = std::mem::take(&mut *self.strangers.lock());
+            strangers.into_iter().for_each(|peer| self.introduce(peer));
+        }
         let was_called = self.shared.needs_attention();
         let mut events = 0;
         if was_called || has_backlog.load(Relaxed) {
@@ -79,26 +86,42 @@ impl Tcp {
         }
         is_polling.store(is_nested, Relaxed);
         match patience.load(Relaxed) {
-            _ if was_called || events > 0 => patience.store(PATIENCE, Relaxed),
+            left if was_called || events > 0 => {
+                patience.store(PATIENCE, Relaxed);
+                if left == 0 {
+                    self.shared.rouse();
+                }
+            }
             // Nothing wakes the thread when the kernel acknowledges.
             1 if self.shared.lock().sender.has_unsettled() => patience.store(PATIENCE, Relaxed),
-            0 => self.doze(),
+            0 => self.skip_passes(),
             1 => self.fall_asleep(),
             left => patience.store(left - 1, Relaxed),
         }
         events
     }
 
+    /// Dozes at once, unless something needs polls.
+    pub(super) fn doze_if_idle(&self) {
+        if !self.shared.is_dozing.load(Relaxed) && !self.pace.has_backlog.load(Relaxed) {
+            self.fall_asleep();
+        }
+    }
+
     #[cold]
     fn fall_asleep(&self) {
+        self.shared.is_dozing.store(true, SeqCst);
         let result = self.receiver.lock().end_direct(&self.shared.arrivals);
         result.unwrap_or_else(|(id, error)| self.fail(id, error));
         self.shared.watch_arrivals();
         self.pace.patience.store(0, Relaxed);
-        self.doze();
+        self.skip_passes();
+        if self.shared.needs_attention() {
+            self.shared.rouse();
+        }
     }
 
-    fn doze(&self) {
+    fn skip_passes(&self) {
         let passes = if self.receiver.lock().is_empty() { u32::MAX } else { PEEK_INTERVAL };
         self.pace.skip.store(passes, Relaxed);
     }
@@ -157,14 +180,24 @@ impl Tcp {
     #[cold]
     fn start_reading(&self, arrival: Arrival) {
         let (id, peer) = (arrival.stream, self.runtime.peer(arrival.peer));
-        let verb = if arrival.is_new { "connected" } else { "connected again" };
-        let (name, address) = (self.runtime.describe(peer), arrival.connection.address);
-        self.runtime.trace(&format!("tcp: {verb} to {name} at {address}"));
+        let name = arrival.peer;
+        if self.runtime.is_verbose() {
+            let verb = if arrival.is_new { "connected" } else { "connected again" };
+            let (who, address) = (self.runtime.describe(peer), arrival.connection.address);
+            self.runtime.trace(&format!("tcp: {verb} to {who} at {address}"));
+        }
         let added = self.receiver.lock().add(&self.shared.arrivals, peer, arrival);
         added.unwrap_or_else(|error| self.fail(id, error));
-        if !self.shared.lock().sender.knows(peer) {
-            self.introduce(peer);
+        if self.shared.lock().sender.knows(peer) {
+            return;
         }
+        if !self.runtime.is_standing_in() {
+            return self.introduce(peer);
+        }
+        // This stream serves to answer. The address is only needed to dial another.
+        self.shared.lock().sender.number(peer, name);
+        self.strangers.lock().push(peer);
+        self.pace.has_strangers.store(true, Relaxed);
     }
 
     /// Tells the sending side of connections that have ended.

@@ -17,6 +17,7 @@ use super::Config;
 use super::congestion::Congestion;
 use super::sender::Sender;
 use super::sys::with_descriptor;
+use crate::bell::Bell;
 use crate::net::Listeners;
 
 /// The longest that a batch waits for a poll before the thread writes it.
@@ -62,6 +63,9 @@ pub struct Shared {
     state: Mutex<State>,
     /// The next poll has something to do. Written only under the mutex, which orders the rest.
     attention: AtomicBool,
+    /// No poll is needed until the next [`rouse`](Self::rouse).
+    pub is_dozing: AtomicBool,
+    pub bell: Mutex<Option<Bell>>,
     /// The epoll set of the streams, which `poll` reads.
     pub arrivals: OwnedFd,
     /// The epoll set in which the thread sleeps.
@@ -90,6 +94,8 @@ impl Shared {
             listeners,
             state,
             attention,
+            is_dozing: true.into(),
+            bell: Mutex::default(),
             arrivals,
             events,
             alarm,
@@ -128,6 +134,13 @@ impl Shared {
     #[inline(always)]
     pub fn set_attention(&self, _locked: &mut State, needed: bool) {
         self.attention.store(needed, Ordering::Relaxed);
+    }
+
+    /// Ends a doze, and tells whoever relied on it.
+    pub fn rouse(&self) {
+        if self.is_dozing.swap(false, Ordering::SeqCst) {
+            self.bell.lock().iter().for_each(Bell::ring);
+        }
     }
 
     /// Changes the sender, and has the next poll, or else the thread, finish what that leaves.

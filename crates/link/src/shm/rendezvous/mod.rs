@@ -194,6 +194,11 @@ impl Rendezvous {
         }
     }
 
+    /// Whether only a peer can give a poll something to do.
+    pub fn is_idle(&self) -> bool {
+        !self.busy.load(Relaxed) && self.transport.is_idle()
+    }
+
     pub fn is_drained(&self) -> bool {
         let state = self.state.lock();
         state.table.targets().all(|rank| self.transport.has_closed(rank))

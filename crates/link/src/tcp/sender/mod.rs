@@ -129,9 +129,15 @@ impl Sender {
         self.by_id.get(id).is_some()
     }
 
-    pub fn introduce(&mut self, id: PeerId, name: ProcName, contact: Result<Contact, String>) {
+    /// Lets frames be sent to a peer, on streams that it makes.
+    pub fn number(&mut self, id: PeerId, name: ProcName) -> usize {
         let index = self.index(name);
         self.by_id.get_or_insert_with(id, || index);
+        index
+    }
+
+    pub fn introduce(&mut self, id: PeerId, name: ProcName, contact: Result<Contact, String>) {
+        let index = self.number(id, name);
         self.peers[index].contact.get_or_insert(contact.map(Arc::new));
         self.resume_all(index);
     }
