@@ -109,6 +109,7 @@ lint:
 	$(CARGO) clippy --workspace --all-targets -- -D warnings
 	$(CARGO) clippy -p ferrule --no-default-features --features system-portals -- -D warnings
 	grep -rlE '^#!.*\b(ba)?sh\b' .ci bench scripts tests | xargs shellcheck -x
+	scripts/lint-python
 
 unit:
 	$(CARGO) test --workspace --lib --bins --test loom

@@ -149,8 +149,9 @@ static bool close_request(void **handle, void *op, const void *datatype)
 }
 
 static const FerruleCollShim services = {
-    /* Blocking collectives run one at a time, so they can share a tag with the modules below. */
-    .tag = MCA_COLL_BASE_TAG_ALLREDUCE,
+    /* Blocking collectives run one at a time, so they can share a tag with the modules below. The
+     * dump has no name for this one. */
+    .tag = MCA_COLL_BASE_TAG_REDUCE_SCATTER_BLOCK,
     .yields = &opal_progress_yield_when_idle,
     .reserve_tag = reserve_tag,
     .name_of = name_of,

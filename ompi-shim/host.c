@@ -11,6 +11,7 @@
 
 #include "layout.h"
 #include "ompi/communicator/communicator.h"
+#include "ompi/mca/hook/base/base.h"
 #include "ompi/mca/pml/base/base.h"
 #include "ompi/proc/proc.h"
 #include "ompi/runtime/mpiruntime.h"
@@ -335,6 +336,31 @@ static bool outlives_peers(void)
         && ompi_mpi_state >= OMPI_MPI_STATE_FINALIZE_PAST_COMM_SELF_DESTRUCT;
 }
 
+static void at_finalize(void (*call)(void))
+{
+    static ompi_hook_base_component_t finalizing;
+    finalizing.hookm_mpi_finalize_top = call;
+    ompi_hook_base_register_callbacks(&finalizing);
+}
+
+static bool spread(const double *own, size_t count, FerruleSpread *all)
+{
+    struct {
+        double value;
+        int rank;
+    } pairs[count], least[count], most[count];
+    double sums[count];
+    for (size_t i = 0; i < count; i++)
+        pairs[i].value = own[i], pairs[i].rank = ompi_comm_rank(MPI_COMM_WORLD);
+    if (PMPI_Reduce(own, sums, count, MPI_DOUBLE, MPI_SUM, 0, MPI_COMM_WORLD)
+        || PMPI_Reduce(pairs, least, count, MPI_DOUBLE_INT, MPI_MINLOC, 0, MPI_COMM_WORLD)
+        || PMPI_Reduce(pairs, most, count, MPI_DOUBLE_INT, MPI_MAXLOC, 0, MPI_COMM_WORLD))
+        return false;
+    for (size_t i = 0; i < count && ompi_comm_rank(MPI_COMM_WORLD) == 0; i++)
+        all[i] = (FerruleSpread){sums[i], least[i].value, most[i].value, least[i].rank, most[i].rank};
+    return true;
+}
+
 static void end_job(void)
 {
     ompi_rte_abort(1, NULL);
@@ -369,6 +395,8 @@ const FerruleShim *shim_services(void)
         .launcher_lets_ranks_go = launcher_lets_ranks_go,
         .is_connected = is_connected,
         .outlives_peers = outlives_peers,
+        .at_finalize = at_finalize,
+        .spread = spread,
         .end_job = end_job,
     };
     services.devices = shim_devices();

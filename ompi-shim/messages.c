@@ -9,6 +9,7 @@
 #include "shim.h"
 
 #include "ompi/communicator/communicator.h"
+#include "ompi/mca/coll/base/coll_tags.h"
 #include "ompi/message/message.h"
 #include "ompi/request/request.h"
 #if OMPI_MAJOR_VERSION >= 5
@@ -55,6 +56,22 @@ static FerruleProcName peer(void *comm, int rank)
 {
     opal_process_name_t name = ompi_comm_peer_lookup(comm, rank)->super.proc_name;
     return (FerruleProcName){.job = name.jobid, .rank = name.vpid};
+}
+
+static const char *name_of(void *comm)
+{
+    return ((ompi_communicator_t *)comm)->c_name;
+}
+
+static const char *collective_of(int tag)
+{
+#define NAMED(TAG, name) tag == MCA_COLL_BASE_TAG_##TAG ? "MPI_" name :
+    return NAMED(ALLGATHER, "Allgather") NAMED(ALLGATHERV, "Allgatherv") NAMED(BCAST, "Bcast")
+        NAMED(ALLREDUCE, "Allreduce") NAMED(ALLTOALL, "Alltoall") NAMED(ALLTOALLV, "Alltoallv")
+        NAMED(ALLTOALLW, "Alltoallw") NAMED(BARRIER, "Barrier") NAMED(EXSCAN, "Exscan")
+        NAMED(GATHER, "Gather") NAMED(GATHERV, "Gatherv") NAMED(REDUCE, "Reduce")
+        NAMED(REDUCE_SCATTER, "Reduce_scatter") NAMED(SCAN, "Scan")
+        NAMED(SCATTER, "Scatter") NAMED(SCATTERV, "Scatterv") "a collective";
 }
 
 static bool is_pending(void *handle)
@@ -122,6 +139,8 @@ static bool is_fault_tolerant(void)
 const FerruleMessageShim shim_messages = {
     .facts = facts,
     .peer = peer,
+    .name_of = name_of,
+    .collective_of = collective_of,
     .no_message = MPI_MESSAGE_NULL,
     .wrap_message = wrap_message,
     .unwrap_message = unwrap_message,

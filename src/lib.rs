@@ -11,4 +11,5 @@ pub mod osc;
 pub mod pml;
 #[cfg(all(test, feature = "verbs"))]
 mod reference;
-pub mod worker;
+pub mod report;
+mod worker;

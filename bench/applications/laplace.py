@@ -7,7 +7,7 @@ import sys
 import time
 
 sys.path += glob.glob("/usr/lib/petscdir/petsc*/*-real/lib/python3/dist-packages")
-from petsc4py import PETSc
+from petsc4py import PETSc  # noqa: E402
 
 SIDE, SOLVES = 64, 300
 

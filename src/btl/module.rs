@@ -21,7 +21,7 @@ use super::frag::{Frag, Pool};
 use super::key::RemoteKey;
 use super::{Setup, Tuning, device, send, transfer};
 use crate::ompi::btl::{Endpoint, ModuleTable, OnError, OnReceive, Trigger};
-use crate::ompi::handover::by_rank;
+use crate::ompi::handover::call_back;
 use crate::ompi::shim::shim;
 use crate::ompi::{self, RUNTIME, SUCCESS, entry, layout};
 use crate::worker::{self, Lease};
@@ -149,7 +149,7 @@ impl<L: Link> Module<L> {
 
 impl<L: Link> Receiver for Module<L> {
     fn message(&self, from: PeerId, tag: u8, bytes: &mut [u8]) {
-        by_rank(|| self.front.deliver(from, tag, bytes));
+        call_back(|| self.front.deliver(from, tag, bytes));
     }
 
     fn done(&self, token: Token, outcome: Result<(), Fault>) {
@@ -162,11 +162,11 @@ impl<L: Link> Receiver for Module<L> {
                 RUNTIME.me().rank
             ));
         }
-        by_rank(|| token.redeem::<Frag>().complete(outcome));
+        call_back(|| token.redeem::<Frag>().complete(outcome));
     }
 
     fn survives(&self, peer: PeerId, message: &str) -> bool {
-        by_rank(|| self.front.report_lost(peer, message))
+        call_back(|| self.front.report_lost(peer, message))
     }
 }
 

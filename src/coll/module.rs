@@ -23,6 +23,7 @@ use super::short::{self, Short};
 use super::{Comm, calls};
 use crate::ompi::coll::{COLL_ENTRIES, CollEntry};
 use crate::ompi::{SUCCESS, entry, layout};
+use crate::report::tally::{Activity, timed};
 
 /// Data with gaps is packed whole, so more than this goes to the module below.
 const LONGEST: usize = 256 << 20;
@@ -241,14 +242,14 @@ macro_rules! entries {
                 // SAFETY: Open MPI calls this with one of the shim's modules, which has its state
                 // after the base, and with the checked arguments of an MPI call. The entry below
                 // has the same name, and so the same type.
-                unsafe {
+                timed(Activity::Collective, || unsafe {
                     let $own = &**module.byte_add(layout::COLL_MODULE_SIZE).cast::<*const Module>();
                     if let Some(status) = entry(|| -> Option<c_int> { $body }) {
                         return status;
                     }
                     let CollEntry { function, module } = (*$own.below)[Index::$name as usize];
                     std::mem::transmute::<*const c_void, Below>(function)($($argument,)* module)
-                }
+                })
             }
         )*
 

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::{is_running, running};
 use crate::ompi::handover::by_rank;
-use crate::ompi::messages::{CommFacts, RawComm, services};
+use crate::ompi::messages::{CommFacts, RawComm, services, set_owner};
 use crate::ompi::{RUNTIME, layout};
 
 /// Where a communicator holds the engine's state: `c_pml_comm`, which cm leaves to its MTL.
@@ -41,6 +41,7 @@ pub unsafe fn add<P: Provider, R: Request>(raw: RawComm) {
     unsafe {
         let facts = (services().facts)(raw);
         let comm = running::<P, R>().open_comm(context(&facts), facts.rank, facts.peers);
+        set_owner(comm.context(), Some(raw));
         *slot(raw) = Box::into_raw(Box::new(comm));
     }
 }
@@ -51,8 +52,9 @@ pub unsafe fn delete<P: Provider, R: Request>(raw: RawComm) {
     // SAFETY: the caller's promise. The slot holds NULL or the box of `add`.
     unsafe {
         let comm = slot(raw).replace(ptr::null_mut());
-        if let Some(comm) = (!comm.is_null()).then(|| Box::from_raw(comm)).filter(|_| is_running())
-        {
+        let Some(comm) = (!comm.is_null()).then(|| Box::from_raw(comm)) else { return };
+        set_owner(comm.context(), None);
+        if is_running() {
             running::<P, R>().close_comm(*comm);
         }
     }

@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use ferrule_base::gate::Gate;
-use ferrule_base::sync::{this_thread, threaded, wait_until};
+use ferrule_base::sync::{WHILE_WAITING, this_thread, threaded, wait_until};
 use parking_lot::{Condvar, Mutex};
 
 pub static GATE: Gate = Gate::open();
@@ -26,7 +26,8 @@ type Deferred = Box<dyn FnOnce() + Send>;
 
 enum Errand {
     None,
-    Posted(*mut dyn FnMut()),
+    /// With whether it may call Ferrule.
+    Posted(*mut dyn FnMut(), bool),
     Running,
 }
 
@@ -67,8 +68,15 @@ pub fn catch_up() {
 }
 
 fn run_errand() {
+    run_errand_if(true);
+}
+
+fn run_errand_if(may_call_back: bool) {
     let mut errand = ERRAND.lock();
-    let Errand::Posted(work) = *errand else { return };
+    let Errand::Posted(work, calls_back) = *errand else { return };
+    if calls_back && !may_call_back {
+        return;
+    }
     *errand = Errand::Running;
     drop(errand);
     SERVER.store(this_thread(), Relaxed);
@@ -81,6 +89,7 @@ fn run_errand() {
 
 /// Runs `work` as the helper's turn, unless the rank is in a call that excludes it.
 pub fn turn<T>(work: impl FnOnce() -> T) -> Option<T> {
+    WHILE_WAITING.get_or_init(|| || run_errand_if(false));
     let _loan = if threaded() { None } else { Some(GATE.borrow()?) };
     HELPER.store(this_thread(), Relaxed);
     let result = work();
@@ -114,18 +123,24 @@ pub fn now_or_later(work: impl FnOnce() + Send + 'static) {
 /// Runs `work`, which calls Open MPI. The helper waits for the rank's next call to do that.
 #[inline(always)]
 pub fn by_rank<T>(work: impl FnOnce() -> T) -> T {
-    if is_helper() { send_errand(work) } else { work() }
+    if is_helper() { send_errand(work, false) } else { work() }
+}
+
+/// [`by_rank`], for work that may call Ferrule. The caller holds no lock.
+#[inline(always)]
+pub fn call_back<T>(work: impl FnOnce() -> T) -> T {
+    if is_helper() { send_errand(work, true) } else { work() }
 }
 
 #[cold]
 #[inline(never)]
-fn send_errand<T>(work: impl FnOnce() -> T) -> T {
+fn send_errand<T>(work: impl FnOnce() -> T, calls_back: bool) -> T {
     let (mut work, mut result) = (Some(work), None);
     let mut run = || result = work.take().map(|work| work());
     // SAFETY: only the lifetime changes, and this waits until nobody has the pointer.
     let run = unsafe { std::mem::transmute::<&mut dyn FnMut(), *mut dyn FnMut()>(&mut run) };
     let mut errand = ERRAND.lock();
-    *errand = Errand::Posted(run);
+    *errand = Errand::Posted(run, calls_back);
     GATE.post();
     ERRAND_DONE.wait_while(&mut errand, |errand| !matches!(errand, Errand::None));
     result.expect("the errand has run")

@@ -1,9 +1,11 @@
 //! The objects that pass through the PML and the MTL, and what both need from their shims.
 
-use std::ffi::{c_int, c_void};
+use std::collections::BTreeMap;
+use std::ffi::{CStr, c_char, c_int, c_void};
 
 use ferrule_base::sync::Published;
 use ferrule_base::{ProcName, Span};
+use parking_lot::Mutex;
 
 use super::layout::{self, assert_layout};
 
@@ -45,6 +47,10 @@ pub struct CommFacts {
 pub struct MessageShim {
     pub facts: unsafe extern "C" fn(comm: *mut c_void) -> CommFacts,
     pub peer: unsafe extern "C" fn(comm: *mut c_void, rank: c_int) -> ProcName,
+    /// A C string, or NULL.
+    pub name_of: unsafe extern "C" fn(comm: *mut c_void) -> *const c_char,
+    /// The collective that Open MPI's components use a negative tag for, as a static C string.
+    pub collective_of: extern "C" fn(tag: c_int) -> *const c_char,
     /// `MPI_MESSAGE_NULL`.
     pub no_message: *mut c_void,
     /// Makes an `ompi_message_t` that holds `content` and its communicator, or returns NULL.
@@ -86,6 +92,38 @@ pub fn attach(services: &'static MessageShim) {
 pub fn services() -> &'static MessageShim {
     // SAFETY: `attach` stored a static reference.
     unsafe { SERVICES.get().as_ref() }.expect("the PML or the MTL has started")
+}
+
+/// The address of the communicator that has each context.
+static COMMS: Mutex<BTreeMap<u32, usize>> = Mutex::new(BTreeMap::new());
+
+/// # Safety
+/// A communicator lives until its context is given `None`.
+pub unsafe fn set_owner(context: u32, comm: Option<RawComm>) {
+    match comm {
+        Some(comm) => COMMS.lock().insert(context, comm.expose_provenance()),
+        None => COMMS.lock().remove(&context),
+    };
+}
+
+pub fn describe_envelope(context: u32, tag: Option<c_int>) -> String {
+    let comms = COMMS.lock();
+    // SAFETY: the promise of `set_owner`'s caller, and both calls give NULL or a C string.
+    let (name, collective) = unsafe {
+        let text = |it: *const c_char| it.as_ref().map(|it| CStr::from_ptr(it).to_string_lossy());
+        let comm = comms.get(&context).map(|&it| std::ptr::with_exposed_provenance_mut(it));
+        let collective = tag.filter(|&tag| tag < 0).map(|tag| (services().collective_of)(tag));
+        (comm.and_then(|comm| text((services().name_of)(comm))), collective.and_then(text))
+    };
+    let what = match (collective, tag) {
+        (Some(collective), _) => format!("in {collective}"),
+        (None, Some(tag)) => format!("tag {tag}"),
+        (None, None) => "any tag".into(),
+    };
+    match name.filter(|name| !name.is_empty()) {
+        Some(name) => format!("{what}, context {context} ({name})"),
+        None => format!("{what}, context {context}"),
+    }
 }
 
 /// # Safety

@@ -148,6 +148,10 @@ impl Runtime for OmpiRuntime {
         words
     }
 
+    fn describe_envelope(&self, context: u32, tag: Option<i32>) -> String {
+        super::messages::describe_envelope(context, tag)
+    }
+
     fn is_local(&self, peer: PeerId) -> bool {
         let proc = self.proc_of(peer);
         // SAFETY: Open MPI keeps its procs until the end.
@@ -174,7 +178,7 @@ impl Runtime for OmpiRuntime {
     fn may_leave(&self, peer: PeerId) -> bool {
         let name = self.name(peer);
         self.ranks_may_leave.load(Ordering::Relaxed)
-            || (shim().launcher_lets_ranks_go)()
+            || by_rank(|| (shim().launcher_lets_ranks_go)())
             || name.job != self.me().job && !by_rank(|| (shim().is_connected)(name))
     }
 

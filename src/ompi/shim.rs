@@ -18,6 +18,17 @@ pub struct Process {
     pub job_directory: *const c_char,
 }
 
+/// One number over all ranks.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Spread {
+    pub sum: f64,
+    pub least: f64,
+    pub most: f64,
+    pub least_rank: c_int,
+    pub most_rank: c_int,
+}
+
 /// Open MPI's services for the memory of GPUs.
 #[repr(C)]
 pub struct DeviceShim {
@@ -105,6 +116,10 @@ pub struct Shim {
     pub is_connected: extern "C" fn(peer: ProcName) -> bool,
     /// Whether pml/ob1 would go on after losing a peer: under ULFM, or late in 5.0's `MPI_Finalize`.
     pub outlives_peers: extern "C" fn() -> bool,
+    /// Has `call` run at the start of `MPI_Finalize`.
+    pub at_finalize: extern "C" fn(call: extern "C" fn()),
+    /// A collective on `MPI_COMM_WORLD`, whose rank 0 gets the results. Returns whether it worked.
+    pub spread: unsafe extern "C" fn(own: *const f64, count: usize, all: *mut Spread) -> bool,
     /// Ends every rank of the job.
     pub end_job: extern "C" fn(),
 }

@@ -19,6 +19,7 @@ use ferrule_link::route::Route;
 use self::component::services;
 use crate::ompi::osc::{OscTable, RawWindow, WindowFacts};
 use crate::ompi::{self, RUNTIME, SUCCESS, entry, layout};
+use crate::report::tally::{Activity, timed};
 use crate::worker::helper::Need;
 
 type Links = Route<Network>;
@@ -76,7 +77,7 @@ fn slot(win: RawWindow) -> *mut *mut Module {
 #[inline(always)]
 unsafe fn on(win: RawWindow, call: impl FnOnce(&Module) -> Result) -> c_int {
     // SAFETY: the caller's promise, and the offset comes from the headers.
-    entry(|| code(call(unsafe { &**slot(win) })))
+    entry(|| timed(Activity::Window, || code(call(unsafe { &**slot(win) }))))
 }
 
 #[inline(always)]

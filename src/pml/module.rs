@@ -10,11 +10,16 @@ use crate::matching::{self, comm, probe};
 use crate::ompi::messages::{RawComm, RawMessage, RawStatus};
 use crate::ompi::pml::PmlTable;
 use crate::ompi::{SUCCESS, device, entry, layout};
+use crate::report::tally;
 use crate::{mtl, worker};
 
+/// They take every buffer for host memory, and count nothing for the report.
+pub fn has_straight_lines() -> bool {
+    !device::present() && !tally::is_on()
+}
+
 pub fn table(whole_job: bool) -> PmlTable {
-    // The straight lines take every buffer for host memory.
-    let on_host = !device::present();
+    let on_host = has_straight_lines();
     let whole_job = if whole_job { layout::PML_REQUIRE_WORLD } else { 0 };
     PmlTable {
         add_procs,

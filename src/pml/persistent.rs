@@ -10,7 +10,7 @@ use super::receive::Incoming;
 use super::request::{self, Body, Kind, Request};
 use super::send::{Attempt, Outgoing};
 use crate::ompi::messages::{RawComm, RawDatatype};
-use crate::ompi::{SUCCESS, device, entry};
+use crate::ompi::{SUCCESS, entry};
 
 #[repr(C)]
 struct Persistent {
@@ -44,7 +44,7 @@ impl Operation {
         // SAFETY: the caller's promise, and the box stays until `dispose`.
         unsafe {
             (&raw mut (*persistent).operation).write(self);
-            (&raw mut (*persistent).on_host).write(!device::present());
+            (&raw mut (*persistent).on_host).write(super::module::has_straight_lines());
             (services().hold_datatype)(datatype, true);
             let own = request::construct(persistent.cast(), Kind::Persistent);
             own.hold(comm);

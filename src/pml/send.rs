@@ -13,6 +13,7 @@ use crate::matching::comm::{comm, peer};
 use crate::ompi::messages::{RawComm, RawDatatype, services};
 use crate::ompi::shim::shim;
 use crate::ompi::{SUCCESS, entry, layout};
+use crate::report::tally;
 use crate::worker::helper::LONG;
 
 /// The arguments of a send. Safety, for all methods: as for the entries.
@@ -62,6 +63,7 @@ impl Outgoing {
             let peer = peer::<Provider, Request>(self.raw, self.to);
             (running(), comm(self.raw), peer, self.buffer.data())
         };
+        tally::message(self.tag, data.size());
         let sent = match &mut data {
             _ if self.is_synchronous() => false,
             Data::Contiguous(span) => tagged.try_send::<false>(comm, peer, self.tag, *span),

@@ -160,12 +160,13 @@ impl Helper {
                 || WINDOWS.get() > 0 && !(listens && self.worker.will_ring())
         };
         self.bell.sleep(listens, || {
-            if !needs_timer() {
+            let has_timer = needs_timer() || {
                 NEEDS_WAKING.store(true, Relaxed);
                 heavy_fence();
-            }
+                needs_timer()
+            };
             match IS_ENABLED.load(SeqCst) {
-                true => needs_timer().then(|| self.until_next_look()),
+                true => has_timer.then(|| self.until_next_look()),
                 false => Some(Duration::ZERO),
             }
         });

@@ -3,6 +3,7 @@
 //! Each front end holds a [`Lease`]. The worker is made for the first and closes when the last
 //! goes, so any front end may start first or finish last.
 
+mod attention;
 pub mod helper;
 mod options;
 mod progress;
@@ -11,12 +12,13 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+pub use attention::{dump, note_activity};
 use ferrule_base::params::Owner;
-use ferrule_base::sync;
+use ferrule_base::{Runtime, sync};
 use ferrule_engine::worker::Worker;
 pub use options::Options;
 use parking_lot::Mutex;
-pub use progress::{dump, note_activity, progress};
+pub use progress::progress;
 
 use crate::ompi::shim::shim;
 use crate::ompi::{self, RUNTIME};
@@ -50,6 +52,10 @@ impl Open {
         self.worker.drain();
         progress::stop();
         ompi::device::stop();
+        if RUNTIME.is_verbose() {
+            let idle = self.worker.idle_links();
+            idle.iter().for_each(|link| RUNTIME.trace(&format!("{link} carried nothing")));
+        }
         if self.summary {
             self.worker.summary().iter().for_each(|line| ompi::print(line));
         }
@@ -78,7 +84,10 @@ impl Lease {
         if options.ranks_may_leave {
             RUNTIME.let_ranks_leave();
         }
-        progress::configure(&options);
+        if options.report != "off" {
+            crate::report::request(options.report == "json");
+        }
+        attention::configure(&options);
         Self(open.worker.clone())
     }
 }

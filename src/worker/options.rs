@@ -3,9 +3,14 @@
 ferrule_base::params! {
     /// Diagnostics and waiting. Set for one component, they apply to all in the process.
     pub struct Options {
-        verbose: bool = "0", Flag,
+        verbose: bool = "0", Level,
             "Print a line for each peer with the link chosen and the reason";
         summary: bool = "0", Flag, "Print each link's counters when the rank finalizes";
+        report: &'static str = "off", Choice(&["off", "text", "json"]),
+            "Have rank 0 print the whole job's links, message sizes, waiting times and advice at \
+             MPI_Finalize; 1 means text";
+        watchdog: u32 = "0", Number(0, 1 << 30),
+            "Seconds of waiting with nothing moving after which a rank prints what it waits for; 0 is never";
         dump_signal: &'static str = "none", Choice(&["none", "usr1", "usr2", "urg", "winch"]),
             "A signal that makes a rank print its queues and credits at its next MPI call";
         ranks_may_leave: bool = "0", Flag,

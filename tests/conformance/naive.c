@@ -126,7 +126,12 @@ static void duplicate(void)
         mix(WORLD, 6 + i, 3, false);
         MPI_Wait(&request, MPI_STATUS_IGNORE);
         warm_up(comm);
-        struct pending last = begin_allreduce(new_round(comm, i, longest()), IMMEDIATE);
+        /* The request must keep its communicator. On 4.1, coll/libnbc's do not. */
+        for (int k = 0; k < 20; k++) {
+            MPI_Ibarrier(comm, &request);
+            MPI_Wait(&request, MPI_STATUS_IGNORE);
+        }
+        struct pending last = begin_barrier(new_round(comm, i, longest()), IMMEDIATE);
         MPI_Comm_free(&comm);
         check_pending(&last, true);
     }

@@ -36,7 +36,7 @@ fn ompi_info_explains_every_parameter(ompi: OpenMpi) -> Result {
 }
 
 fn verbose(ompi: OpenMpi) -> Job {
-    let job = job(Mx, ompi).ranks(3).two_hosts("").mca("btl_mx_verbose", 1).says("ferrule: rank");
+    let job = job(Mx, ompi).ranks(3).two_hosts("").mca("btl_mx_verbose", 100).says("ferrule: rank");
     job.check(|outcome| {
         let chosen = |line: &&str| line.contains("rank 0: mx over") && line.contains(" reaches ");
         let lines: Vec<_> = outcome.stderr.lines().filter(chosen).collect();
@@ -58,6 +58,59 @@ fn dump(transport: Transport, ompi: OpenMpi, parameter: &str) -> Job {
         touch go; wait $!"#;
     let job = Job::new(transport).ompi(ompi).program("stuck").mca(parameter, "USR2").driver(driver);
     job.noisy().says("ferrule: state of rank 0").says("shm to rank 1")
+}
+
+/// The job has a PID namespace of its own, so that no other job's ranks are asked.
+fn asked(ompi: OpenMpi) -> Job {
+    let driver = format!(
+        r#"unshare --pid --fork --mount-proc bash -ec '"$@" &
+        until [ -s waiting ] && "$0" --waiting >answer && grep -q MPI_Scan answer && grep -q "tag 77" answer
+        do sleep 0.1; done
+        cat answer; "$0" --waiting --json --timeout 1; touch go; wait $!' '{}' "$@""#,
+        in_checkout("target/tool/ferrule-info").display()
+    );
+    let job = Job::new(Pml).ompi(ompi).ranks(3).program("stuck").driver(&driver);
+    let words = [
+        "Rank 0 (stuck, process ",
+        ", tag 77, context 0 (MPI_COMM_WORLD)",
+        "unexpected messages, oldest first: 1\n    from rank 1 ",
+        "unfinished sends: 1\n    to rank 1 ",
+        ", in MPI_Scan, context 0",
+        "no answer: it is outside MPI",
+        "\"state\": null",
+    ];
+    words.into_iter().fold(job, Job::prints)
+}
+
+fn watchdog() -> Job {
+    let driver = r#""$@" & until grep -q 'tag 77' stderr; do sleep 0.1; done; touch go; wait $!"#;
+    let job = Job::new(Pml).program("stuck").mca("pml_ferrule_watchdog", 1).driver(driver);
+    job.noisy().says("rank 0 has waited for 1 s with nothing moving").says("tag 77")
+}
+
+fn report(job: Job, form: &str) -> Job {
+    let name = job.prefix() + "report";
+    job.ranks(4).two_hosts("").mca(&name, form).noisy()
+}
+
+fn report_as_json(ompi: OpenMpi) -> Job {
+    let job = suite(Job::new(Pml).ompi(ompi), &["--scale", "0.05", "windows.create", "sizes"]);
+    report(job, "JSON").check(|outcome| {
+        let lines: Vec<_> = outcome.stderr.lines().filter(|it| it.starts_with('{')).collect();
+        ensure!(lines.len() == 1, "there are {} reports", lines.len());
+        let report: serde_json::Value = serde_json::from_str(lines[0])?;
+        ensure!(report["ranks"] == 4 && report["hosts"] == 2, "wrong ranks or hosts");
+        let (told, sent) =
+            (&report["links"]["tcp"]["bytes_sent"], outcome.total("tcp", "bytes_sent"));
+        ensure!(
+            told.as_u64().is_some_and(|it| (sent / 2..=sent).contains(&it)),
+            "{told} of {sent}"
+        );
+        ensure!(report["message_sizes"][2]["messages"].as_u64() > Some(0), "no sizes");
+        let waited = |place: usize| report["waiting"][place]["most_seconds"].as_f64() > Some(0.0);
+        ensure!((0..4).all(waited), "a kind of waiting is missing");
+        Ok(())
+    })
 }
 
 /// The file takes the place of the site's, which keeps other PMLs from winning.
@@ -133,6 +186,16 @@ pub fn trials() -> Vec<Trial> {
             .says("unmatched receives, oldest first: 1\n    from rank 1 ")
             .says(", tag 77, context 0")
             .trial("diagnostics::dump::portals4"),
+        watchdog().trial("diagnostics::watchdog"),
+        once(report(job(Pml, V4), "1"), "ferrule: report of 4 ranks on 2 hosts")
+            .says("up to 256k")
+            .trial("diagnostics::report::pml"),
+        report(job(Mx, V4), "text").says("\n  tcp ").trial("diagnostics::report::mx"),
+        job(Mx, V4)
+            .mca("btl_mx_verbose", 1)
+            .says("ferrule: rank")
+            .says("tcp carried nothing")
+            .trial("diagnostics::idle_link"),
         broken_pair("drop").trial("diagnostics::pairs::silent"),
         broken_pair("reject with tcp reset").trial("diagnostics::pairs::refused"),
         survey(Job::new(Portals4).mca("pml", "cm"), &["--json", "--timeout", "60"])
@@ -147,6 +210,8 @@ pub fn trials() -> Vec<Trial> {
         trials.extend([
             trial(name("ompi_info"), move || ompi_info_explains_every_parameter(ompi)),
             dump(Mx, ompi, "btl_mx_dump_signal").says("peer 1 tag 77").trial(name("dump")),
+            asked(ompi).trial(name("asked")),
+            report_as_json(ompi).trial(name("report")),
             verbose(ompi).trial(name("verbose")),
             misspelt(ompi).trial(name("misspelt")),
             as_people_type(ompi).trial(name("as_people_type")),

@@ -138,6 +138,15 @@ static void windows(bool rests)
         MPI_Win_unlock(target, window);
     }
     meet();
+    /* A rank that only polls its own memory serves its peers. */
+    uint64_t last = word_of(1, 1);
+    MPI_Win_lock_all(0, window);
+    if (rank == 1)
+        MPI_Accumulate(&one, 1, MPI_UINT64_T, 0, 1, 1, MPI_UINT64_T, MPI_SUM, window);
+    for (MPI_Request request; rank == 0 && last == word_of(1, 1); MPI_Wait(&request, MPI_STATUS_IGNORE))
+        MPI_Rget_accumulate(NULL, 0, MPI_UINT64_T, &last, 1, MPI_UINT64_T, 0, 1, 1, MPI_UINT64_T, MPI_NO_OP,
+                            window, &request);
+    MPI_Win_unlock_all(window);
     MPI_Win_free(&window);
     free(memory), free(got);
 }

@@ -5,6 +5,7 @@ mod frame;
 pub mod fuzz;
 pub mod gate;
 mod ids;
+pub mod inquiry;
 mod memory;
 pub mod params;
 pub mod primitives;

@@ -34,6 +34,11 @@ pub trait Runtime: Source + Sync {
     /// The peer in words, such as "rank 3 on node7".
     fn describe(&self, peer: PeerId) -> String;
 
+    /// A message's communicator and tag in words, where `None` is any tag.
+    fn describe_envelope(&self, context: u32, tag: Option<i32>) -> String {
+        format!("{}, context {context}", tag.map_or("any tag".into(), |tag| format!("tag {tag}")))
+    }
+
     /// Whether the launcher put `peer` on this host.
     fn is_local(&self, peer: PeerId) -> bool;
 

@@ -95,6 +95,14 @@ impl Stats {
         self.bytes_received.add(bytes);
     }
 
+    /// Frames, transfers and operations together.
+    pub fn traffic(&self) -> u64 {
+        [&self.sent, &self.received, &self.transfers, &self.operations]
+            .map(Counter::get)
+            .iter()
+            .sum()
+    }
+
     /// The line that the `summary` parameter prints, where these are called `name`.
     pub fn summary(&self, name: &str, rank: u32) -> String {
         let counts: String =

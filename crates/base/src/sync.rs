@@ -30,6 +30,9 @@ pub unsafe fn follow(flag: Option<&'static AtomicBool>) {
     THREADED.store(ptr::from_ref(flag.unwrap_or(&ALWAYS)).cast_mut(), Ordering::Relaxed);
 }
 
+/// What a thread does while it waits for a [`Lock`], whose holder may be waiting for that.
+pub static WHILE_WAITING: std::sync::OnceLock<fn()> = std::sync::OnceLock::new();
+
 /// Waits for another thread, which may need this one's core.
 pub fn wait_until(mut is_over: impl FnMut() -> bool) {
     let mut tries = 0;
@@ -104,7 +107,10 @@ impl<T> Lock<T> {
         assert!(threaded(), "a lock was taken again by the code that holds it");
         self.waiting.fetch_add(1, Ordering::Relaxed);
         let _first = self.queue.lock();
-        wait_until(|| !self.held.load(Ordering::Relaxed) && self.seize());
+        wait_until(|| {
+            WHILE_WAITING.get().inspect(|serve| serve());
+            !self.held.load(Ordering::Relaxed) && self.seize()
+        });
         self.waiting.fetch_sub(1, Ordering::Relaxed);
         Guard { lock: self, access: PhantomData }
     }

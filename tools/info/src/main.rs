@@ -6,6 +6,7 @@ mod machine;
 mod mpi;
 mod pairs;
 mod report;
+mod waiting;
 
 use std::fmt::Display;
 use std::io::Write;
@@ -34,10 +35,12 @@ struct Options {
     /// The directory that holds Open MPI's ompi_info [default: that of this installation, or on PATH]
     #[arg(long, value_name = "DIR")]
     open_mpi: Option<PathBuf>,
-    /// Under mpirun: how long a pair may stay silent before it counts as broken
-    #[arg(long, value_name = "SECONDS", default_value_t = 10,
-          value_parser = clap::value_parser!(u64).range(1..=3600))]
-    timeout: u64,
+    /// Ask your running ranks on this host what they wait for
+    #[arg(long)]
+    waiting: bool,
+    /// How long a pair may stay silent under mpirun [default: 10], or a rank with --waiting [2]
+    #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..=3600))]
+    timeout: Option<u64>,
 }
 
 fn print(report: &(impl Display + Serialize), json: bool) -> Result<()> {
@@ -50,10 +53,16 @@ fn print(report: &(impl Display + Serialize), json: bool) -> Result<()> {
 
 /// Whether all is well.
 fn run(options: &Options) -> Result<bool> {
+    let patience = |usual| Duration::from_secs(options.timeout.unwrap_or(usual));
+    if options.waiting {
+        let ranks = waiting::ask(patience(2))?;
+        print(&ranks, options.json)?;
+        return Ok(!ranks.is_empty());
+    }
     let open_mpi = OpenMpi::find(options.open_mpi.as_deref())?;
     if ["OMPI_COMM_WORLD_RANK", "PMIX_RANK"].iter().any(|name| std::env::var_os(name).is_some()) {
         let mpi = mpi::Mpi::start(&open_mpi.library_dir)?;
-        let survey = pairs::survey(&mpi, Duration::from_secs(options.timeout))?;
+        let survey = pairs::survey(&mpi, patience(10))?;
         if let Some(survey) = &survey {
             print(survey, options.json)?;
             if survey.has_broken_pair() {

@@ -129,7 +129,7 @@ impl Mpi {
             };
             let link = name.strip_suffix("_bytes_sent")?.splitn(3, '_').nth(2)?;
             // The PML and the MTL count their messages together, and only pml/cm runs the MTL.
-            if link == "pml" || link == "portals4" && self.pml != "cm" {
+            if ["pml", "coll", "window"].contains(&link) || link == "portals4" && self.pml != "cm" {
                 return None;
             }
             // SAFETY: the session is open, and Ferrule's counters are bound to no object.

@@ -9,7 +9,7 @@
 pub mod spelling;
 pub mod value;
 
-pub use value::{FromValue, Rule, Value};
+pub use value::{FromValue, Rule, Value, size_text};
 
 /// The component whose name prefixes a parameter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

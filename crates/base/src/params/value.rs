@@ -8,6 +8,8 @@
 pub enum Rule {
     /// On or off.
     Flag,
+    /// On or off, where any number above 0 is on, as with Open MPI's levels of verbosity.
+    Level,
     /// A whole number between two bounds, in decimal or after `0x`.
     Number(i64, i64),
     /// A number of bytes between two bounds, with an optional `k`, `m` or `g`.
@@ -46,10 +48,20 @@ impl Rule {
         }
         match self {
             Self::Flag => flag(&lower).map(Value::Number),
+            Self::Level => {
+                let named = ["none", "error", "component", "warn", "info", "trace", "debug", "max"];
+                let named = named.iter().position(|it| *it == lower).map(|index| index as i64 - 1);
+                flag(&lower).or(named).or(number(&lower)).map(|it| Value::Number((it > 0).into()))
+            }
             Self::Number(low, high) | Self::Size(low, high) => {
                 number(&lower).filter(|n| (low..=high).contains(n)).map(Value::Number)
             }
-            Self::Choice(words) => words.iter().copied().find(|w| *w == lower).map(Value::Word),
+            Self::Choice(words) => {
+                // A list that starts with "off" is a switch too.
+                let switched = flag(&lower).filter(|_| words[0] == "off");
+                let word = words.iter().find(|it| **it == lower);
+                word.or_else(|| words.get(switched? as usize)).copied().map(Value::Word)
+            }
             Self::List => {
                 let items = text.split(',').map(strip).filter(|item| !item.is_empty());
                 Some(Value::List(items.map(String::from).collect()))
@@ -62,6 +74,7 @@ impl Rule {
     pub fn allowed(self, default: &str) -> String {
         let words = match self {
             Self::Flag => "0 or 1".into(),
+            Self::Level => "0, or any level above".into(),
             Self::Number(low, i64::MAX) => format!("a number from {low} up"),
             Self::Number(low, high) => format!("a number from {low} to {high}"),
             Self::Size(low, i64::MAX) => format!("a size from {} up", size_text(low)),
@@ -188,6 +201,10 @@ mod tests {
 
     #[test]
     fn words_take_any_case() {
+        for (text, level) in [("100", 1), ("on", 1), ("Max", 1), ("0", 0), ("-1", 0), ("error", 0)]
+        {
+            assert_eq!(Rule::Level.parse(text, "0"), Some(Value::Number(level)));
+        }
         assert_eq!(Rule::Flag.parse("True", "0"), Some(Value::Number(1)));
         assert_eq!(Rule::Choice(&["rndv"]).parse("RNDV", ""), Some(Value::Word("rndv")));
     }

@@ -50,6 +50,10 @@ impl<R: Request> Backlog<R> {
         Some(next)
     }
 
+    pub(super) fn unsent(&self) -> impl Iterator<Item = Envelope> {
+        self.unsent.iter().map(|(message, _)| message.envelope)
+    }
+
     fn is_empty(&self) -> bool {
         self.unsent.is_empty() && self.announced.is_empty()
     }

@@ -58,7 +58,7 @@ impl Comm {
         Self { bits: wire::context_bits(context), header: wire::rank_header(rank), peers, table }
     }
 
-    pub(super) fn context(&self) -> u32 {
+    pub fn context(&self) -> u32 {
         (self.bits >> 32) as u32
     }
 

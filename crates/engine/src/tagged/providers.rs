@@ -53,6 +53,7 @@ impl<L: Link, const FAULTY: bool, R: Request> Receiver for Tagged<Builtin<L, FAU
 
     fn dump(&self) -> String {
         self.provider.dump()
+            + &self.provider.list("unfinished sends", "to", self.unfinished_sends())
     }
 }
 

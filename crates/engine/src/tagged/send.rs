@@ -9,7 +9,9 @@ use super::credit::cost;
 use super::request::set_selector;
 use super::wire::{self, ANSWER, FRAGMENTS, FREE, LONG, STREAM};
 use super::{Comm, Data, Peer, Request, STATS, Tagged, Walk};
-use crate::portals::{Envelope, Events, Failure, Process, Provider, Put, Rendezvous, Selector};
+use crate::portals::{
+    Envelope, Events, Failure, PROTOCOL_BITS, Process, Provider, Put, Rendezvous, Selector,
+};
 
 /// Data with gaps goes in about this many fragments, within these bounds. A fragment costs more on a
 /// network than in shared memory.
@@ -51,6 +53,8 @@ pub(super) struct Message<R: Request> {
 struct Waiting<P: Provider, R: Request> {
     send: Send<R>,
     to: Process,
+    /// The match bits, for the dump.
+    bits: u64,
     registration: Option<P::Registration>,
     /// The put is not over.
     sending: bool,
@@ -239,6 +243,15 @@ impl<P: Provider, R: Request> Tagged<P, R> {
         targets
     }
 
+    /// The target, context and tag of each send that the program may wait for.
+    pub(super) fn unfinished_sends(&self) -> Vec<Selector> {
+        let (backlogs, sends) = (self.backlogs.lock(), self.sends.lock());
+        let held = backlogs.values().flat_map(|it| it.unsent()).map(|it| (it.process, it.bits));
+        let waiting = sends.waiting.values().filter(|it| it.send.request.is_some());
+        let all = waiting.map(|it| (it.to, it.bits)).chain(held);
+        all.map(|(to, bits)| Selector::new(to, bits & !PROTOCOL_BITS)).collect()
+    }
+
     /// Whether the send may complete before its receive is posted.
     fn may_buffer(&self, envelope: Envelope) -> bool {
         wire::length(envelope) <= self.short_limit && envelope.bits & ANSWER == 0
@@ -358,8 +371,15 @@ impl<P: Provider, R: Request> Tagged<P, R> {
 
     fn issue(&self, key: u32, put: Put, registration: Option<P::Registration>, send: Send<R>) {
         let (to, unanswered) = (put.envelope.process, put.envelope.bits & ANSWER != 0);
-        let waiting =
-            Waiting { send, to, registration, sending: true, unanswered, outcome: Ok(()) };
+        let waiting = Waiting {
+            send,
+            to,
+            bits: put.envelope.bits,
+            registration,
+            sending: true,
+            unanswered,
+            outcome: Ok(()),
+        };
         self.sends.lock().waiting.insert(key, waiting);
         match P::MAY_REFUSE {
             true => self.recovery.lock().put(to, key as usize, put, self.act()),

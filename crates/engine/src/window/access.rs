@@ -122,9 +122,11 @@ impl<L: Link> Window<L> {
     }
 
     /// Has [`Windows::progress`] report the request that `make` returns, when the operations so far
-    /// on `rank` are complete here. If they already are, `make` is not called.
+    /// on `rank` are complete here. If they already are, `make` is not called, and since nobody
+    /// will wait, this polls.
     pub fn watch(&self, rank: usize, make: impl FnOnce() -> usize) -> Result<Option<usize>> {
         if self.target(rank)?.mapped {
+            self.sync();
             return Ok(None);
         }
         let mut state = self.all.state.lock();
@@ -132,6 +134,10 @@ impl<L: Link> Window<L> {
         let goal = stream.close(outbox, Close::Local);
         let request = (!stream.has_reached(goal)).then(make);
         request.into_iter().for_each(|request| stream.watch(goal, request));
+        drop(state);
+        if rank == self.rank {
+            self.sync();
+        }
         Ok(request)
     }
 

@@ -1,6 +1,7 @@
 //! The locks of one rank's memory, which the ranks of its host take by themselves.
 //!
-//! Those that must wait draw tickets, so that a rank that locks again and again starves nobody. The
+//! Exclusive locks that must wait draw tickets, so that a rank that takes one again and again starves
+//! nobody. Shared ones pass them: they may be waiting for a holder which waits for the newcomer. The
 //! owner draws and waits for the ranks of other hosts. While it does, it has the lock *watched*, and
 //! whoever changes the lock tells it. That is a store and a load on each side, hence `SeqCst`.
 
@@ -18,8 +19,7 @@ use super::policy::PASSES;
 pub enum Mode {
     Shared = 1,
     Exclusive,
-    /// Shared, as a part of `MPI_Win_lock_all`. It passes those that wait: they may be waiting for
-    /// a holder which waits for this rank, whose epoch began long ago.
+    /// Shared, as a part of `MPI_Win_lock_all`.
     All,
 }
 
@@ -59,7 +59,7 @@ impl Control {
 
     /// Takes the lock, or a place in its queue, which must be [tried](Self::retry) until it is taken.
     pub fn lock(&self, mode: Mode) -> Result<(), Waiter> {
-        let passes = mode == Mode::All;
+        let passes = mode != Mode::Exclusive;
         let may_try = passes
             || self.tickets.load(SeqCst) == self.serving.load(SeqCst)
             || self.passed.fetch_add(1, Relaxed) < PASSES;

@@ -209,6 +209,17 @@ impl Worker {
         self.setup.lock().stats.push((name, stats));
     }
 
+    /// The kinds of link, and the front ends, that have counted no traffic.
+    pub fn idle_links(&self) -> Vec<&'static str> {
+        let setup = self.setup.lock();
+        setup
+            .stats
+            .iter()
+            .filter(|(_, stats)| stats.traffic() == 0)
+            .map(|(name, _)| *name)
+            .collect()
+    }
+
     /// A line of counters for each kind of link and each front end.
     pub fn summary(&self) -> Vec<String> {
         let rank = self.runtime().me().rank;

@@ -99,7 +99,7 @@ fn open_port(
     };
     let (buffers, zeros) =
         pin().map_err(|error| PinError { need: plan.need(1), ..error }.to_string())?;
-    runtime.trace(&format!("mvapi: {} is {}, with {plan:?}", port.name, port.record));
+    runtime.trace(&format!("mvapi: {} is {}, with {plan}", port.name, port.record));
 
     let common = Arc::new(Common { port, plan, srqs, zeros });
     let (dialer, listing) = Dialer::start(&common, config, runtime.me())?;

@@ -59,6 +59,17 @@ pub struct Plan {
     pub own_path: bool,
 }
 
+impl std::fmt::Display for Plan {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let Self { priorities: [high, low], inline, rings, .. } = self;
+        let queues =
+            if self.shared { "shared receive queues" } else { "receive queues for each peer" };
+        let atomics = if self.atomics { "the adapter's" } else { "emulated" };
+        write!(out, "{queues}, buffers of {} and {} bytes, ", high.buffer_size, low.buffer_size)?;
+        write!(out, "{inline} bytes inline, {rings} rings and {atomics} atomics")
+    }
+}
+
 impl Plan {
     /// The largest plan that `ranks` peers fit in `budget` bytes, or else the smallest there is.
     pub fn fit(

@@ -166,6 +166,8 @@ impl Transport {
                 STATS.stalls.add(1);
                 if !std::mem::replace(&mut endpoint.in_backlog, true) {
                     senders.backlog.push(rank);
+                    // This rank may leave MPI before there is room.
+                    crate::bell::ring(self.neighbours[self.me].view.bell().futex());
                 }
                 break;
             }

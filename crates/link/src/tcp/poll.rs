@@ -71,7 +71,7 @@ impl Tcp {
             let strangers = std::mem::take(&mut *self.strangers.lock());
             strangers.into_iter().for_each(|peer| self.introduce(peer));
         }
-        let was_called = self.shared.needs_attention();
+        let mut was_called = self.shared.needs_attention();
         let mut events = 0;
         if was_called || has_backlog.load(Relaxed) {
             events += self.serve_sender(sink);
@@ -82,6 +82,7 @@ impl Tcp {
             events += self.read_stream(id, sink);
         }
         if self.shared.needs_attention() {
+            was_called = true;
             events += self.serve_sender(sink);
         }
         is_polling.store(is_nested, Relaxed);

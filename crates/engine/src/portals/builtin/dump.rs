@@ -17,7 +17,8 @@ impl<L, const FAULTY: bool> Builtin<L, FAULTY> {
         let receives = lists.matcher.entries.selectors();
         let messages = lists.matcher.unexpected().collect();
         drop(lists);
-        self.list("unmatched receive", receives) + &self.list("unexpected message", messages)
+        self.list("unmatched receives, oldest first", "from", receives)
+            + &self.list("unexpected messages, oldest first", "from", messages)
     }
 
     /// The sources that unmatched receives name, and `others`.
@@ -27,19 +28,21 @@ impl<L, const FAULTY: bool> Builtin<L, FAULTY> {
         sources.chain(others).map(peer).collect()
     }
 
-    fn list(&self, what: &str, selectors: Vec<Selector>) -> String {
+    /// Each line has the peer after the word `way`.
+    pub fn list(&self, what: &str, way: &str, selectors: Vec<Selector>) -> String {
         let line = |&selector: &Selector| {
             let source = match selector.source {
                 Process::ANY => "any source".into(),
                 source => self.runtime.describe(peer(source)),
             };
-            let tag = match selector.ignore_bits() & TAG_BITS {
-                0 => format!("tag {}", selector.match_bits() as i32),
-                _ => "any tag".into(),
-            };
-            format!("    from {source}, {tag}, context {}\n", selector.match_bits() >> 32)
+            let bits = selector.match_bits();
+            let tag = (selector.ignore_bits() & TAG_BITS == 0).then_some(bits as i32);
+            format!(
+                "    {way} {source}, {}\n",
+                self.runtime.describe_envelope((bits >> 32) as u32, tag)
+            )
         };
         let lines: String = selectors.iter().take(MOST_LINES).map(line).collect();
-        format!("  portals4: {what}s, oldest first: {}\n{lines}", selectors.len())
+        format!("  {what}: {}\n{lines}", selectors.len())
     }
 }
