@@ -51,7 +51,7 @@ SHIM_CFLAGS = -std=gnu11 -Wall -Wextra -Werror -fPIC -fvisibility=hidden -Iinclu
 SHIM_LDFLAGS = -shared -L$(OUT) -lferrule -Wl,-rpath,'$$ORIGIN:$$ORIGIN/ferrule',-z,nodelete,-z,lazy $(LDFLAGS)
 LIB_LDFLAGS := -Clink-arg=-Wl,-soname,libferrule.so,-z,nodelete
 
-.PHONY: includes build lib shims header docs deps lint unit quick test soak clean FORCE
+.PHONY: includes build lib shims header docs deps lint unit quick test checks builds soak clean FORCE
 
 build: lib shims
 lib: $(OUT)/libferrule.so
@@ -121,14 +121,22 @@ quick:
 	$(CARGO) test --test jobs -- mx::ompi4::suite
 
 test: deps
-	$(MAKE) lint unit build info
-	scripts/build-debian13
+	$(MAKE) -j2 -Otarget checks builds
 	$(CARGO) test --test jobs
+
+# The two halves of that, which overlap because optimising the library takes one core.
+checks:
+	$(MAKE) -j1 lint unit info
+
+builds:
+	$(MAKE) -j1 build
+	scripts/build-debian13
 
 soak:
 	scripts/deps soak
 	$(MAKE) build info
 	scripts/build-debian13
+	scripts/build-debian sid
 	$(CARGO) test --test jobs -- --ignored
 	FERRULE_SEEDS=20000 $(CARGO) test --profile quick -p ferrule-proto every_frame_arrives
 	scripts/fuzz

@@ -63,7 +63,7 @@ fn write_layout(out: &Path) {
     let errors = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success(), "Open MPI's internal headers do not compile:\n{errors}");
 
-    println!("cargo::rustc-check-cfg=cfg(ompi5)");
+    println!("cargo::rustc-check-cfg=cfg(ompi5, ompi6)");
     let (mut source, mut stamp) = (String::new(), 0u64);
     for row in String::from_utf8_lossy(&output.stdout).split("@@").skip(1) {
         let mut words = row.split([' ', '"']).filter(|word| !word.is_empty());
@@ -72,8 +72,9 @@ fn write_layout(out: &Path) {
         let kind = if value < 0 { "i32" } else { "usize" };
         writeln!(source, "pub const {name}: {kind} = {value};").expect("strings grow");
         stamp = stamp.wrapping_mul(31).wrapping_add(value as u64);
-        if name == "MAJOR" && value >= 5 {
-            println!("cargo::rustc-cfg=ompi5");
+        // Each holds from its series on.
+        for series in (5..=value).take_while(|_| name == "MAJOR") {
+            println!("cargo::rustc-cfg=ompi{series}");
         }
     }
     writeln!(source, "pub const STAMP: u64 = {stamp};").expect("strings grow");

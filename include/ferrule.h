@@ -124,6 +124,17 @@ typedef struct FerruleDeviceShim {
 } FerruleDeviceShim;
 
 /*
+ One number over all ranks.
+ */
+typedef struct FerruleSpread {
+  double sum;
+  double least;
+  double most;
+  int least_rank;
+  int most_rank;
+} FerruleSpread;
+
+/*
  Open MPI's services. A `proc` is an `opal_proc_t`.
  */
 typedef struct FerruleShim {
@@ -232,6 +243,14 @@ typedef struct FerruleShim {
    */
   bool (*outlives_peers)(void);
   /*
+   Has `call` run at the start of `MPI_Finalize`.
+   */
+  void (*at_finalize)(void (*call)(void));
+  /*
+   A collective on `MPI_COMM_WORLD`, whose rank 0 gets the results. Returns whether it worked.
+   */
+  bool (*spread)(const double *own, size_t count, struct FerruleSpread *all);
+  /*
    Ends every rank of the job.
    */
   void (*end_job)(void);
@@ -267,6 +286,14 @@ typedef struct FerruleCommFacts {
 typedef struct FerruleMessageShim {
   struct FerruleCommFacts (*facts)(void *comm);
   struct FerruleProcName (*peer)(void *comm, int rank);
+  /*
+   A C string, or NULL.
+   */
+  const char *(*name_of)(void *comm);
+  /*
+   The collective that Open MPI's components use a negative tag for, as a static C string.
+   */
+  const char *(*collective_of)(int tag);
   /*
    `MPI_MESSAGE_NULL`.
    */
@@ -331,8 +358,8 @@ typedef struct FerrulePmlShim {
   /*
    Takes part of the buffer that the program attached, or returns NULL.
    */
-  uint8_t *(*take_buffered)(size_t size);
-  void (*release_buffered)(uint8_t *space);
+  uint8_t *(*take_buffered)(void *comm, size_t size);
+  void (*release_buffered)(void *comm, uint8_t *space);
   /*
    Takes or drops a reference.
    */
@@ -390,7 +417,7 @@ typedef struct FerruleWindowFacts {
   int flavour;
   int rank;
   int ranks;
-  int unit;
+  size_t unit;
   /*
    The program's memory, and afterwards the window's.
    */

@@ -8,12 +8,16 @@
 #include "ompi/mca/coll/base/coll_base_util.h"
 #include "ompi/mca/pml/base/base.h"
 #include "opal/runtime/opal_progress.h"
-#if OMPI_MAJOR_VERSION >= 5
+#if OMPI_MAJOR_VERSION >= 6
+#define COLL_VERSION MCA_COLL_BASE_VERSION_3_0_0
+#elif OMPI_MAJOR_VERSION == 5
 #define COLL_VERSION MCA_COLL_BASE_VERSION_2_4_0
-/* Weak for the same reason as in host.c. */
-#pragma weak ompi_ftmpi_enabled
 #else
 #define COLL_VERSION MCA_COLL_BASE_VERSION_2_0_0
+#endif
+#if OMPI_MAJOR_VERSION >= 5
+/* Weak for the same reason as in host.c. */
+#pragma weak ompi_ftmpi_enabled
 #endif
 
 /* In the order of src/coll/module.rs. */
@@ -185,6 +189,24 @@ static void destruct_module(ferrule_coll_module_t *module)
 static OBJ_CLASS_INSTANCE(ferrule_coll_module_t, mca_coll_base_module_t, construct_module,
                           destruct_module);
 
+#if OMPI_MAJOR_VERSION >= 6
+/* A module puts its own entries into the communicator, and takes them out again. */
+#define INSTALL(name, function, owner)                                                             \
+    comm->c_coll->coll_##name = (function), comm->c_coll->coll_##name##_module = (owner)
+
+static int disable(mca_coll_base_module_t *base, ompi_communicator_t *comm)
+{
+    const FerruleCollEntry *below = ((ferrule_coll_module_t *)base)->below;
+#define GIVE_BACK(name)                                                                            \
+    if (comm->c_coll->coll_##name##_module == base)                                                \
+        INSTALL(name, below->function, below->module);                                             \
+    below++;
+    ENTRIES(GIVE_BACK)
+    return OMPI_SUCCESS;
+}
+#else
+#define INSTALL(name, function, owner) (owner)->coll_##name = (function)
+
 /* Open MPI disables only the modules whose entries a communicator has, and coll/han lets go of its
  * own below only then. This is called once for each entry. */
 static int disable(mca_coll_base_module_t *base, ompi_communicator_t *comm)
@@ -198,6 +220,7 @@ static int disable(mca_coll_base_module_t *base, ompi_communicator_t *comm)
     }
     return OMPI_SUCCESS;
 }
+#endif
 
 /* On 4.1, coll/han hands a call on through the communicator's entries, which would come back here. */
 static bool would_recurse(const ompi_communicator_t *comm)
@@ -224,7 +247,7 @@ static int enable(mca_coll_base_module_t *base, ompi_communicator_t *comm)
                                               comm->c_coll->coll_##name##_module};                 \
     if (module->below[index].module != NULL) {                                                     \
         OBJ_RETAIN(module->below[index].module);                                                   \
-        base->coll_##name = own[index];                                                            \
+        INSTALL(name, own[index], base);                                                           \
     }                                                                                              \
     index++;
     ENTRIES(TAKE_OVER)

@@ -352,9 +352,11 @@ static bool spread(const double *own, size_t count, FerruleSpread *all)
     double sums[count];
     for (size_t i = 0; i < count; i++)
         pairs[i].value = own[i], pairs[i].rank = ompi_comm_rank(MPI_COMM_WORLD);
-    if (PMPI_Reduce(own, sums, count, MPI_DOUBLE, MPI_SUM, 0, MPI_COMM_WORLD)
-        || PMPI_Reduce(pairs, least, count, MPI_DOUBLE_INT, MPI_MINLOC, 0, MPI_COMM_WORLD)
-        || PMPI_Reduce(pairs, most, count, MPI_DOUBLE_INT, MPI_MAXLOC, 0, MPI_COMM_WORLD))
+    const mca_coll_base_comm_coll_t *coll = MPI_COMM_WORLD->c_coll;
+#define REDUCE(from, to, type, op)                                                                 \
+    coll->coll_reduce(from, to, count, type, op, 0, MPI_COMM_WORLD, coll->coll_reduce_module)
+    if (REDUCE(own, sums, MPI_DOUBLE, MPI_SUM) || REDUCE(pairs, least, MPI_DOUBLE_INT, MPI_MINLOC)
+        || REDUCE(pairs, most, MPI_DOUBLE_INT, MPI_MAXLOC))
         return false;
     for (size_t i = 0; i < count && ompi_comm_rank(MPI_COMM_WORLD) == 0; i++)
         all[i] = (FerruleSpread){sums[i], least[i].value, most[i].value, least[i].rank, most[i].rank};

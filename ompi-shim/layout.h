@@ -24,7 +24,7 @@
     ROW(BTL_FLAG_REMOTE_COMPLETION, 0)                                                             \
     ROW(BTL_DEVICE_FIELDS, 2 * OPAL_CUDA_GDR_SUPPORT + OPAL_CUDA_SUPPORT)                          \
     MODULE(ROW, ft_event)
-#elif OMPI_MAJOR_VERSION == 5 && OMPI_MINOR_VERSION == 0
+#elif (OMPI_MAJOR_VERSION == 5 || OMPI_MAJOR_VERSION == 6) && OMPI_MINOR_VERSION == 0
 #define SERIES_ROWS(ROW)                                                                           \
     ROW(CONVERTOR_ON_DEVICE, CONVERTOR_ACCELERATOR | CONVERTOR_ACCELERATOR_UNIFIED)                \
     ROW(MTL_EXTENDED_IDS, MCA_MTL_BASE_FLAG_SUPPORTS_EXT_CID)                                      \
@@ -35,7 +35,7 @@
     RECEIVED(ROW, endpoint) RECEIVED(ROW, des_segments) RECEIVED(ROW, des_segment_count)           \
     RECEIVED(ROW, tag) RECEIVED(ROW, cbdata)
 #else
-#error "Ferrule is for Open MPI 4.1 and 5.0"
+#error "Ferrule is for Open MPI 4.1, 5.0 and 6.0"
 #endif
 
 #define MODULE(ROW, field) ROW(module_##field, offsetof(mca_btl_base_module_t, btl_##field))
@@ -168,7 +168,9 @@
     ROW(REQUEST_IS_COMPLETE, (intptr_t)REQUEST_COMPLETED) ROW(UNDEFINED, MPI_UNDEFINED)            \
     ROW(waiter_count, offsetof(ompi_wait_sync_t, count))                                           \
     ROW(object_references, offsetof(opal_object_t, obj_reference_count))                           \
-    ROW(datatype_flags, offsetof(opal_datatype_t, flags))                                          \
+    /* 6.0's flags have 32 bits, of which Ferrule reads the low 16. */                            \
+    ROW(datatype_flags, offsetof(opal_datatype_t, flags)                                           \
+        + (__BYTE_ORDER__ == __ORDER_BIG_ENDIAN__ && OMPI_MAJOR_VERSION >= 6 ? 2 : 0))             \
     ROW(datatype_size, offsetof(opal_datatype_t, size))
 
 #define OSC(ROW, field) ROW(osc_##field, offsetof(ompi_osc_base_module_t, osc_##field))

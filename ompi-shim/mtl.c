@@ -20,7 +20,7 @@ static bool fits, named;
 static mca_mtl_base_module_t module;
 
 /* Each start of a buffered send points the request's convertor at a copy in the attached buffer,
- * and pml/cm never points it back, so a persistent one would send its first data again. cm's
+ * and before 6.0 pml/cm never points it back, so a persistent one would send its first data again. cm's
  * headers are not installed: these are the fields that precede the two pointers that it passes. */
 struct before_convertor {
     ompi_communicator_t *comm;
@@ -40,8 +40,8 @@ static bool rewind_buffered(void *comm, void *handle, void *mtl_request)
     opal_convertor_t *convertor = handle;
     const struct before_convertor *base = (struct before_convertor *)handle - 1;
     const struct before_request *send = (struct before_request *)mtl_request - 1;
-    if (!((mca_mtl_request_t *)mtl_request)->ompi_req->req_persistent || send->bytes == 0
-        || base->comm != comm || send->copy != convertor->pBaseBuf)
+    if (OMPI_MAJOR_VERSION >= 6 || !((mca_mtl_request_t *)mtl_request)->ompi_req->req_persistent
+        || send->bytes == 0 || base->comm != comm || send->copy != convertor->pBaseBuf)
         return false;
     const opal_datatype_t *type = &base->datatype->super;
     opal_convertor_prepare_for_send(convertor, type, send->bytes / type->size, send->address);

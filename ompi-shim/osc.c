@@ -17,6 +17,14 @@
 #define INFO_TEXT char
 #endif
 
+#if OMPI_MAJOR_VERSION >= 6
+#define OSC_VERSION OMPI_OSC_BASE_VERSION_4_0_0
+typedef ptrdiff_t unit_t;
+#else
+#define OSC_VERSION OMPI_OSC_BASE_VERSION_3_0_0
+typedef int unit_t;
+#endif
+
 #define NAME "ferrule"
 
 __attribute__((visibility("default"))) extern ompi_osc_base_component_t mca_osc_ferrule_component;
@@ -185,7 +193,7 @@ static int finalize(void)
     return OMPI_SUCCESS;
 }
 
-static int query(ompi_win_t *win, void **base, size_t size, int unit, ompi_communicator_t *comm,
+static int query(ompi_win_t *win, void **base, size_t size, unit_t unit, ompi_communicator_t *comm,
                  opal_info_t *info, int flavor)
 {
     (void)win, (void)base, (void)size, (void)unit, (void)comm, (void)info, (void)flavor;
@@ -202,7 +210,7 @@ static INFO_TEXT *set_no_locks(opal_infosubscriber_t *object, INFO_TEXT *key, IN
     return none ? "true" : "false";
 }
 
-static int select_window(ompi_win_t *win, void **base, size_t size, int unit,
+static int select_window(ompi_win_t *win, void **base, size_t size, unit_t unit,
                          ompi_communicator_t *comm, opal_info_t *info, int flavor, int *model)
 {
     FerruleWindowFacts facts = {
@@ -234,7 +242,7 @@ static int select_window(ompi_win_t *win, void **base, size_t size, int unit,
 
 ompi_osc_base_component_t mca_osc_ferrule_component = {
     .osc_version = {
-        OMPI_OSC_BASE_VERSION_3_0_0,
+        OSC_VERSION,
         .mca_component_name = NAME,
         MCA_BASE_MAKE_VERSION(component, OMPI_MAJOR_VERSION, OMPI_MINOR_VERSION,
                               OMPI_RELEASE_VERSION),

@@ -25,14 +25,29 @@ static int check_selected(const void *const *procs, size_t count)
     return mca_pml_base_pml_check_selected(NAME, (struct ompi_proc_t **)procs, count);
 }
 
-static uint8_t *take_buffered(size_t size)
+/* From 6.0 on, a communicator or its session may have a buffer of its own. */
+static uint8_t *take_buffered(void *comm, size_t size)
 {
+#if OMPI_MAJOR_VERSION >= 6
+    uint8_t *space = mca_pml_base_bsend_request_alloc_buf(comm, size);
+    if (space != NULL)
+        OBJ_RETAIN(comm);
+    return space;
+#else
+    (void)comm;
     return mca_pml_base_bsend_request_alloc_buf(size);
+#endif
 }
 
-static void release_buffered(uint8_t *space)
+static void release_buffered(void *comm, uint8_t *space)
 {
+#if OMPI_MAJOR_VERSION >= 6
+    mca_pml_base_bsend_request_free(comm, space);
+    OBJ_RELEASE(comm);
+#else
+    (void)comm;
     mca_pml_base_bsend_request_free(space);
+#endif
 }
 
 static void hold_datatype(const void *handle, bool hold)

@@ -13,9 +13,9 @@ find_open_mpi() {
     die "$MPICC is not found; run \`scripts/deps build\`, or set MPICC to Open MPI's compiler"
   ompi_version=$("$MPICC" --showme:version 2>/dev/null | sed -n 's/.*Open MPI \([0-9.]*\).*/\1/p') || true
   case $ompi_version in
-    4.1.* | 5.0.*) ;;
+    4.1.* | 5.0.* | 6.0.*) ;;
     '') die "$MPICC is not Open MPI's compiler; set MPICC to that" ;;
-    *) die "$MPICC belongs to Open MPI $ompi_version, and Ferrule is for 4.1 and 5.0" ;;
+    *) die "$MPICC belongs to Open MPI $ompi_version, and Ferrule is for 4.1, 5.0 and 6.0" ;;
   esac
   ompi_bin=$(dirname "$(realpath "$wrapper")")
   [[ -x $ompi_bin/ompi_info ]] || ompi_bin=$(realpath "$(dirname "$wrapper")")

@@ -8,7 +8,7 @@ edit_mark='# Disabled by Ferrule: '
 # Prints the path of that file, if it has the line, in force or commented out by Ferrule.
 pmix_file() {
   local library
-  [[ $ompi_version == 5.* ]] || return 0
+  [[ $ompi_version != 4.* ]] || return 0
   library=$(ldd "$ompi_bin/ompi_info" | awk '/libpmix/ { print $3 }')
   [[ ! $library ]] || grep -slE "^($edit_mark)?mca_base_component_path *=" \
     "$(realpath -m "$(realpath "$library")/../../share/pmix-mca-params.conf")" || true

@@ -3,10 +3,10 @@
 //! Data in one piece is used where it is. Data with gaps, or in a device's memory, is
 //! copied to or from a packed stand-in.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_void;
 use std::slice;
 
-use ferrule_engine::coll::{Blocks, Shape};
+use ferrule_engine::coll::{Blocks, Numbers, Shape};
 
 use crate::ompi::datatype::walker;
 use crate::ompi::{device, layout};
@@ -137,11 +137,33 @@ impl Packed {
     }
 }
 
+/// An array with a number for each rank. From 6.0 on, one of `int` has 1 added to its address.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct List(*const u8);
+
+impl List {
+    /// # Safety
+    /// It has that many numbers, and outlives the result.
+    pub unsafe fn numbers<'a>(self, ranks: usize) -> Numbers<'a> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match cfg!(ompi6) && self.0.addr() & 1 == 0 {
+                true => Numbers::Wide(slice::from_raw_parts(self.0.cast(), ranks)),
+                false => Numbers::Narrow(slice::from_raw_parts(
+                    self.0.map_addr(|it| it & !1).cast(),
+                    ranks,
+                )),
+            }
+        }
+    }
+}
+
 /// The counts of an MPI call that has a block for each rank.
 #[derive(Clone, Copy)]
 pub enum Counts<'a> {
     Even(usize),
-    Listed { counts: &'a [c_int], starts: &'a [c_int] },
+    Listed { counts: Numbers<'a>, starts: Numbers<'a> },
 }
 
 /// Such a call's buffer. Only `module` makes one.
@@ -158,7 +180,7 @@ impl<'a> Array<'a> {
     pub fn block(self, rank: usize) -> Buffer {
         let (start, count) = match self.counts {
             Counts::Even(count) => ((rank * count) as isize, count),
-            Counts::Listed { counts, starts } => (starts[rank] as isize, counts[rank] as usize),
+            Counts::Listed { counts, starts } => (starts.at(rank), counts.at(rank) as usize),
         };
         let address = self.address.wrapping_offset(start.wrapping_mul(self.datatype.extent()));
         Buffer { address, count, datatype: self.datatype }

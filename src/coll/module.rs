@@ -6,14 +6,13 @@
 use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
-use std::slice;
 
 use ferrule_base::sync::Lock;
 use ferrule_engine::coll::{Kind, Seat};
 use once_cell::sync::OnceCell;
 
 use super::blocking::Blocking;
-use super::buffer::{Array, Buffer, Counts, Datatype, IN_PLACE};
+use super::buffer::{Array, Buffer, Counts, Datatype, IN_PLACE, List};
 use super::lane::{Call, Lane};
 use super::member::Warmth;
 use super::network::Pml;
@@ -22,7 +21,7 @@ use super::request::Handle;
 use super::short::{self, Short};
 use super::{Comm, calls};
 use crate::ompi::coll::{COLL_ENTRIES, CollEntry};
-use crate::ompi::{SUCCESS, entry, layout};
+use crate::ompi::{Count, SUCCESS, entry, layout};
 use crate::report::tally::{Activity, timed};
 
 /// Data with gaps is packed whole, so more than this goes to the module below.
@@ -40,18 +39,17 @@ pub struct Module {
 }
 
 type Address = *mut u8;
-type List = *const c_int;
 type Object = *mut c_void;
 type Place = *mut *mut c_void;
 
 #[inline(always)]
-fn buffer(address: Address, count: c_int, datatype: Datatype) -> Buffer {
+fn buffer(address: Address, count: Count, datatype: Datatype) -> Buffer {
     Buffer { address, count: count as usize, datatype }
 }
 
 /// A buffer, unless it is `MPI_IN_PLACE`.
 #[inline(always)]
-fn given(address: Address, count: c_int, datatype: Datatype) -> Option<Buffer> {
+fn given(address: Address, count: Count, datatype: Datatype) -> Option<Buffer> {
     (address != IN_PLACE).then(|| buffer(address, count, datatype))
 }
 
@@ -96,7 +94,7 @@ impl Module {
     }
 
     #[inline(always)]
-    fn even(&self, address: Address, count: c_int, datatype: Datatype) -> Array<'static> {
+    fn even(&self, address: Address, count: Count, datatype: Datatype) -> Array<'static> {
         Array { address, counts: Counts::Even(count as usize), datatype, ranks: self.comm.size }
     }
 
@@ -109,7 +107,7 @@ impl Module {
         datatype: Datatype,
     ) -> Array<'a> {
         // SAFETY: the caller's promise.
-        let [counts, starts] = lists.map(|it| unsafe { slice::from_raw_parts(it, self.comm.size) });
+        let [counts, starts] = lists.map(|it| unsafe { it.numbers(self.comm.size) });
         Array {
             address,
             counts: Counts::Listed { counts, starts },
@@ -268,7 +266,7 @@ entries! {
             .or_else(|| own.block(what, None, async |seat, pml| seat.barrier(pml).await))
     }
 
-    bcast(data: Address, count: c_int, datatype: Datatype, root: c_int, _comm: Object) {
+    bcast(data: Address, count: Count, datatype: Datatype, root: c_int, _comm: Object) {
         let data = buffer(data, count, datatype);
         let what = ("MPI_Bcast", Kind::Bcast, data.len() >= RENDEZVOUS);
         (data.len() > 0).then_some(())?;
@@ -281,7 +279,7 @@ entries! {
     }
 
     reduce(
-        from: Address, to: Address, count: c_int, datatype: Datatype, op: Object, root: c_int,
+        from: Address, to: Address, count: Count, datatype: Datatype, op: Object, root: c_int,
         _comm: Object
     ) {
         let (how, sent) = (Reduction::new(op, datatype), buffer(from, count, datatype));
@@ -294,7 +292,7 @@ entries! {
     }
 
     allreduce(
-        from: Address, to: Address, count: c_int, datatype: Datatype, op: Object, _comm: Object
+        from: Address, to: Address, count: Count, datatype: Datatype, op: Object, _comm: Object
     ) {
         let (how, to) = (Reduction::new(op, datatype), buffer(to, count, datatype));
         let (what, from) = (("MPI_Allreduce", how.kind()?, true), input(from, to));
@@ -309,14 +307,14 @@ entries! {
     reduce_scatter(
         from: Address, to: Address, counts: List, datatype: Datatype, op: Object, _comm: Object
     ) {
-        let (counts, rank) = (slice::from_raw_parts(counts, own.comm.size), own.comm.rank);
-        let before = |rank: usize| counts[..rank].iter().map(|&count| count as usize).sum();
-        let (to, how) = (buffer(to, counts[rank], datatype), Reduction::new(op, datatype));
-        own.reduce_scatter(from, to, before(rank)..before(rank + 1), before(counts.len()), how)
+        let (counts, rank) = (counts.numbers(own.comm.size), own.comm.rank);
+        let before = |rank: usize| (0..rank).map(|earlier| counts.at(earlier) as usize).sum();
+        let (to, how) = (buffer(to, counts.at(rank) as Count, datatype), Reduction::new(op, datatype));
+        own.reduce_scatter(from, to, before(rank)..before(rank + 1), before(own.comm.size), how)
     }
 
     reduce_scatter_block(
-        from: Address, to: Address, count: c_int, datatype: Datatype, op: Object, _comm: Object
+        from: Address, to: Address, count: Count, datatype: Datatype, op: Object, _comm: Object
     ) {
         let (to, how) = (buffer(to, count, datatype), Reduction::new(op, datatype));
         let start = own.comm.rank * to.count;
@@ -324,22 +322,22 @@ entries! {
     }
 
     allgather(
-        from: Address, sent: c_int, from_type: Datatype,
-        to: Address, count: c_int, to_type: Datatype, _comm: Object
+        from: Address, sent: Count, from_type: Datatype,
+        to: Address, count: Count, to_type: Datatype, _comm: Object
     ) {
         own.allgather(given(from, sent, from_type), own.even(to, count, to_type))
     }
 
     allgatherv(
-        from: Address, sent: c_int, from_type: Datatype,
+        from: Address, sent: Count, from_type: Datatype,
         to: Address, counts: List, starts: List, to_type: Datatype, _comm: Object
     ) {
         own.allgather(given(from, sent, from_type), own.listed(to, [counts, starts], to_type))
     }
 
     gather(
-        from: Address, sent: c_int, from_type: Datatype,
-        to: Address, count: c_int, to_type: Datatype, root: c_int, _comm: Object
+        from: Address, sent: Count, from_type: Datatype,
+        to: Address, count: Count, to_type: Datatype, root: c_int, _comm: Object
     ) {
         let from = given(from, sent, from_type);
         let to = own.is(root).then(|| own.even(to, count, to_type));
@@ -347,7 +345,7 @@ entries! {
     }
 
     gatherv(
-        from: Address, sent: c_int, from_type: Datatype,
+        from: Address, sent: Count, from_type: Datatype,
         to: Address, counts: List, starts: List, to_type: Datatype, root: c_int, _comm: Object
     ) {
         let to = own.is(root).then(|| own.listed(to, [counts, starts], to_type));
@@ -355,8 +353,8 @@ entries! {
     }
 
     scatter(
-        from: Address, sent: c_int, from_type: Datatype,
-        to: Address, count: c_int, to_type: Datatype, root: c_int, _comm: Object
+        from: Address, sent: Count, from_type: Datatype,
+        to: Address, count: Count, to_type: Datatype, root: c_int, _comm: Object
     ) {
         let from = own.is(root).then(|| own.even(from, sent, from_type));
         let to = given(to, count, to_type);
@@ -365,15 +363,15 @@ entries! {
 
     scatterv(
         from: Address, counts: List, starts: List, from_type: Datatype,
-        to: Address, count: c_int, to_type: Datatype, root: c_int, _comm: Object
+        to: Address, count: Count, to_type: Datatype, root: c_int, _comm: Object
     ) {
         let from = own.is(root).then(|| own.listed(from, [counts, starts], from_type));
         own.scatter(from, given(to, count, to_type), None, root)
     }
 
     alltoall(
-        from: Address, sent: c_int, from_type: Datatype,
-        to: Address, count: c_int, to_type: Datatype, _comm: Object
+        from: Address, sent: Count, from_type: Datatype,
+        to: Address, count: Count, to_type: Datatype, _comm: Object
     ) {
         let from = (from != IN_PLACE).then(|| own.even(from, sent, from_type));
         own.alltoall(from, own.even(to, count, to_type))
@@ -393,14 +391,14 @@ entries! {
     }
 
     ibcast(
-        data: Address, count: c_int, datatype: Datatype, root: c_int, _comm: Object, place: Place
+        data: Address, count: Count, datatype: Datatype, root: c_int, _comm: Object, place: Place
     ) {
         let call = Call::Bcast { buffer: buffer(data, count, datatype), root: root as usize };
         own.request(call, false, place)
     }
 
     iallreduce(
-        from: Address, to: Address, count: c_int, datatype: Datatype, op: Object, _comm: Object,
+        from: Address, to: Address, count: Count, datatype: Datatype, op: Object, _comm: Object,
         place: Place
     ) {
         own.request(allreduce_call(from, buffer(to, count, datatype), op), false, place)
@@ -411,7 +409,7 @@ entries! {
     }
 
     bcast_init(
-        data: Address, count: c_int, datatype: Datatype, root: c_int, _comm: Object, _info: Object,
+        data: Address, count: Count, datatype: Datatype, root: c_int, _comm: Object, _info: Object,
         place: Place
     ) {
         let call = Call::Bcast { buffer: buffer(data, count, datatype), root: root as usize };
@@ -419,7 +417,7 @@ entries! {
     }
 
     allreduce_init(
-        from: Address, to: Address, count: c_int, datatype: Datatype, op: Object, _comm: Object,
+        from: Address, to: Address, count: Count, datatype: Datatype, op: Object, _comm: Object,
         _info: Object, place: Place
     ) {
         own.request(allreduce_call(from, buffer(to, count, datatype), op), true, place)

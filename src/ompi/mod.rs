@@ -23,5 +23,11 @@ pub use report::{contain, entry, fatal, print, warn};
 pub use runtime::{OmpiRuntime, RUNTIME};
 pub use settings::{check_spelling, register};
 
+/// A count in the entries of collectives and windows, and the displacement unit of a window.
+#[cfg(not(ompi6))]
+pub type Count = std::ffi::c_int;
+#[cfg(ompi6)]
+pub type Count = isize;
+
 /// Open MPI's return code for success.
 pub const SUCCESS: i32 = 0;

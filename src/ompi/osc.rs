@@ -4,6 +4,7 @@ use std::ffi::{c_char, c_int, c_void};
 
 use ferrule_base::ProcName;
 
+use super::Count;
 use super::layout::assert_layout;
 use super::messages::RawDatatype;
 
@@ -16,7 +17,7 @@ pub struct WindowFacts {
     pub flavour: c_int,
     pub rank: c_int,
     pub ranks: c_int,
-    pub unit: c_int,
+    pub unit: usize,
     /// The program's memory, and afterwards the window's.
     pub base: *mut c_void,
     pub size: usize,
@@ -77,25 +78,25 @@ type Group = *mut c_void;
 #[repr(C)]
 #[rustfmt::skip]
 pub struct OscTable {
-    pub shared_query: unsafe extern "C" fn(Win, c_int, *mut usize, *mut c_int, *mut *mut c_void) -> c_int,
+    pub shared_query: unsafe extern "C" fn(Win, c_int, *mut usize, *mut Count, *mut *mut c_void) -> c_int,
     pub attach: unsafe extern "C" fn(Win, Buffer, usize) -> c_int,
     pub detach: unsafe extern "C" fn(Win, Buffer) -> c_int,
     pub free: unsafe extern "C" fn(Win) -> c_int,
-    pub put: unsafe extern "C" fn(Buffer, c_int, Type, c_int, isize, c_int, Type, Win) -> c_int,
-    pub get: unsafe extern "C" fn(Buffer, c_int, Type, c_int, isize, c_int, Type, Win) -> c_int,
-    pub accumulate: unsafe extern "C" fn(Buffer, c_int, Type, c_int, isize, c_int, Type, Op, Win) -> c_int,
+    pub put: unsafe extern "C" fn(Buffer, Count, Type, c_int, isize, Count, Type, Win) -> c_int,
+    pub get: unsafe extern "C" fn(Buffer, Count, Type, c_int, isize, Count, Type, Win) -> c_int,
+    pub accumulate: unsafe extern "C" fn(Buffer, Count, Type, c_int, isize, Count, Type, Op, Win) -> c_int,
     pub compare_and_swap: unsafe extern "C" fn(Buffer, Buffer, Buffer, Type, c_int, isize, Win) -> c_int,
     pub fetch_and_op: unsafe extern "C" fn(Buffer, Buffer, Type, c_int, isize, Op, Win) -> c_int,
     pub get_accumulate: unsafe extern "C" fn(
-        Buffer, c_int, Type, Buffer, c_int, Type, c_int, isize, c_int, Type, Op, Win,
+        Buffer, Count, Type, Buffer, Count, Type, c_int, isize, Count, Type, Op, Win,
     ) -> c_int,
-    pub rput: unsafe extern "C" fn(Buffer, c_int, Type, c_int, isize, c_int, Type, Win, Request) -> c_int,
-    pub rget: unsafe extern "C" fn(Buffer, c_int, Type, c_int, isize, c_int, Type, Win, Request) -> c_int,
+    pub rput: unsafe extern "C" fn(Buffer, Count, Type, c_int, isize, Count, Type, Win, Request) -> c_int,
+    pub rget: unsafe extern "C" fn(Buffer, Count, Type, c_int, isize, Count, Type, Win, Request) -> c_int,
     pub raccumulate: unsafe extern "C" fn(
-        Buffer, c_int, Type, c_int, isize, c_int, Type, Op, Win, Request,
+        Buffer, Count, Type, c_int, isize, Count, Type, Op, Win, Request,
     ) -> c_int,
     pub rget_accumulate: unsafe extern "C" fn(
-        Buffer, c_int, Type, Buffer, c_int, Type, c_int, isize, c_int, Type, Op, Win, Request,
+        Buffer, Count, Type, Buffer, Count, Type, c_int, isize, Count, Type, Op, Win, Request,
     ) -> c_int,
     pub fence: unsafe extern "C" fn(c_int, Win) -> c_int,
     pub start: unsafe extern "C" fn(Group, c_int, Win) -> c_int,

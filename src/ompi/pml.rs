@@ -72,8 +72,8 @@ pub struct PmlShim {
     /// Fails, after a message, if one of the procs has chosen another PML.
     pub check_selected: unsafe extern "C" fn(procs: *const *const c_void, count: usize) -> c_int,
     /// Takes part of the buffer that the program attached, or returns NULL.
-    pub take_buffered: extern "C" fn(size: usize) -> *mut u8,
-    pub release_buffered: unsafe extern "C" fn(space: *mut u8),
+    pub take_buffered: unsafe extern "C" fn(comm: *mut c_void, size: usize) -> *mut u8,
+    pub release_buffered: unsafe extern "C" fn(comm: *mut c_void, space: *mut u8),
     /// Takes or drops a reference.
     pub hold_datatype: unsafe extern "C" fn(datatype: *const c_void, hold: bool),
     pub messages: &'static MessageShim,

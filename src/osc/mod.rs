@@ -18,7 +18,7 @@ use ferrule_link::route::Route;
 
 use self::component::services;
 use crate::ompi::osc::{OscTable, RawWindow, WindowFacts};
-use crate::ompi::{self, RUNTIME, SUCCESS, entry, layout};
+use crate::ompi::{self, Count, RUNTIME, SUCCESS, entry, layout};
 use crate::report::tally::{Activity, timed};
 use crate::worker::helper::Need;
 
@@ -149,7 +149,7 @@ pub unsafe fn select(win: RawWindow, comm: *mut c_void, facts: &mut WindowFacts)
         rank: facts.rank as usize,
         base: facts.base.expose_provenance(),
         size: facts.size,
-        unit: facts.unit as usize,
+        unit: facts.unit,
         alignment: facts.alignment,
         gaps: facts.gaps,
     };
@@ -200,19 +200,22 @@ unsafe extern "C" fn shared_query(
     win: RawWindow,
     rank: c_int,
     size: *mut usize,
-    unit: *mut c_int,
+    unit: *mut Count,
     base: *mut *mut c_void,
 ) -> c_int {
     let rank = (rank != layout::PROC_NULL).then_some(rank as usize);
     // SAFETY: see the module's documentation.
-    unsafe {
+    let code = unsafe {
         on(win, |it| {
             let part = it.window.shared(rank)?;
             (*base, *size, *unit) =
-                (ptr::with_exposed_provenance_mut(part.0), part.1, part.2 as c_int);
+                (ptr::with_exposed_provenance_mut(part.0), part.1, part.2 as Count);
             Ok(())
         })
-    }
+    };
+    // From 6.0 on, any window may be asked, and this answer says that nothing is shared.
+    let is_private = cfg!(ompi6) && code == error_class(Error::Flavour);
+    if is_private { layout::ERR_NOT_SUPPORTED } else { code }
 }
 
 unsafe extern "C" fn attach(win: RawWindow, base: *mut u8, size: usize) -> c_int {

@@ -11,6 +11,7 @@ use ferrule_engine::window::{Action, Error, Memory, Operation, Result, Shape};
 
 use super::component::services;
 use super::{device, on};
+use crate::ompi::Count;
 use crate::ompi::datatype::layout_of;
 use crate::ompi::device::{copy, holds, present};
 use crate::ompi::messages::RawDatatype;
@@ -22,7 +23,7 @@ type RawOp = *const c_void;
 /// # Safety
 /// The type is committed, and outlives the result.
 #[inline(always)]
-unsafe fn shape<'a>(count: c_int, datatype: RawDatatype) -> Result<Shape<'a>> {
+unsafe fn shape<'a>(count: Count, datatype: RawDatatype) -> Result<Shape<'a>> {
     // SAFETY: the caller's promise.
     Shape::items(unsafe { layout_of(datatype) }, count as usize)
 }
@@ -30,7 +31,7 @@ unsafe fn shape<'a>(count: c_int, datatype: RawDatatype) -> Result<Shape<'a>> {
 /// # Safety
 /// These are the arguments of a one-sided call.
 #[inline(always)]
-unsafe fn memory(buffer: *mut u8, count: c_int, datatype: RawDatatype) -> Result<Memory> {
+unsafe fn memory(buffer: *mut u8, count: Count, datatype: RawDatatype) -> Result<Memory> {
     // SAFETY: the caller's promise, under which MPI leaves the buffer to the operation.
     unsafe { Ok(Memory::new(buffer.expose_provenance(), shape(count, datatype)?)) }
 }
@@ -90,9 +91,9 @@ unsafe fn action(op: RawOp, datatype: RawDatatype) -> Result<Action> {
 }
 
 /// A buffer with its count and type.
-pub type Local = (*mut u8, c_int, RawDatatype);
+pub type Local = (*mut u8, Count, RawDatatype);
 /// A rank, a displacement, a count and a type.
-type Target = (c_int, isize, c_int, RawDatatype);
+type Target = (c_int, isize, Count, RawDatatype);
 
 /// # Safety
 /// These are the arguments of a one-sided call.
@@ -176,31 +177,31 @@ macro_rules! entries {
 
 entries! {
     put, rput(
-        buffer: *mut u8, count: c_int, datatype: RawDatatype,
-        rank: c_int, at: isize, target_count: c_int, target_type: RawDatatype, win: RawWindow
+        buffer: *mut u8, count: Count, datatype: RawDatatype,
+        rank: c_int, at: isize, target_count: Count, target_type: RawDatatype, win: RawWindow
     ) = rank, win, {
         let target = (rank, at, target_count, target_type);
         start(win, || Ok(Action::Put), Some((buffer, count, datatype)), None, target)
     };
     get, rget(
-        buffer: *mut u8, count: c_int, datatype: RawDatatype,
-        rank: c_int, at: isize, target_count: c_int, target_type: RawDatatype, win: RawWindow
+        buffer: *mut u8, count: Count, datatype: RawDatatype,
+        rank: c_int, at: isize, target_count: Count, target_type: RawDatatype, win: RawWindow
     ) = rank, win, {
         let target = (rank, at, target_count, target_type);
         start(win, || Ok(Action::Get), None, Some((buffer, count, datatype)), target)
     };
     accumulate, raccumulate(
-        buffer: *mut u8, count: c_int, datatype: RawDatatype,
-        rank: c_int, at: isize, target_count: c_int, target_type: RawDatatype,
+        buffer: *mut u8, count: Count, datatype: RawDatatype,
+        rank: c_int, at: isize, target_count: Count, target_type: RawDatatype,
         op: RawOp, win: RawWindow
     ) = rank, win, {
         let target = (rank, at, target_count, target_type);
         start(win, || action(op, target_type), Some((buffer, count, datatype)), None, target)
     };
     get_accumulate, rget_accumulate(
-        buffer: *mut u8, count: c_int, datatype: RawDatatype,
-        result: *mut u8, result_count: c_int, result_type: RawDatatype,
-        rank: c_int, at: isize, target_count: c_int, target_type: RawDatatype,
+        buffer: *mut u8, count: Count, datatype: RawDatatype,
+        result: *mut u8, result_count: Count, result_type: RawDatatype,
+        rank: c_int, at: isize, target_count: Count, target_type: RawDatatype,
         op: RawOp, win: RawWindow
     ) = rank, win, {
         let (operand, result) = ((buffer, count, datatype), (result, result_count, result_type));

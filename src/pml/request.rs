@@ -40,7 +40,7 @@ pub enum Kind {
     /// That of a [`Direct`] message, which Open MPI never sees.
     Direct,
     /// The sending of this part of the attached buffer, which the program has no handle of.
-    Buffered(*mut u8),
+    Buffered(RawComm, *mut u8),
 }
 
 /// Is added to the holders of a request that the helper thread works for.
@@ -175,8 +175,8 @@ impl Request {
     }
 
     /// A request that gives `space` back to the attached buffer when it is finished.
-    pub fn buffered(space: *mut u8) -> Self {
-        Self(NonNull::new(allocate(Kind::Buffered(space))).expect("a box is not null"))
+    pub fn buffered(comm: RawComm, space: *mut u8) -> Self {
+        Self(NonNull::new(allocate(Kind::Buffered(comm, space))).expect("a box is not null"))
     }
 
     /// Waits for the operation that `start` begins, fills in `status`, and returns its error code.
@@ -243,8 +243,8 @@ unsafe fn finish_any(body: *mut Body) {
                 handover::defer(move || finish_any({ request }.0.as_ptr()));
             }
             Kind::Blocking => own.complete(),
-            Kind::Buffered(space) => {
-                (component::services().release_buffered)(space);
+            Kind::Buffered(comm, space) => {
+                (component::services().release_buffered)(comm, space);
                 drop(Box::from_raw(body));
             }
             Kind::Pooled | Kind::Surplus | Kind::Persistent => {

@@ -86,7 +86,8 @@ impl Outgoing {
     /// Sends a copy, which takes up part of the attached buffer until it has left.
     #[cold]
     unsafe fn send_buffered(self, peer: &Peer, data: Data<Walk>) -> c_int {
-        let space = (component::services().take_buffered)(data.size().max(1));
+        // SAFETY: the caller's promise.
+        let space = unsafe { (component::services().take_buffered)(self.raw, data.size().max(1)) };
         if space.is_null() {
             return layout::ERR_BUFFER as c_int;
         }
@@ -98,7 +99,9 @@ impl Outgoing {
             Data::Gaps(mut walk) => assert_eq!(walk.pack(copy), copy.len()),
         }
         // SAFETY: the caller's promise.
-        unsafe { self.start_aside(peer, Data::Contiguous(copy), Request::buffered(space)) };
+        unsafe {
+            self.start_aside(peer, Data::Contiguous(copy), Request::buffered(self.raw, space))
+        };
         SUCCESS
     }
 

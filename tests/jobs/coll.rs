@@ -165,7 +165,7 @@ pub fn trials() -> Vec<Trial> {
         trials.push(many(job(), 20_000, "size=256m").trial(name));
         trials.push(trial(quick("dead_rank"), move || match ompi {
             V4 => dead_rank(ompi, &["dies"], "MPI_Allreduce"),
-            V5 => dead_rank(ompi, &["dies", "1"], "a non-blocking allreduce"),
+            _ => dead_rank(ompi, &["dies", "1"], "a non-blocking allreduce"),
         }));
         for ranks in [64, 130] {
             let job = naive(job().ranks(ranks), "0.05", &["naive", "--skip", "naive.split"]);

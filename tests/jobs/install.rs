@@ -32,6 +32,7 @@ pub fn trials() -> Vec<Trial> {
     vec![
         scenario(V4, "system"),
         scenario(V5, "system"),
+        scenario(V4, "site"),
         scenario(V4, "user"),
         scenario(V5, "user"),
         scenario(V4, "refusals"),

@@ -8,7 +8,7 @@ fn stock_suite(ompi: OpenMpi) -> Job {
     let job = suite(Job::new(Stock).ompi(ompi), &["--scale", "0.05"]);
     match ompi {
         V4 => job.mca("osc", "sm,pt2pt"),
-        V5 => job.args(&["--skip", "windows.transport_atomics", "--skip", "typemap"]),
+        _ => job.args(&["--skip", "windows.transport_atomics", "--skip", "typemap"]),
     }
 }
 

@@ -20,6 +20,7 @@ mod mx;
 mod ofud;
 mod pml;
 mod portals4;
+mod sid;
 mod survive;
 mod tcp;
 mod windows;
@@ -43,6 +44,7 @@ fn main() {
         windows::trials,
         pml::trials,
         portals4::trials,
+        sid::trials,
         survive::trials,
     ];
     harness::run(areas.iter().flat_map(|trials| trials()).collect())

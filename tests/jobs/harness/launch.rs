@@ -79,7 +79,7 @@ impl Job {
 
     fn place_words(&self) -> Result<Vec<String>> {
         let mut words = vec![text(&in_checkout("tests/lab/limited")), self.limit.to_string()];
-        words.extend(self.ompi.prefix().as_deref().map(text));
+        words.extend(self.ompi.prefix());
         match self.place {
             Place::Local => {}
             Place::PrivateShm => {
@@ -105,7 +105,7 @@ impl Job {
             }
             (Transport::Stock, _) if self.place == Place::TwoHosts => &[("btl", "self,tcp")],
             (Transport::Stock, OpenMpi::V4) => &[("btl", "self,vader")],
-            (Transport::Stock, OpenMpi::V5) => &[("btl", "self,sm")],
+            (Transport::Stock, _) => &[("btl", "self,sm")],
         }
     }
 

@@ -21,6 +21,9 @@ mod open_mpi;
 mod outcome;
 mod workloads;
 
+use std::fs;
+use std::io::Write;
+use std::time::Instant;
 use std::path::{Path, PathBuf};
 
 use libtest_mimic::{Arguments, Completion};
@@ -52,7 +55,7 @@ pub type Result<T = ()> = std::result::Result<T, Problem>;
 pub fn trial(name: impl Into<String>, body: impl FnOnce() -> Result + Send + 'static) -> Trial {
     let name = name.into();
     let soak = name.starts_with("soak::");
-    let trial = Trial::ignorable_test(name, || match body() {
+    let trial = Trial::ignorable_test(name.clone(), move || match timed(&name, body) {
         Ok(()) => Ok(Completion::Completed),
         Err(Problem::Failed(why)) => Err(why.into()),
         Err(Problem::Skipped(why)) if std::env::var("CI").is_ok_and(|ci| ci == "true") => {
@@ -61,6 +64,15 @@ pub fn trial(name: impl Into<String>, body: impl FnOnce() -> Result + Send + 'st
         Err(Problem::Skipped(why)) => Ok(Completion::ignored_with(why)),
     });
     trial.with_ignored_flag(soak)
+}
+
+/// Adds a line to `target/jobs/seconds`, which shows what keeps `make test` long.
+fn timed(name: &str, body: impl FnOnce() -> Result) -> Result {
+    let (start, result) = (Instant::now(), body());
+    fs::create_dir_all(in_checkout("target/jobs"))?;
+    let mut log = fs::File::options().create(true).append(true).open(in_checkout("target/jobs/seconds"))?;
+    log.write_all(format!("{:.1} {name}\n", start.elapsed().as_secs_f64()).as_bytes())?;
+    result
 }
 
 /// Runs the trials that the command line selects, and exits.

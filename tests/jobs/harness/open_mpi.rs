@@ -1,4 +1,4 @@
-//! The two Open MPI installations, Ferrule's build for each, and C programs compiled for each.
+//! The Open MPI installations, Ferrule's build for each, and C programs compiled for each.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -14,6 +14,8 @@ pub enum OpenMpi {
     V4,
     /// The one in `tests/lab/debian13`.
     V5,
+    /// The one of Debian sid, which moves, and so is only for the soak.
+    V6,
 }
 
 impl std::fmt::Display for OpenMpi {
@@ -22,6 +24,7 @@ impl std::fmt::Display for OpenMpi {
         out.write_str(match self {
             Self::V4 => "ompi4",
             Self::V5 => "ompi5",
+            Self::V6 => "ompi6",
         })
     }
 }
@@ -30,40 +33,46 @@ impl OpenMpi {
     pub const BOTH: [Self; 2] = [Self::V4, Self::V5];
 
     /// What goes before a command to run it where this Open MPI is installed.
-    pub(super) fn prefix(self) -> Option<PathBuf> {
-        (self == Self::V5).then(|| in_checkout("tests/lab/debian13"))
+    pub(super) fn prefix(self) -> Vec<String> {
+        let debian = in_checkout("tests/lab/debian").display().to_string();
+        match self {
+            Self::V4 => Vec::new(),
+            Self::V5 => vec![debian, "13".into()],
+            Self::V6 => vec![debian, "sid".into()],
+        }
     }
 
     /// A command that runs where this Open MPI is installed.
     pub fn command(self, program: &str) -> Command {
-        let mut command = Command::new(self.prefix().unwrap_or("env".into()));
-        command.arg(program);
+        let mut command = Command::new("env");
+        command.args(self.prefix()).arg(program);
         command
     }
 
     /// The release, such as `4.1.4`. Skips the trial if this machine cannot have the series.
     pub fn version(self) -> Result<String> {
-        static VERSIONS: [OnceLock<Result<String>>; 2] = [const { OnceLock::new() }; 2];
+        static VERSIONS: [OnceLock<Result<String>>; 3] = [const { OnceLock::new() }; 3];
         VERSIONS[self as usize].get_or_init(|| self.ask_version()).clone()
     }
 
     fn ask_version(self) -> Result<String> {
         match self {
             Self::V4 => require_program("mpirun")?,
-            Self::V5 => require_root("the Debian 13 root").and(require_program("debootstrap"))?,
+            _ => require_root("a Debian root").and(require_program("debootstrap"))?,
         }
         let banner = output_of(self.command("mpirun").arg("--version"))?;
         let version = banner.lines().next().and_then(|line| line.rsplit(' ').next()).unwrap_or("");
         if self == Self::V4 && !version.starts_with("4.") {
             return Err(Problem::Skipped(format!("the host has Open MPI {version}, not 4.1")));
         }
-        Ok(version.to_owned())
+        Ok(version.split(char::is_alphabetic).next().unwrap_or(version).to_owned())
     }
 
     /// The directory that holds `libferrule.so` and the shims for this Open MPI.
     pub fn components(self) -> Result<PathBuf> {
         let dir = in_checkout(format!("target/ompi-{}", self.version()?));
-        let remedy = if self == Self::V4 { "make build" } else { "scripts/build-debian13" };
+        let remedy =
+            ["make build", "scripts/build-debian 13", "scripts/build-debian sid"][self as usize];
         ensure!(dir.join("libferrule.so").exists(), "{} has no build; run {remedy}", dir.display());
         Ok(dir)
     }

@@ -81,6 +81,23 @@ impl Operands<'_> {
     }
 }
 
+/// One of MPI's arrays of counts or displacements.
+#[derive(Clone, Copy)]
+pub enum Numbers<'a> {
+    Narrow(&'a [i32]),
+    Wide(&'a [isize]),
+}
+
+impl Numbers<'_> {
+    #[inline(always)]
+    pub fn at(self, index: usize) -> isize {
+        match self {
+            Self::Narrow(numbers) => numbers[index] as isize,
+            Self::Wide(numbers) => numbers[index],
+        }
+    }
+}
+
 /// Where the block of each rank lies in a buffer.
 #[derive(Clone, Copy)]
 pub enum Shape<'a> {
@@ -89,7 +106,7 @@ pub enum Shape<'a> {
     /// They follow each other, and these are their starts and the end.
     Packed(&'a [usize]),
     /// MPI's arrays, in units of some bytes.
-    Listed { counts: &'a [i32], starts: &'a [i32], unit: usize },
+    Listed { counts: Numbers<'a>, starts: Numbers<'a>, unit: usize },
 }
 
 impl Shape<'_> {
@@ -99,7 +116,7 @@ impl Shape<'_> {
             Self::Even(len) => ((rank * len) as isize, len),
             Self::Packed(starts) => (starts[rank] as isize, starts[rank + 1] - starts[rank]),
             Self::Listed { counts, starts, unit } => {
-                (starts[rank] as isize * unit as isize, counts[rank] as usize * unit)
+                (starts.at(rank) * unit as isize, counts.at(rank) as usize * unit)
             }
         }
     }

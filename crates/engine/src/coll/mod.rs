@@ -24,7 +24,7 @@ mod tree;
 
 pub use board::Onlooker;
 pub use cost::Kind;
-pub use data::{Blocks, Op, Operands, Shape};
+pub use data::{Blocks, Numbers, Op, Operands, Shape};
 pub use network::Network;
 pub use short::Short;
 pub use store::{Pool, Region, Seat};
