@@ -4,6 +4,7 @@
 
 #include "ompi/communicator/communicator.h"
 #include "ompi/datatype/ompi_datatype.h"
+#include "ompi/mca/bml/base/base.h"
 #include "ompi/mca/hook/base/base.h"
 #include "ompi/mca/mtl/base/base.h"
 #include "ompi/mca/pml/base/base.h"
@@ -100,7 +101,9 @@ static mca_mtl_base_module_t *init(bool progress_threads, bool mpi_threads, bool
 static mca_mtl_base_module_t *init(bool progress_threads, bool mpi_threads)
 {
 #endif
-    (void)progress_threads;
+    /* osc/rdma needs the BTLs, which from 5.0.0 to 5.0.8 only pml/ob1 starts. */
+    if (OMPI_MAJOR_VERSION >= 5)
+        mca_bml_base_init(progress_threads, mpi_threads);
     bool verbose = ompi_mtl_base_framework.framework_verbose > 0;
     ferrule_mtl_init(&module, &services, NAME, mpi_threads, verbose);
     return &module;

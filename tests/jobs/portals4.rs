@@ -82,13 +82,16 @@ fn over_verbs() -> Vec<Trial> {
         // The PML stands in over one link, and the MTL itself runs over the other.
         let job = if link == "rc" { Job::new(Portals4) } else { job() };
         let job = job.mca("mtl_portals4_link", link).mca("btl", btl).mca("btl_mx_shared_mem", 0);
-        let job = long_protocol(job, "rndv").links(&["portals4", link]).limit(400);
+        let job = job.links(&["portals4", link]).limit(400);
         let cases = ["--scale", "0.01", "sizes", "modes", "probe", "datatypes", "windows.create"];
-        guest = guest.job(format!("portals4::{link}::suite"), suite(job.clone(), &cases));
+        guest = guest.job(
+            format!("portals4::{link}::suite"),
+            suite(long_protocol(job.clone(), "rndv"), &cases),
+        );
         // The first credit pays for under half of these, as in a job of many ranks.
         let job = job
             .mcas(&[("mtl_portals4_short_recv_num", "2"), ("mtl_portals4_short_recv_size", "1m")]);
-        let job = crate::cases::sends_before_a_barrier(job);
+        let job = counted(crate::cases::sends_before_a_barrier(job), "stalls");
         guest = guest.job(format!("cases::mtl_{link}::sends_before_a_barrier"), job);
     }
     guest.trials()

@@ -61,7 +61,7 @@ fn circumstances() -> Vec<(&'static str, Job)> {
     let mtl = Job::new(Portals4);
     // Posts and completes are the only messages.
     let in_place = conformance(&job, "windows.allocate");
-    let cramped = on_windows(suite(job.clone().private_shm("size=2m"), &["windows.allocate"]));
+    let cramped = on_windows(suite(job.clone().private_shm("size=1m"), &["windows.allocate"]));
     vec![
         ("one_rank", rules(&job.clone().ranks(1))),
         ("allocated_in_place", counting(in_place, "window", "bytes_sent", |bytes| bytes < 1000)),

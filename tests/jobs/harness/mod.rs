@@ -23,8 +23,8 @@ mod workloads;
 
 use std::fs;
 use std::io::Write;
-use std::time::Instant;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use libtest_mimic::{Arguments, Completion};
 
@@ -70,7 +70,8 @@ pub fn trial(name: impl Into<String>, body: impl FnOnce() -> Result + Send + 'st
 fn timed(name: &str, body: impl FnOnce() -> Result) -> Result {
     let (start, result) = (Instant::now(), body());
     fs::create_dir_all(in_checkout("target/jobs"))?;
-    let mut log = fs::File::options().create(true).append(true).open(in_checkout("target/jobs/seconds"))?;
+    let mut log =
+        fs::File::options().create(true).append(true).open(in_checkout("target/jobs/seconds"))?;
     log.write_all(format!("{:.1} {name}\n", start.elapsed().as_secs_f64()).as_bytes())?;
     result
 }
