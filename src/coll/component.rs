@@ -7,6 +7,7 @@ use ferrule_base::Runtime;
 use ferrule_base::params::Owner;
 use ferrule_base::sync::Published;
 use ferrule_engine::coll::Pool;
+use ferrule_link::shm::{self, Stores};
 use parking_lot::Mutex;
 
 use super::{STATS, lane};
@@ -80,7 +81,10 @@ pub fn start(services: &'static CollShim, job: &Circumstances) -> i32 {
     WARM_UP.store(config.warm_up, Ordering::Relaxed);
     let lease = Lease::new(OWNER, job.threads, job.verbose);
     lease.summarize(STATS.name, &STATS);
-    let pool = Pool::new(config.memory, RUNTIME.local_size());
+    let ranks = RUNTIME.local_size();
+    let stores =
+        shm::Config::load(&RUNTIME, Owner::MX).map_or(Stores::Cached, |it| it.stores(ranks));
+    let pool = Pool::new(config.memory, ranks, stores);
     *RUNNING.lock() = Some((lease, Arc::new(pool)));
     priority
 }

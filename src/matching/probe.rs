@@ -7,15 +7,11 @@ use ferrule_engine::tagged::{Provider, Request, Status};
 use super::comm::select;
 use super::running;
 use crate::ompi::messages::{RawComm, RawMessage, RawStatus, services};
-use crate::ompi::shim::shim;
 
 /// Looks, and after a miss makes progress and looks again: nobody else does that for a probe.
 #[inline(always)]
 fn look<T>(search: impl Fn() -> Option<T>) -> Option<T> {
-    search().or_else(|| {
-        (shim().progress)();
-        search()
-    })
+    search().or_else(|| crate::pml::may_have_moved().then(search)?)
 }
 
 /// # Safety

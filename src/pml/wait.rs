@@ -24,11 +24,17 @@ fn is_open_mpis_turn() -> bool {
 
 /// One turn of a wait that has no request.
 pub fn poll() {
+    may_have_moved();
+}
+
+/// Polls within a call of the rank's, and returns false if no message can have arrived.
+#[inline(always)]
+pub fn may_have_moved() -> bool {
     if may_spin() && !is_open_mpis_turn() {
-        worker::progress();
-    } else {
-        (shim().progress)();
+        return worker::progress_within() > 0;
     }
+    (shim().progress)();
+    true
 }
 
 #[inline(always)]
@@ -38,7 +44,7 @@ pub fn until_complete(request: OwnRequest) {
     }
     while !request.is_complete() {
         if !is_open_mpis_turn() {
-            worker::progress();
+            worker::progress_within();
         } else if threaded() {
             return request.wait();
         } else {

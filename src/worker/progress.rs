@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::ptr;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use ferrule_base::sync::Published;
+use ferrule_base::sync::{Published, threaded};
 use ferrule_engine::worker::Worker;
 
 use super::attention;
@@ -34,14 +34,23 @@ fn polled<'a>() -> Option<&'a Worker> {
 }
 
 pub extern "C" fn progress() -> c_int {
-    entry(|| {
-        let Some(worker) = polled() else { return 0 };
-        let Some(left) = UNATTENDED.load(Ordering::Relaxed).checked_sub(1) else {
-            return attended(worker);
-        };
-        UNATTENDED.store(left, Ordering::Relaxed);
-        poll(worker)
-    })
+    entry(step)
+}
+
+/// The same, for a caller that has passed an [`entry`]. With threads, the helper may have left mail.
+#[inline(always)]
+pub fn progress_within() -> c_int {
+    if threaded() { progress() } else { step() }
+}
+
+#[inline(always)]
+fn step() -> c_int {
+    let Some(worker) = polled() else { return 0 };
+    let Some(left) = UNATTENDED.load(Ordering::Relaxed).checked_sub(1) else {
+        return attended(worker);
+    };
+    UNATTENDED.store(left, Ordering::Relaxed);
+    poll(worker)
 }
 
 #[inline(always)]

@@ -85,7 +85,10 @@ fn asked(ompi: OpenMpi) -> Job {
 fn watchdog() -> Job {
     let driver = r#""$@" & until grep -q 'tag 77' stderr; do sleep 0.1; done; touch go; wait $!"#;
     let job = Job::new(Pml).program("stuck").mca("pml_ferrule_watchdog", 1).driver(driver);
-    job.noisy().says("rank 0 has waited for 1 s with nothing moving").says("tag 77")
+    job.noisy()
+        .says("rank 0 has waited for 1 s with nothing moving")
+        .says("state of rank 0")
+        .says("tag 77")
 }
 
 fn report(job: Job, form: &str) -> Job {
@@ -188,9 +191,12 @@ pub fn trials() -> Vec<Trial> {
             .trial("diagnostics::dump::portals4"),
         watchdog().trial("diagnostics::watchdog"),
         once(report(job(Pml, V4), "1"), "ferrule: report of 4 ranks on 2 hosts")
-            .says("up to 256k")
+            .says("up to 4M")
             .trial("diagnostics::report::pml"),
-        report(job(Mx, V4), "text").says("\n  tcp ").trial("diagnostics::report::mx"),
+        report(job(Mx, V4), "text")
+            .says("ferrule: report")
+            .says("\n  tcp ")
+            .trial("diagnostics::report::mx"),
         job(Mx, V4)
             .mca("btl_mx_verbose", 1)
             .says("ferrule: rank")

@@ -97,8 +97,8 @@ static long helper_sleeps(void)
     long count = -1;
     DIR *tasks = opendir("/proc/self/task");
     for (struct dirent *task; (task = readdir(tasks));) {
-        char path[300], name[32] = "";
-        snprintf(path, sizeof path, "/proc/self/task/%s/status", task->d_name);
+        char path[64], name[32] = "";
+        snprintf(path, sizeof path, "/proc/self/task/%.20s/status", task->d_name);
         FILE *status = fopen(path, "re");
         if (status && fscanf(status, "Name: %31s", name) == 1 && !strcmp(name, "ferrule-helper"))
             count = number_in(path, "voluntary_ctxt_switches: %ld");

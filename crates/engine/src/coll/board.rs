@@ -36,6 +36,13 @@ pub unsafe trait Memory {
     fn writable(&self, at: usize, len: usize) -> *mut u8;
     /// A hint that these bytes will soon be written.
     fn prefetch_write(&self, _at: usize, _len: usize) {}
+    /// A hint that another rank has changed this word, so that a load shows how far away it is.
+    fn sample(&mut self, _at: usize) {}
+    /// Copies to the start of a post that only other ranks will read.
+    #[inline(always)]
+    fn write(&self, from: &[u8], to: &mut [u8]) {
+        to[..from.len()].copy_from_slice(from);
+    }
 }
 
 /// The sizes of one rank's section. Both numbers are powers of two.
@@ -120,6 +127,12 @@ impl<M: Memory> View<M> {
             std::slice::from_raw_parts(self.memory.readable(at, len), len)
         };
         Some(Post { bytes, continued: flag & CONTINUED != 0 })
+    }
+
+    /// See [`Memory::write`].
+    #[inline(always)]
+    pub fn write(&self, from: &[u8], to: &mut [u8]) {
+        self.memory.write(from, to);
     }
 
     #[inline(always)]
@@ -232,6 +245,10 @@ impl<M: Memory> Board<M> {
     fn advance(&mut self, end: u64) -> Poll<()> {
         let mut horizon = self.view.finished;
         assert!(self.fits(horizon, end), "too many steps are unfinished");
+        let neighbour = (self.view.me ^ 1).min(self.view.ranks - 1);
+        let neighbour =
+            if neighbour == self.view.me { neighbour.saturating_sub(1) } else { neighbour };
+        self.view.memory.sample(neighbour * self.view.stride + FINISHED);
         for rank in 0..self.view.ranks {
             let finished = || self.view.memory.load(rank * self.view.stride + FINISHED, Acquire);
             let enough = || Some(finished().min(horizon)).filter(|&it| self.fits(it, end));

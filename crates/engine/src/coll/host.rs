@@ -69,7 +69,7 @@ impl<M: Memory> Host<M> {
     pub async fn show(&mut self, bytes: &[u8], continued: bool) -> Step {
         let step = self.board.begin();
         self.board.room(bytes.len()).await;
-        self.board.post(bytes.len(), continued, |to, _| copy(bytes, to));
+        self.board.post(bytes.len(), continued, |to, view| view.write(bytes, to));
         step
     }
 
@@ -106,7 +106,7 @@ impl<M: Memory> Host<M> {
             let len = bytes.len();
             self.board.room(len).await;
             self.board.post(len, continued, |to, view| {
-                copy(view.read(from, step).expect("it was waited for").bytes, to);
+                view.write(view.read(from, step).expect("it was waited for").bytes, to);
             });
         }
         self.board.view.wait(from, step).await

@@ -84,9 +84,9 @@ impl<M: Memory> Host<M> {
     async fn offer(&mut self, input: &[u8], op: &Op<'_>) -> Step {
         let (step, own) = (self.board.begin(), self.own_share(input.len(), op));
         self.board.room(input.len()).await;
-        self.board.post(input.len(), false, |to, _| {
-            copy(&input[..own.start], to);
-            copy(&input[own.end..], &mut to[own.end..]);
+        self.board.post(input.len(), false, |to, view| {
+            view.write(&input[..own.start], to);
+            view.write(&input[own.end..], &mut to[own.end..]);
         });
         step
     }

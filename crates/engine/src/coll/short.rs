@@ -9,9 +9,9 @@
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
-use super::board::{Memory, Step};
+use super::board::{Memory, Step, View};
 use super::cost::{self, Within};
-use super::data::{Blocks, Op, Operands, copy};
+use super::data::{Blocks, Op, Operands};
 use super::host::Host;
 use super::team::{Team, Truncated};
 
@@ -59,18 +59,18 @@ fn until<T>(mut wait: impl Future<Output = T> + Unpin, idle: &mut impl FnMut()) 
 
 impl<M: Memory, I: FnMut()> Short<'_, M, I> {
     #[inline(always)]
-    fn post(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> Step {
+    fn post(&mut self, len: usize, fill: impl FnOnce(&mut [u8], &View<M>)) -> Step {
         let board = &mut self.host.board;
         let step = board.begin();
         until(board.room(len), &mut self.idle);
-        board.post(len, false, |to, _| fill(to));
+        board.post(len, false, fill);
         board.prefetch(len.min(cost::PREFETCHED));
         step
     }
 
     #[inline(always)]
     pub fn barrier(&mut self) {
-        let (step, me) = (self.post(0, |_| {}), self.host.me);
+        let (step, me) = (self.post(0, |_, _| {}), self.host.me);
         for rank in (0..self.host.ranks).filter(|&rank| rank != me) {
             until(self.host.board.view.wait(rank, step), &mut self.idle);
         }
@@ -80,7 +80,7 @@ impl<M: Memory, I: FnMut()> Short<'_, M, I> {
     #[inline(always)]
     pub fn allreduce(&mut self, data: Operands<'_>, op: Op<'_>) {
         let len = data.output.len();
-        let step = self.post(len, |to| copy(data.input(), to));
+        let step = self.post(len, |to, view| view.write(data.input(), to));
         let Host { board, mismatch, ranks, me, .. } = &*self.host;
         for rank in (0..*ranks).rev() {
             let operand = match data.input {
@@ -94,7 +94,7 @@ impl<M: Memory, I: FnMut()> Short<'_, M, I> {
 
     #[inline(always)]
     pub fn give(&mut self, bytes: &[u8]) {
-        self.post(bytes.len(), |to| copy(bytes, to));
+        self.post(bytes.len(), |to, view| view.write(bytes, to));
         self.host.board.finish();
     }
 
@@ -122,7 +122,7 @@ impl<M: Memory, I: FnMut()> Short<'_, M, I> {
         if let Some(own) = own {
             self.host.mismatch.deliver(own, blocks.get_mut(me));
         }
-        let step = self.post(len, |to| copy(blocks.get(me), to));
+        let step = self.post(len, |to, view| view.write(blocks.get(me), to));
         for rank in (0..self.host.ranks).filter(|&rank| rank != me) {
             let post = until(self.host.board.view.wait(rank, step), &mut self.idle);
             self.host.mismatch.deliver(post.bytes, blocks.get_mut(rank));
@@ -136,8 +136,8 @@ impl<M: Memory, I: FnMut()> Short<'_, M, I> {
         let (me, ranks) = (self.host.me, self.host.ranks);
         let (block, others) = (out.get(me).len(), (0..ranks).filter(|&rank| rank != me));
         let (len, place) = ((ranks - 1) * block, |of, by| (of - usize::from(of > by)) * block);
-        let step = self.post(len, |to| {
-            others.clone().for_each(|rank| copy(out.get(rank), &mut to[place(rank, me)..]));
+        let step = self.post(len, |to, view| {
+            others.clone().for_each(|rank| view.write(out.get(rank), &mut to[place(rank, me)..]));
         });
         let Host { board, mismatch, .. } = &*self.host;
         mismatch.deliver(out.get(me), back.get_mut(me));

@@ -11,7 +11,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
-use ferrule_link::shm::{self, segment, watch};
+use ferrule_link::shm::{self, Gauge, Stores, segment, watch};
 use parking_lot::Mutex;
 use rustc_hash::FxBuildHasher;
 use rustix::fs::{FallocateFlags, FlockOperation};
@@ -47,6 +47,9 @@ impl Drop for Mapping {
 pub struct Region {
     start: *mut u8,
     len: usize,
+    gauge: Gauge,
+    /// The word that was last sampled.
+    sampled: u64,
     _mapping: Arc<Mapping>,
 }
 
@@ -56,14 +59,20 @@ unsafe impl Send for Region {}
 unsafe impl Sync for Region {}
 
 impl Region {
-    fn map(file: &File, len: usize) -> Option<Self> {
+    fn map(file: &File, len: usize, stores: Stores) -> Option<Self> {
         let rights = libc::PROT_READ | libc::PROT_WRITE;
         // SAFETY: this asks for a new mapping, which replaces nothing.
         let start = unsafe {
             libc::mmap(std::ptr::null_mut(), len, rights, libc::MAP_SHARED, file.as_raw_fd(), 0)
         };
         let mapping = (start != libc::MAP_FAILED).then(|| Mapping(start.cast(), len))?;
-        Some(Self { start: mapping.0, len, _mapping: Arc::new(mapping) })
+        Some(Self {
+            start: mapping.0,
+            len,
+            gauge: Gauge::new(stores),
+            sampled: 0,
+            _mapping: Arc::new(mapping),
+        })
     }
 
     #[inline(always)]
@@ -96,8 +105,30 @@ unsafe impl Memory for Region {
         self.start.wrapping_add(at)
     }
 
+    fn sample(&mut self, at: usize) {
+        if self.gauge.measures() {
+            let mut word = 0;
+            let time = Gauge::time(|| word = self.load(at, Ordering::Relaxed));
+            // An old one comes from this core's own cache.
+            if std::mem::replace(&mut self.sampled, word) != word {
+                self.gauge.weigh(time);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn write(&self, from: &[u8], to: &mut [u8]) {
+        match from.len() >= ferrule_base::knob(8) && self.gauge.is_non_temporal(from.len()) {
+            true => shm::copy_non_temporal(from, to),
+            false => super::data::copy(from, to),
+        }
+    }
+
     #[inline(always)]
     fn prefetch_write(&self, _at: usize, _len: usize) {
+        if _len >= ferrule_base::knob(8) && self.gauge.is_non_temporal(_len) {
+            return;
+        }
         #[cfg(target_arch = "x86_64")]
         for line in
             (_at.._at + _len).step_by(super::board::LINE).map(|at| self.start.wrapping_add(at))
@@ -111,8 +142,7 @@ unsafe impl Memory for Region {
 }
 
 /// Holds the lock that keeps other jobs from sweeping a new file away, and then removes its name.
-#[derive(Default)]
-struct Files(Option<(Name, File)>);
+struct Files(Option<(Name, File)>, Stores);
 
 impl Drop for Files {
     fn drop(&mut self) {
@@ -149,7 +179,7 @@ impl Store for Files {
         let (start, len) = (own.start as u64, own.len() as u64);
         retry_on_intr(|| rustix::fs::fallocate(&file, FallocateFlags::KEEP_SIZE, start, len))
             .ok()?;
-        Region::map(&file, size)
+        Region::map(&file, size, self.1)
     }
 
     fn signature(&self) -> u64 {
@@ -201,13 +231,14 @@ pub struct Pool {
     host: u64,
     place: Place,
     local_size: usize,
+    stores: Stores,
     /// There are more ranks than processors.
     pub is_crowded: bool,
 }
 
 impl Pool {
     /// For one of the job's `local_size` ranks on this host.
-    pub fn new(budget: usize, local_size: usize) -> Self {
+    pub fn new(budget: usize, local_size: usize, stores: Stores) -> Self {
         segment::sweep();
         let domain = segment::domain().ok();
         Self {
@@ -216,6 +247,7 @@ impl Pool {
             host: FxBuildHasher.hash_one(domain),
             place: place::mine(),
             local_size,
+            stores,
             is_crowded: shm::is_crowded(2 * local_size),
         }
     }
@@ -279,7 +311,7 @@ impl Pool {
         if let Some(spare) = spare.filter(|_| offers.agree_on_spare()) {
             return Seat { is_reused: true, ..spare };
         }
-        let team = offers.form(network, &mut Files::default()).await;
+        let team = offers.form(network, &mut Files(None, self.stores)).await;
         let used = if team.host.is_some() { stride(geometry(team.fragment).section()) } else { 0 };
         drop(Grant(self.left.clone(), std::mem::replace(&mut grant.1, used) - used));
         Seat { team, name: offers.name(), wanted, is_reused: false, _grant: grant }

@@ -47,13 +47,18 @@ impl Config {
                 .long_copy
                 .map_or(slow_cache_lines && !is_watched, |it| it == "direct"),
             origin_copies_all: self.long_copy.is_none() && is_crowded && !is_watched,
-            stores: match self.stores {
-                Some("streamed") => Stores::NonTemporal,
-                None if cfg!(target_arch = "x86_64") && !slow_cache_lines && !is_crowded => {
-                    Stores::Measured
-                }
-                _ => Stores::Cached,
-            },
+            stores: self.stores(ranks),
+        }
+    }
+
+    /// How one of `ranks` ranks on a host writes long data for the others.
+    pub fn stores(&self, ranks: usize) -> Stores {
+        let may_gain =
+            cfg!(target_arch = "x86_64") && !has_slow_cache_lines() && !is_crowded(ranks);
+        match self.stores {
+            Some("streamed") => Stores::NonTemporal,
+            None if may_gain => Stores::Measured,
+            _ => Stores::Cached,
         }
     }
 

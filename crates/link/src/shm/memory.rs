@@ -158,6 +158,20 @@ impl Shared {
     }
 }
 
+/// Copies to the start of `to`, with [non-temporal stores](Shared::write_non_temporal) for whole lines.
+pub fn copy_non_temporal(from: &[u8], to: &mut [u8]) {
+    let (lead, rest) = from.split_at(to.as_ptr().align_offset(LINE).min(from.len()));
+    let ((lines, tail), to) = (rest.as_chunks(), &mut to[..from.len()]);
+    to[..lead.len()].copy_from_slice(lead);
+    to[from.len() - tail.len()..].copy_from_slice(tail);
+    if !lines.is_empty() {
+        let to = &mut to[lead.len()..];
+        // SAFETY: the slice starts a line, and outlives this use of it.
+        unsafe { Shared::new(Span::new(to.as_mut_ptr(), to.len())) }
+            .write_non_temporal(0, [lines, &[], &[]]);
+    }
+}
+
 #[inline(always)]
 fn prefetch<const EXCLUSIVE: bool>(line: *mut u8) {
     macro_rules! hint {

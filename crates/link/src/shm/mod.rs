@@ -35,12 +35,14 @@ use ferrule_base::params::Owner;
 use ferrule_base::stats::Stats;
 use ferrule_base::{Label, Outgoing, PeerId, Runtime, Shape, Sink, Transfer};
 use layout::Geometry;
+pub use memory::copy_non_temporal;
 use once_cell::sync::OnceCell;
 use rendezvous::Rendezvous;
 use segment::{Domain, Name, Segment};
 use single_copy::{Identity, SingleCopy};
 use transport::{Neighbour, Transport};
 use tuning::CpuProfile;
+pub use tuning::{Gauge, Stores};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::bell::Bell;

@@ -13,7 +13,7 @@ mod writer;
 
 pub use growth::Growth;
 pub use reader::RingReader;
-pub use stores::Stores;
+pub use stores::{Gauge, Stores};
 pub use writer::RingWriter;
 
 use super::fragment::LINE;

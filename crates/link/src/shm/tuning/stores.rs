@@ -26,6 +26,7 @@ pub enum Stores {
     Measured,
 }
 
+#[derive(Clone)]
 pub struct Gauge {
     /// Fragments of this length or more get non-temporal stores.
     non_temporal_from: usize,
@@ -46,6 +47,10 @@ impl Gauge {
     #[inline(always)]
     pub fn is_non_temporal(&self, len: usize) -> bool {
         len >= self.non_temporal_from
+    }
+
+    pub fn measures(&self) -> bool {
+        self.counts_from != usize::MAX
     }
 
     /// Counts a fragment of `len` bytes, and says whether to [`time`](Self::time) a report now.
