@@ -11,7 +11,10 @@ use crate::ompi::messages::{RawComm, RawMessage, RawStatus, services};
 /// Looks, and after a miss makes progress and looks again: nobody else does that for a probe.
 #[inline(always)]
 fn look<T>(search: impl Fn() -> Option<T>) -> Option<T> {
-    search().or_else(|| crate::pml::may_have_moved().then(search)?)
+    match search() {
+        None if crate::pml::may_have_moved() => search(),
+        found => found,
+    }
 }
 
 /// # Safety

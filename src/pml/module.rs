@@ -34,7 +34,7 @@ pub fn table(whole_job: bool) -> PmlTable {
         irecv: if on_host { receive::irecv } else { receive::any_irecv },
         recv: if on_host { receive::recv::<true> } else { receive::recv::<false> },
         isend_init: persistent::isend_init,
-        isend: if on_host { send::isend } else { send::any_isend },
+        isend: if on_host { send::isend::<true> } else { send::any_isend },
         send: if on_host { send::send } else { send::any_send },
         iprobe,
         probe,

@@ -118,7 +118,7 @@ unsafe fn start_one(persistent: *mut Persistent) -> c_int {
         match (*persistent).operation {
             Operation::Receive(it) if on_host => it.post::<true>(it.buffer.watch(request)),
             Operation::Receive(it) => it.post::<false>(it.buffer.watch(request)),
-            Operation::Send(outgoing) if on_host && outgoing.sent_in_line() => {
+            Operation::Send(outgoing) if on_host && outgoing.sent_at_once::<true>() => {
                 request.finish_send(Ok(()))
             }
             Operation::Send(outgoing) => return start_send(outgoing, request),

@@ -7,6 +7,8 @@ use ferrule_base::Span;
 use ferrule_base::sync::threaded;
 use ferrule_engine::tagged::{Data, Peer, Request as _, Walk as _};
 
+use ferrule_link::LONGEST_IN_LINE;
+
 use super::buffer::{Buffer, Walk};
 use super::{Provider, Request, component, running};
 use crate::matching::comm::{comm, peer};
@@ -39,16 +41,18 @@ impl Outgoing {
         self.mode as usize == layout::SEND_SYNCHRONOUS
     }
 
-    /// Sends host memory at once if that takes no call, or does nothing and returns false.
+    /// Sends contiguous host memory at once, or does nothing and returns false. With `IN_LINE` it
+    /// takes only what needs no call.
     #[inline(always)]
-    pub unsafe fn sent_in_line(self) -> bool {
+    pub unsafe fn sent_at_once<const IN_LINE: bool>(self) -> bool {
         // SAFETY: the caller's promise.
         unsafe {
-            if !self.is_synchronous()
+            if let Some(data) = self.buffer.contiguous()
+                && (!IN_LINE || data.len() <= LONGEST_IN_LINE)
+                && !self.is_synchronous()
                 && let Some(peer) = comm(self.raw).peer(self.to)
-                && let Some(data) = self.buffer.contiguous()
             {
-                return running().try_send::<true>(comm(self.raw), peer, self.tag, data);
+                return running().try_send::<IN_LINE>(comm(self.raw), peer, self.tag, data);
             }
         }
         std::hint::cold_path();
@@ -133,7 +137,7 @@ pub unsafe extern "C" fn send(
     let outgoing = Outgoing { buffer: Buffer { start, count, datatype }, to, tag, mode, raw };
     // SAFETY: see the PML's documentation.
     unsafe {
-        if entry(|| outgoing.sent_in_line()) {
+        if entry(|| outgoing.sent_at_once::<true>()) {
             return SUCCESS;
         }
         any_send(start, count, datatype, to, tag, mode, raw)
@@ -175,7 +179,9 @@ fn shares_request(tag: c_int) -> bool {
     tag >= 0 || !threaded()
 }
 
-pub unsafe extern "C" fn isend(
+/// Each of its forms hands what it cannot do to the next.
+#[inline(never)]
+pub unsafe extern "C" fn isend<const IN_LINE: bool>(
     start: *mut u8,
     count: usize,
     datatype: RawDatatype,
@@ -188,11 +194,12 @@ pub unsafe extern "C" fn isend(
     let outgoing = Outgoing { buffer: Buffer { start, count, datatype }, to, tag, mode, raw };
     // SAFETY: see the PML's documentation.
     unsafe {
-        if shares_request(tag) && entry(|| outgoing.sent_in_line()) {
+        if shares_request(tag) && entry(|| outgoing.sent_at_once::<IN_LINE>()) {
             *handle = services().finished;
             return SUCCESS;
         }
-        any_isend(start, count, datatype, to, tag, mode, raw, handle)
+        let next = if IN_LINE { isend::<false> } else { any_isend };
+        next(start, count, datatype, to, tag, mode, raw, handle)
     }
 }
 

@@ -44,6 +44,9 @@ pub use verbs::has_active_port;
 /// Every link carries messages of at least this many bytes.
 pub const MIN_MESSAGE: usize = 512;
 
+/// No link [sends in line](Link::try_send_in_line) a longer body.
+pub const LONGEST_IN_LINE: usize = 40;
+
 /// Moves frames to and from peers. The module's documentation has the rules.
 pub trait Link: Send + Sync + 'static {
     /// The most bytes, head and body together, in a [`Shape::Message`] frame.

@@ -140,6 +140,7 @@ impl<P: Provider, R: Request> Tagged<P, R> {
         self.provider.append(selector, entry, self);
     }
 
+    #[inline(always)]
     pub fn probe(&self, selector: Selector) -> Option<Status> {
         self.provider.search(selector).map(status)
     }

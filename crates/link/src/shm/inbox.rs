@@ -123,7 +123,8 @@ impl Inbox {
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.memory.load(0, Relaxed) == 0
-            && (1..self.capacity.lists).all(|list| self.memory.load(list * LIST, Relaxed) == 0)
+            && (self.capacity.lists == 1
+                || (1..self.capacity.lists).all(|list| self.memory.load(list * LIST, Relaxed) == 0))
     }
 
     /// Moves all fragments to `entries`, which is empty, with each sender's oldest first.

@@ -21,6 +21,9 @@ use super::receive::Receiver;
 use super::single_copy::SingleCopy;
 use super::tuning::{CpuProfile, RingWriter};
 use super::watch::Watch;
+use crate::LONGEST_IN_LINE;
+
+const _: () = assert!(16 + LONGEST_IN_LINE <= INLINE);
 
 /// The label of the upper layer's bulk frames.
 pub const UPPER_LABEL: u16 = 0xfff;
@@ -117,7 +120,7 @@ impl Transport {
 
     #[inline(always)]
     pub fn try_send_in_line(&self, peer: PeerId, label: u16, head: &[u8], body: &[u8]) -> bool {
-        if !(8..=16).contains(&head.len()) || body.len() > INLINE - 16 {
+        if !(8..=16).contains(&head.len()) || body.len() > LONGEST_IN_LINE {
             return false;
         }
         let Some(&rank) = self.local_ranks.get(peer.0 as usize) else { return false };

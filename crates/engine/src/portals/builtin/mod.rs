@@ -256,6 +256,7 @@ impl<L: Link, const FAULTY: bool> Provider for Builtin<L, FAULTY> {
         self.lists.lock().matcher.entries.unlink(selector, user)
     }
 
+    #[inline(always)]
     fn search(&self, selector: Selector) -> Option<Envelope> {
         Some(self.lists.lock().matcher.search(selector)?.envelope)
     }

@@ -106,7 +106,12 @@ impl<M> Unexpected<M> {
     }
 
     /// The oldest put that fits.
+    #[inline(always)]
     pub fn search(&mut self, selector: Selector) -> Option<&M> {
+        if self.oldest == NONE { None } else { self.search_all(selector) }
+    }
+
+    fn search_all(&mut self, selector: Selector) -> Option<&M> {
         let exact = self.narrow(selector)?;
         Some(&self.puts[*self.by_exact.front(exact)? as usize].message)
     }
