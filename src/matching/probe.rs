@@ -8,11 +8,12 @@ use super::comm::select;
 use super::running;
 use crate::ompi::messages::{RawComm, RawMessage, RawStatus, services};
 
-/// Looks, and after a miss makes progress and looks again: nobody else does that for a probe.
+/// Looks, and after a miss makes progress and looks again: nobody else does that for a probe. `poll`
+/// returns false if no message can have arrived.
 #[inline(always)]
-fn look<T>(search: impl Fn() -> Option<T>) -> Option<T> {
+fn look<T>(search: impl Fn() -> Option<T>, poll: impl FnOnce() -> bool) -> Option<T> {
     match search() {
-        None if crate::pml::may_have_moved() => search(),
+        None if poll() => search(),
         found => found,
     }
 }
@@ -39,11 +40,12 @@ pub unsafe fn probe<P: Provider, R: Request>(
     source: c_int,
     tag: c_int,
     status: *mut RawStatus,
+    poll: impl FnOnce() -> bool,
 ) -> bool {
     // SAFETY: the caller's promise.
     unsafe {
         let (selector, _) = select::<P, R>(raw, source, tag);
-        report(look(|| running::<P, R>().probe(selector)), status)
+        report(look(|| running::<P, R>().probe(selector), poll), status)
     }
 }
 
@@ -57,11 +59,12 @@ pub unsafe fn claim<P: Provider, R: Request>(
     tag: c_int,
     message: *mut RawMessage,
     status: *mut RawStatus,
+    poll: impl FnOnce() -> bool,
 ) -> bool {
     // SAFETY: the caller's promise.
     unsafe {
         let (selector, _) = select::<P, R>(raw, source, tag);
-        let found = look(|| running::<P, R>().claim(selector));
+        let found = look(|| running::<P, R>().claim(selector), poll);
         let matched = report(found.as_ref().map(|found| found.0), status);
         *message = found.map_or(services().no_message, |(found, claimed)| {
             let content = Box::into_raw(Box::new(claimed)).cast();

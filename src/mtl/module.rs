@@ -239,7 +239,9 @@ unsafe extern "C" fn iprobe<P: Provider>(
     status: *mut RawStatus,
 ) -> c_int {
     // SAFETY: see the module's documentation.
-    entry(|| unsafe { *flag = probe::probe::<P, Request>(raw, source, tag, status).into() });
+    entry(|| unsafe {
+        *flag = probe::probe::<P, Request>(raw, source, tag, status, progress).into()
+    });
     SUCCESS
 }
 
@@ -254,7 +256,7 @@ unsafe extern "C" fn improbe<P: Provider>(
 ) -> c_int {
     // SAFETY: see the module's documentation.
     entry(|| unsafe {
-        *flag = probe::claim::<P, Request>(raw, source, tag, message, status).into()
+        *flag = probe::claim::<P, Request>(raw, source, tag, message, status, progress).into()
     });
     SUCCESS
 }
@@ -281,4 +283,9 @@ unsafe extern "C" fn cancel<P: Provider>(_: Module, request: RawRequest, _: c_in
         }
     });
     SUCCESS
+}
+
+fn progress() -> bool {
+    (crate::ompi::shim::shim().progress)();
+    true
 }

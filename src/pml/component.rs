@@ -24,7 +24,7 @@ use crate::matching::{self, or_end};
 use crate::mtl;
 use crate::ompi::RUNTIME;
 use crate::ompi::pml::{PmlShim, PmlTable};
-use crate::worker::{Lease, Options, helper};
+use crate::worker::{self, Lease, Options, helper};
 
 pub const OWNER: Owner = Owner { framework: "pml", component: "ferrule" };
 
@@ -133,5 +133,6 @@ pub fn start(
     }
     let settings = builtin::Settings { logical, fault_period: 0 };
     matching::run(Tagged::<Provider, Request>::on_links(&lease, route, &config, settings), lease);
+    worker::set_hook(Some(super::wait::hook));
     Some((module::table(logical), priority))
 }

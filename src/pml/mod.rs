@@ -19,7 +19,7 @@ use ferrule_link::network::Network;
 
 pub use self::module::finalize;
 use self::request::Request;
-pub use self::wait::{may_have_moved, poll};
+pub use self::wait::poll;
 
 type Provider = Builtin<Network>;
 

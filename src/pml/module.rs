@@ -5,6 +5,7 @@ use std::ffi::{c_int, c_void};
 use ferrule_engine::tagged::MAX_INDEX;
 
 use super::component::{self, services};
+use super::wait::may_have_moved;
 use super::{Provider, Request, persistent, receive, request, running, send};
 use crate::matching::{self, comm, probe};
 use crate::ompi::messages::{RawComm, RawMessage, RawStatus};
@@ -60,6 +61,7 @@ pub unsafe fn finalize() {
     worker::helper::stop();
     // SAFETY: the caller's promise.
     matching::finish_sending(unsafe { running() });
+    worker::set_hook(None);
     matching::stop();
     request::clear_pool();
 }
@@ -107,7 +109,8 @@ unsafe extern "C" fn iprobe(
 ) -> c_int {
     // SAFETY: see the PML's documentation.
     entry(|| unsafe {
-        *matched = probe::probe::<Provider, Request>(raw, source, tag, status).into()
+        *matched =
+            probe::probe::<Provider, Request>(raw, source, tag, status, may_have_moved).into()
     });
     SUCCESS
 }
@@ -119,7 +122,9 @@ unsafe extern "C" fn probe(
     status: *mut RawStatus,
 ) -> c_int {
     // SAFETY: see the PML's documentation.
-    entry(|| unsafe { while !probe::probe::<Provider, Request>(raw, source, tag, status) {} });
+    entry(|| unsafe {
+        while !probe::probe::<Provider, Request>(raw, source, tag, status, may_have_moved) {}
+    });
     SUCCESS
 }
 
@@ -133,7 +138,9 @@ unsafe extern "C" fn improbe(
 ) -> c_int {
     // SAFETY: see the PML's documentation.
     entry(|| unsafe {
-        *matched = probe::claim::<Provider, Request>(raw, source, tag, message, status).into();
+        *matched =
+            probe::claim::<Provider, Request>(raw, source, tag, message, status, may_have_moved)
+                .into();
     });
     SUCCESS
 }
@@ -147,7 +154,9 @@ unsafe extern "C" fn mprobe(
 ) -> c_int {
     // SAFETY: see the PML's documentation.
     entry(|| unsafe {
-        while !probe::claim::<Provider, Request>(raw, source, tag, message, status) {}
+        while !probe::claim::<Provider, Request>(raw, source, tag, message, status, may_have_moved)
+        {
+        }
     });
     SUCCESS
 }

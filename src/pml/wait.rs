@@ -1,10 +1,12 @@
 //! How a blocking call waits.
 
+use std::ffi::c_int;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use ferrule_base::sync::{this_thread, threaded};
 
+use crate::ompi::entry;
 use crate::ompi::messages::services;
 use crate::ompi::request::OwnRequest;
 use crate::ompi::shim::shim;
@@ -22,6 +24,22 @@ fn is_open_mpis_turn() -> bool {
     polls.is_multiple_of(PERIOD)
 }
 
+#[inline(always)]
+fn step() -> c_int {
+    // SAFETY: the PML waits, and has its hook in place, only while it runs.
+    worker::step(|worker| worker.progress_for(unsafe { super::running() }))
+}
+
+pub extern "C" fn hook() -> c_int {
+    entry(step)
+}
+
+/// Polls within a call of the rank's. With threads, the helper may have left mail meanwhile.
+#[inline(always)]
+fn progress() -> c_int {
+    if threaded() { hook() } else { step() }
+}
+
 /// One turn of a wait that has no request.
 pub fn poll() {
     may_have_moved();
@@ -31,7 +49,7 @@ pub fn poll() {
 #[inline(always)]
 pub fn may_have_moved() -> bool {
     if may_spin() && !is_open_mpis_turn() {
-        return worker::progress_within() > 0;
+        return progress() > 0;
     }
     (shim().progress)();
     true
@@ -44,7 +62,7 @@ pub fn until_complete(request: OwnRequest) {
     }
     while !request.is_complete() {
         if !is_open_mpis_turn() {
-            worker::progress_within();
+            progress();
         } else if threaded() {
             return request.wait();
         } else {

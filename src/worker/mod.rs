@@ -18,7 +18,7 @@ use ferrule_base::{Runtime, sync};
 use ferrule_engine::worker::Worker;
 pub use options::Options;
 use parking_lot::Mutex;
-pub use progress::progress_within;
+pub use progress::{set_hook, step};
 
 use crate::ompi::shim::shim;
 use crate::ompi::{self, RUNTIME};

@@ -118,7 +118,7 @@ unsafe impl Memory for Region {
 
     #[inline(always)]
     fn write(&self, from: &[u8], to: &mut [u8]) {
-        match from.len() >= ferrule_base::knob(8) && self.gauge.is_non_temporal(from.len()) {
+        match self.gauge.is_non_temporal(from.len()) {
             true => shm::copy_non_temporal(from, to),
             false => super::data::copy(from, to),
         }
@@ -126,7 +126,7 @@ unsafe impl Memory for Region {
 
     #[inline(always)]
     fn prefetch_write(&self, _at: usize, _len: usize) {
-        if _len >= ferrule_base::knob(8) && self.gauge.is_non_temporal(_len) {
+        if self.gauge.is_non_temporal(_len) {
             return;
         }
         #[cfg(target_arch = "x86_64")]

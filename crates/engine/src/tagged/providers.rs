@@ -10,7 +10,7 @@ use ferrule_link::Link;
 use ferrule_link::route::Route;
 
 use super::{Builtin, Config, Request, Tagged, builtin};
-use crate::worker::{Receiver, Worker};
+use crate::worker::{Favourite, Receiver, Worker};
 
 impl<L: Link, const FAULTY: bool, R: Request> Tagged<Builtin<L, FAULTY>, R> {
     /// Sends over `link`, and receives from every link of `worker`.
@@ -27,7 +27,12 @@ impl<L: Link, const FAULTY: bool, R: Request> Tagged<Builtin<L, FAULTY>, R> {
     }
 }
 
+impl<L: Link, const FAULTY: bool, R: Request> Favourite for Tagged<Builtin<L, FAULTY>, R> {
+    const CHANNEL: Channel = Channel::Tagged;
+}
+
 impl<L: Link, const FAULTY: bool, R: Request> Receiver for Tagged<Builtin<L, FAULTY>, R> {
+    #[inline(always)]
     fn message(&self, from: PeerId, tag: u8, bytes: &mut [u8]) {
         self.provider.message(from, tag, bytes, self);
     }

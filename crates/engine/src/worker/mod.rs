@@ -16,6 +16,7 @@ use ferrule_base::stats::Stats;
 use ferrule_base::sync::{Reentrant, threaded};
 use ferrule_base::{Channel, Fault, PeerId, ReceiveBuffer, Runtime, Token};
 use ferrule_link::bell::Bell;
+use ferrule_link::shm::Shm;
 use ferrule_link::{Link, Open};
 use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
@@ -23,7 +24,7 @@ use parking_lot::Mutex;
 pub use self::closing::finish_sending;
 pub use self::departures::Departures;
 pub use self::links::Links;
-use self::port::{AnyPort, Port, Receivers};
+use self::port::{AnyPort, Favouring, Port, Receivers};
 use crate::rma::Rma;
 
 /// Takes the frames and tokens of one channel, as a [`Sink`](ferrule_base::Sink) does.
@@ -56,6 +57,11 @@ pub trait Receiver: Send + Sync + 'static {
     }
 }
 
+/// The receiver that is registered for this channel on every link.
+pub trait Favourite: Receiver {
+    const CHANNEL: Channel;
+}
+
 /// What the ports have in common.
 struct Shared {
     runtime: &'static dyn Runtime,
@@ -65,7 +71,7 @@ struct Shared {
     closing: AtomicBool,
 }
 
-/// The ports, as a list that can grow while another thread walks it.
+/// The ports other than shared memory's, as a list that can grow while another thread walks it.
 struct Entry {
     port: Box<dyn AnyPort>,
     next: OnceCell<Box<Entry>>,
@@ -87,6 +93,7 @@ struct Setup {
 }
 
 pub struct Worker {
+    near: OnceCell<Port<Shm>>,
     first: OnceCell<Box<Entry>>,
     /// One thread polls at a time, which keeps deliveries in order. Its callbacks may poll again.
     poller: Reentrant,
@@ -99,7 +106,8 @@ impl Worker {
         let departures = Arc::new(Departures::new(runtime));
         let shared =
             Arc::new(Shared { runtime, rma: Arc::default(), departures, closing: false.into() });
-        Self { first: OnceCell::new(), poller: Reentrant::free(), shared, setup: Mutex::default() }
+        let (near, first) = Default::default();
+        Self { near, first, poller: Reentrant::free(), shared, setup: Mutex::default() }
     }
 
     pub fn runtime(&self) -> &'static dyn Runtime {
@@ -142,6 +150,11 @@ impl Worker {
         std::iter::successors(self.first.get(), |entry| entry.next.get()).map(Box::as_ref)
     }
 
+    fn ports(&self) -> impl Iterator<Item = &dyn AnyPort> {
+        let near = self.near.get().map(|port| port as &dyn AnyPort);
+        near.into_iter().chain(self.entries().map(|entry| &*entry.port))
+    }
+
     /// The links of one kind, one for each port, opened now unless they are open.
     pub fn open<L: Open>(&self) -> Result<Vec<Arc<L>>, String> {
         let mut setup = self.setup.lock();
@@ -168,7 +181,11 @@ impl Worker {
 
     fn add_port<L: Link>(&self, setup: &Setup, name: &'static str, link: Arc<L>) {
         let (receivers, shared) = (setup.receivers.clone(), self.shared.clone());
-        let port = Box::new(Port { link, name, receivers, shared });
+        let port: Box<dyn AnyPort> = Box::new(Port { link, name, receivers, shared });
+        if self.near.get().is_none() && (&*port as &dyn Any).is::<Port<Shm>>() {
+            self.near.get_or_init(|| *(port as Box<dyn Any>).downcast().expect("it is one"));
+            return;
+        }
         let end = self.entries().last().map_or(&self.first, |last| &last.next);
         end.get_or_init(|| Box::new(Entry { port, next: OnceCell::new() }));
     }
@@ -176,15 +193,15 @@ impl Worker {
     /// Hands the frames of `channel` to `receiver`, from every link that is or will be open.
     pub fn register(&self, channel: Channel, receiver: Arc<dyn Receiver>) {
         let setup = self.setup.lock();
-        for receivers in self.entries().map(|it| it.port.receivers()).chain([&setup.receivers]) {
+        for receivers in self.ports().map(AnyPort::receivers).chain([&setup.receivers]) {
             receivers[channel as usize].get_or_init(|| receiver.clone());
         }
     }
 
     /// Like [`register`](Self::register), for one link alone.
     pub fn register_on<L>(&self, link: &Arc<L>, channel: Channel, receiver: Arc<dyn Receiver>) {
-        let entry = self.entries().find(|entry| entry.port.link() == Arc::as_ptr(link).cast());
-        let port = &entry.expect("this worker opened the link").port;
+        let port = self.ports().find(|port| port.link() == Arc::as_ptr(link).cast());
+        let port = port.expect("this worker opened the link");
         port.receivers()[channel as usize].get_or_init(|| receiver);
     }
 
@@ -243,8 +260,23 @@ impl Worker {
         if threaded() { self.poll_alone() } else { self.poll() }
     }
 
+    /// [`progress`](Self::progress), with a straight line from shared memory to `receiver`.
+    #[inline(always)]
+    pub fn progress_for(&self, receiver: &impl Favourite) -> usize {
+        match self.near.get().filter(|_| !threaded()) {
+            Some(port) => port.link.poll(&Favouring { port, receiver }) + self.poll_far(),
+            None if threaded() => self.poll_alone(),
+            None => self.poll_far(),
+        }
+    }
+
     #[inline(always)]
     fn poll(&self) -> usize {
+        self.near.get().map_or(0, AnyPort::poll) + self.poll_far()
+    }
+
+    #[inline(always)]
+    fn poll_far(&self) -> usize {
         self.entries().map(|entry| entry.port.poll()).sum()
     }
 
@@ -255,23 +287,23 @@ impl Worker {
 
     /// A bell that the links ring when a peer waits for a poll, until [`unhook`](Self::unhook).
     pub fn hook_bell(&self) -> Bell {
-        let bell = self.entries().find_map(|entry| entry.port.own_bell()).unwrap_or_default();
-        self.entries().for_each(|entry| entry.port.set_bell(Some(&bell)));
+        let bell = self.ports().find_map(AnyPort::own_bell).unwrap_or_default();
+        self.ports().for_each(|port| port.set_bell(Some(&bell)));
         bell
     }
 
     pub fn unhook(&self) {
-        self.entries().for_each(|entry| entry.port.set_bell(None));
+        self.ports().for_each(|port| port.set_bell(None));
     }
 
     /// See [`Link::doze`].
     pub fn doze(&self) {
-        self.poller.take(|| self.entries().for_each(|entry| entry.port.doze()));
+        self.poller.take(|| self.ports().for_each(AnyPort::doze));
     }
 
     /// See [`Link::will_ring`].
     pub fn will_ring(&self) -> bool {
-        self.entries().all(|entry| entry.port.will_ring())
+        self.ports().all(AnyPort::will_ring)
     }
 
     /// The queues of the links and the receivers, unless another thread is polling.
@@ -279,19 +311,19 @@ impl Worker {
         self.poller.take(|| {
             let receivers = self.setup.lock().receivers.clone();
             let receivers = receivers.iter().filter_map(OnceCell::get).map(|it| it.dump());
-            self.entries().map(|entry| entry.port.dump()).chain(receivers).collect()
+            self.ports().map(AnyPort::dump).chain(receivers).collect()
         })
     }
 
     /// Sends what is still queued. Dropping the worker and its receivers then closes the links.
     pub fn drain(&self) {
         self.shared.closing.store(true, Ordering::Relaxed);
-        let undrained = || self.entries().filter(|entry| !entry.port.is_drained());
+        let undrained = || self.ports().filter(|port| !port.is_drained());
         finish_sending(
             self.runtime(),
             || undrained().next().is_none(),
             || self.progress(),
-            || undrained().map(|entry| entry.port.dump()).collect(),
+            || undrained().map(AnyPort::dump).collect(),
         );
     }
 }

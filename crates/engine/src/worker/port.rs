@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -10,7 +11,7 @@ use ferrule_link::Link;
 use ferrule_link::bell::Bell;
 use once_cell::sync::OnceCell;
 
-use super::{Receiver, Shared};
+use super::{Favourite, Receiver, Shared};
 
 /// Who takes each channel's frames.
 pub type Receivers = [OnceCell<Arc<dyn Receiver>>; Channel::COUNT];
@@ -106,8 +107,40 @@ impl<L: Link> Sink for Port<L> {
     }
 }
 
+/// A port whose caller knows the receiver of one channel, and so spares its frames a look-up and a call.
+pub struct Favouring<'a, L, R> {
+    pub port: &'a Port<L>,
+    pub receiver: &'a R,
+}
+
+impl<L: Link, R: Favourite> Sink for Favouring<'_, L, R> {
+    #[inline(always)]
+    fn message(&self, from: PeerId, label: Label, bytes: &mut [u8]) {
+        if label.channel == R::CHANNEL {
+            return self.receiver.message(from, label.tag, bytes);
+        }
+        self.port.message(from, label, bytes);
+    }
+
+    fn place(&self, from: PeerId, label: Label, head: &[u8], len: usize) -> ReceiveBuffer {
+        self.port.place(from, label, head, len)
+    }
+
+    fn done(&self, token: Token, outcome: Result<(), Fault>) {
+        self.port.done(token, outcome);
+    }
+
+    fn emulate(&self, peer: PeerId, transfer: Transfer) {
+        self.port.emulate(peer, transfer);
+    }
+
+    fn lost(&self, peer: PeerId, cause: &str) {
+        self.port.lost(peer, cause);
+    }
+}
+
 /// A port, whatever its link.
-pub trait AnyPort: Send + Sync {
+pub trait AnyPort: Any + Send + Sync {
     fn poll(&self) -> usize;
     fn own_bell(&self) -> Option<Bell>;
     fn set_bell(&self, bell: Option<&Bell>);

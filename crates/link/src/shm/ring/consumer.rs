@@ -41,6 +41,11 @@ impl Consumer {
         self.memory.prefetch::<false>(self.dimensions.bytes_at(self.read.get().data), len);
     }
 
+    #[inline(always)]
+    pub fn prefetch_slot(&self) {
+        self.slots.get(self.count()).prefetch::<false>(0, 1);
+    }
+
     /// Fragments read so far, wrapping.
     #[inline(always)]
     pub fn count(&self) -> u32 {

@@ -20,6 +20,8 @@ use super::fragment::LINE;
 
 /// Prefetching more at once would hold up the caller.
 const LONGEST_PREFETCH: usize = 2048 + LINE;
+/// Up to this length, a fragment gains more from its receiver's prefetch than from padding.
+const LONGEST_UNPADDED: usize = 8 * LINE;
 /// Shorter fragments of a long body measure slower, since each costs a transfer of its slot.
 const LEAST_FRAGMENT: usize = 8 << 10;
 pub const LONGEST_FRAGMENT: usize = 32 << 10;

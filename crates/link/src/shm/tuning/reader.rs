@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::ops::Deref;
 
-use super::LONGEST_PREFETCH;
+use super::{LONGEST_PREFETCH, LONGEST_UNPADDED};
 use crate::shm::fragment::{Header, INLINE, LINE};
 use crate::shm::memory::Shared;
 use crate::shm::ring::Consumer;
@@ -52,6 +52,12 @@ impl RingReader {
         let len = header.len();
         if len > INLINE {
             bytes.prefetch::<false>(0, len.min(LONGEST_PREFETCH));
+        }
+        // A halo's messages come in groups. Between distant cores of a Zen 3, fetching the next while
+        // this one is on its way takes an exchange of 256 bytes from 1.6 µs to 1.3.
+        if (INLINE + 1..=LONGEST_PREFETCH).contains(&len) {
+            self.ring.prefetch_slot();
+            self.ring.prefetch(if len <= LONGEST_UNPADDED { len } else { 0 });
         }
         let is_expected = (INLINE + 1..=LONGEST_EXPECTED).contains(&len) && !header.is_padded();
         self.expected.set(if is_expected { len } else { 0 });

@@ -8,10 +8,10 @@
 use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::time::{Duration, Instant};
 
-use crate::shm::fragment::LINE;
+use super::LONGEST_UNPADDED;
 
-/// No shorter fragment gains from non-temporal stores.
-const SHORTEST: usize = 3 * LINE;
+/// A shorter fragment loses: between distant cores of a Zen 3, 256 bytes take 0.8 µs and not 0.6.
+const SHORTEST: usize = LONGEST_UNPADDED + 1;
 /// A timing is due after this many bytes, of which one fragment counts for at most a part.
 const PERIOD: usize = 128 << 10;
 const MOST_COUNTED: usize = PERIOD / 32;

@@ -6,14 +6,12 @@ use std::ops::{Deref, DerefMut, Range};
 
 use super::rendezvous::SHORTEST_SINGLE_COPY;
 use super::stores::Gauge;
-use super::{CpuProfile, LONGEST_PREFETCH};
+use super::{CpuProfile, LONGEST_PREFETCH, LONGEST_UNPADDED};
 use crate::shm::fragment::{Fragment, INLINE, LINE};
 use crate::shm::ring::{Producer, Style};
 
 /// How far ahead a burst prefetches its slots.
 const SLOTS_AHEAD: u32 = 4;
-/// Up to this length, a fragment gains more from its receiver's prefetch than from padding.
-const LONGEST_UNPADDED: usize = 3 * LINE;
 const PREFETCHED_IN_A_POLL: u32 = 24 * LINE as u32;
 
 pub struct RingWriter {
