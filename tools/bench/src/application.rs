@@ -17,6 +17,7 @@ pub enum Application {
     Petsc,
     Gromacs,
     Nwchem,
+    Coarrays,
 }
 
 use Application::*;
@@ -27,6 +28,12 @@ const HPCC_INPUT: &str =
 
 fn input(name: &str) -> String {
     text(in_checkout("bench/applications").join(name))
+}
+
+fn run(command: &mut Command, dir: &Path) -> Result<()> {
+    let made = command.current_dir(dir).output()?;
+    ensure!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
+    Ok(())
 }
 
 /// The numbers in the last line that has this text.
@@ -44,6 +51,7 @@ impl Application {
             Petsc => "/usr/lib/petscdir",
             Gromacs => "gmx_mpi",
             Nwchem => "nwchem.openmpi",
+            Coarrays => "caf.openmpi",
         }
     }
 
@@ -55,11 +63,11 @@ impl Application {
                 let values = HPCC_INPUT.replace("RANKS", &ranks.to_string()).replace('N', &order);
                 fs::write(dir.join("hpccinf.txt"), values.replace(' ', "\n") + "\n")?;
             }
-            Gromacs => {
-                let mut script = Command::new(input("water-box"));
-                let made = script.arg(ranks.to_string()).current_dir(dir).output()?;
-                ensure!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
-            }
+            Gromacs => run(Command::new(input("water-box")).arg(ranks.to_string()), dir)?,
+            Coarrays => run(
+                Command::new(self.needs()).args(["-O2", "-o", "heat", &input("heat.f90")]),
+                dir,
+            )?,
             Lammps | Petsc | Nwchem => {}
         }
         Ok(())
@@ -72,6 +80,7 @@ impl Application {
             Petsc => vec![input("laplace.py")],
             Gromacs => words("gmx_mpi -quiet mdrun -ntomp 1 -pin off -npme 0 -noconfout"),
             Nwchem => vec!["nwchem.openmpi".into(), input("water.nw")],
+            Coarrays => words("./heat"),
         }
     }
 
@@ -84,13 +93,14 @@ impl Application {
             Hpcc => hpcc(&file("hpccoutf.txt"))?,
             Lammps => one("lammps_step", lammps(stdout))?,
             Petsc => one("cg_step", pairs(stdout).get("cg_step").copied())?,
+            Coarrays => one("heat_step", pairs(stdout).get("heat_step").copied())?,
             Gromacs => one("gromacs_step", gromacs(&file("md.log")))?,
             Nwchem => {
                 ensure!(stdout.contains("Total SCF energy =    -76.0"), "the energy is wrong");
                 Values::new()
             }
         };
-        let name = ["hpcc", "lammps", "petsc", "gromacs", "nwchem"][self as usize];
+        let name = ["hpcc", "lammps", "petsc", "gromacs", "nwchem", "coarrays"][self as usize];
         let share = pairs(&file("share"));
         values.extend(share.into_iter().map(|(figure, value)| (format!("{name}_{figure}"), value)));
         Ok(values)

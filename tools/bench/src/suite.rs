@@ -187,6 +187,10 @@ pub const SUITES: &[Suite] = &[
         ..application("nwchem", Application::Nwchem, "nwchem_run nwchem_in_mpi")
     },
     Suite {
+        about: "A heat equation on OpenCoarrays",
+        ..application("coarrays", Application::Coarrays, "heat_step coarrays_in_mpi")
+    },
+    Suite {
         about: "Costs by the number of ranks on a host, or of hosts",
         tcp: Some("init_2,20 private_2,20 poll_2,20 quiet_lat_2,20"),
         parameters: &["mpi_yield_when_idle=0"],

@@ -18,13 +18,17 @@ const TARGETS: &[Row] = &[
         "mean=1.3 halo_256=1.3 restart_256=1.5 solver_256=1.5 barrier_0=1.4 allreduce_8=1.7 \
          allreduce_256=1.7 allreduce_4096=1.1 allreduce_65536=1.05 allreduce_1048576=1 \
          iallreduce_8=2 bcast_8=1.3 bcast_4096=1.1 allgather_8=1.5 allgather_4096=1.1 \
-         alltoall_8=1.5 alltoall_4096=1.1 *=0.97"),
-    (Ferrule, &[Tcp], "app", BestPeer, "mean=1.2 restart_256=1.5 *=0.97"),
+         alltoall_8=1.5 alltoall_4096=1.1 leftover=10 counter_8=1.5 *=0.97"),
+    (Ferrule, &[Tcp], "app", BestPeer, "mean=1.2 restart_256=1.5 leftover=10 counter_8=1.8 *=0.97"),
     (Ferrule, &[Shm], "crowded", Stock,
         "barrier_0=1.5 allreduce_8=2.5 allreduce_256=2.5 allreduce_4096=2 iallreduce_8=2 \
          allgather_8=2"),
     (Ferrule, &[Shm], "packed", Stock, "mean=2.5 *=1"),
-    (Ferrule, &[Shm, Tcp], "hpcc lammps petsc gromacs nwchem", Stock, "*=1"),
+    (Ferrule, &[Shm], "nwchem", Stock, "*=1.1"),
+    (Ferrule, &[Tcp], "nwchem", Stock, "*=2"),
+    (Ferrule, &[Tcp], "coarrays", Stock, "*=1.3"),
+    (Ferrule, &[Shm, Tcp], "onesided", BestPeer, "*=1"),
+    (Ferrule, &[Shm, Tcp], "hpcc lammps petsc gromacs coarrays", Stock, "*=1"),
     (Ferrule, &[Shm], "scale", Stock, "shared=1"),
     (Ferrule, &[Shm], "full", Stock, "stencil_memory=1 dense_memory=1"),
     (Ferrule, &[Shm, Tcp], "yardstick", Baseline, WITHIN_NOISE),

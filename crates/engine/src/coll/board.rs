@@ -5,6 +5,7 @@
 //! and either short data or the place of longer data in the section's ring. Each rank says up to
 //! which step it has finished reading, and nobody writes over a post that somebody may yet read.
 
+use std::cell::Cell;
 use std::future::poll_fn;
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
 use std::task::Poll;
@@ -91,6 +92,8 @@ pub struct View<M> {
     finished: u64,
     /// How often a wait looks again before it gives way.
     pub patience: u32,
+    /// A wait has given way in this step. Others may be waiting for that, so it now does so at once.
+    is_restless: Cell<bool>,
 }
 
 impl<M: Memory> View<M> {
@@ -147,7 +150,8 @@ impl<M: Memory> View<M> {
             if let Some(found) = look() {
                 return Poll::Ready(found);
             }
-            if looks == self.patience {
+            if looks == self.patience || self.is_restless.get() {
+                self.is_restless.set(true);
                 self.memory.store(self.me * self.stride + AWAITED, rank as u64 + 1, Relaxed);
                 return Poll::Pending;
             }
@@ -176,7 +180,16 @@ impl<M: Memory> Board<M> {
         assert!(me < ranks && geometry.section() <= stride);
         assert!(geometry.slots.is_power_of_two() && geometry.fragment.is_power_of_two());
         assert!((geometry.fragment as u64) < CONTINUED);
-        let view = View { memory, geometry, stride, ranks, me, finished: 0, patience: 0 };
+        let view = View {
+            memory,
+            geometry,
+            stride,
+            ranks,
+            me,
+            finished: 0,
+            patience: 0,
+            is_restless: false.into(),
+        };
         let starts = vec![0; geometry.slots].into();
         Self { view, begun: 0, posted: 0, horizon: 0, cursor: 0, starts, entered: 0 }
     }
@@ -202,6 +215,7 @@ impl<M: Memory> Board<M> {
     pub fn begin(&mut self) -> Step {
         *self.start_of(self.begun) = self.cursor;
         self.begun += 1;
+        self.view.is_restless.set(false);
         Step(self.begun - 1)
     }
 

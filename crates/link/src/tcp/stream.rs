@@ -4,6 +4,9 @@
 //! at the next poll. That must not happen to a call that then returns without polling, so the first
 //! few of them are reported complete only by that poll: a blocking send waits for it, and a caller
 //! that sends on without a poll has requests to wait for.
+//!
+//! Where the last burst was short and a poll followed at once, as in a halo exchange, the first frame of
+//! the next is held too. That saves one of its two system calls.
 
 #![forbid(unsafe_code)]
 
@@ -79,6 +82,9 @@ pub struct Stream {
     last_lone: (u64, Instant),
     /// The frames since that poll that wait for the next.
     waiters: u32,
+    /// All frames since that poll.
+    burst: u32,
+    expects_burst: bool,
     /// How far the queue was written when the kernel was last asked.
     trimmed: u64,
 }
@@ -102,6 +108,8 @@ impl Stream {
             recovery: Recovery::default(),
             last_lone: (u64::MAX, Instant::now()),
             waiters: 0,
+            burst: 0,
+            expects_burst: false,
             trimmed: 0,
         }
     }
@@ -110,6 +118,10 @@ impl Stream {
     /// declines it. `polls` counts the polls so far.
     #[inline(always)]
     pub fn put(&mut self, frame: Frame, parts: [&[u8]; 3], polls: u64, caller: Caller) -> bool {
+        if self.expects_burst && self.last_lone.0 != polls && parts[1].len() < WRITE_THROUGH {
+            self.note_lone(polls);
+            self.burst = 0;
+        }
         let (then, at) = self.last_lone;
         let is_held = then == polls
             && caller != Caller::Leaves
@@ -118,8 +130,9 @@ impl Stream {
             if caller == Caller::Tries {
                 return false;
             }
-            self.waiters += u32::from(caller == Caller::Waits);
+            self.waiters += u32::from(caller == Caller::Waits && self.burst > 0);
         }
+        self.burst = if is_held { self.burst.saturating_add(1) } else { 1 };
         if parts[1].len() >= WRITE_THROUGH
             && !is_held
             && self.queue.is_written()
@@ -150,12 +163,17 @@ impl Stream {
 
     /// Writes what is held back, and says if there was anything. A new batch may follow.
     pub fn end_batch(&mut self, polls: u64) -> bool {
-        self.waiters = 0;
+        (self.waiters, self.expects_burst) = (0, false);
         let is_held = self.has_work() && !self.is_full;
         if is_held {
             self.offer(polls);
         }
         is_held
+    }
+
+    /// What is held back is about to be written by a poll, or else by the thread.
+    pub fn end_burst(&mut self) {
+        self.expects_burst = self.burst > 1 && self.last_lone.1.elapsed() < BURST_GAP;
     }
 
     #[inline(always)]

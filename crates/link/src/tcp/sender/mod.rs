@@ -262,6 +262,7 @@ impl Sender {
             }
             most_full -= usize::from(stream.is_full);
             stream.is_listed = false;
+            stream.end_burst();
             moved += usize::from(self.flush(id));
         }
         skipped.into_iter().rev().for_each(|id| self.unflushed.push_front(id));
