@@ -30,5 +30,5 @@ program heat
   total = sum(u(1:rows, 1:columns)) / (rows * columns)
   call co_sum(total)
   if (abs(total - num_images() * (num_images() + 1) / 2d0) > 1d-6) error stop 'heat was lost'
-  if (this_image() == 1) print '(a, f12.3)', 'heat_step', 1d6 * (finish - start) / rate / steps
+  if (this_image() == 1) print '(a, 1x, f0.3)', 'heat_step', 1d6 * (finish - start) / rate / steps
 end program

@@ -27,7 +27,10 @@ fn is_open_mpis_turn() -> bool {
 #[inline(always)]
 fn step() -> c_int {
     // SAFETY: the PML waits, and has its hook in place, only while it runs.
-    worker::step(|worker| worker.progress_for(unsafe { super::running() }))
+    worker::step(
+        #[inline(always)]
+        |worker| worker.progress_for(unsafe { super::running() }),
+    )
 }
 
 pub extern "C" fn hook() -> c_int {

@@ -96,6 +96,11 @@ pub trait Link: Send + Sync + 'static {
     /// Does a bounded amount of work without blocking, and returns the number of events.
     fn poll<S: Sink>(&self, sink: &S) -> usize;
 
+    /// Whether it has no peer yet, so that a few polls may be left out.
+    fn is_unused(&self) -> bool {
+        false
+    }
+
     /// A bell that this link's peers can ring, if it has one.
     fn own_bell(self: Arc<Self>) -> Option<Bell> {
         None

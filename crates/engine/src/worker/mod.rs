@@ -10,7 +10,7 @@ mod port;
 
 use std::any::Any;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use ferrule_base::stats::Stats;
 use ferrule_base::sync::{Reentrant, threaded};
@@ -26,6 +26,9 @@ pub use self::departures::Departures;
 pub use self::links::Links;
 use self::port::{AnyPort, Favouring, Port, Receivers};
 use crate::rma::Rma;
+
+/// A link with no peer is polled once in so many times.
+const REST: u32 = 15;
 
 /// Takes the frames and tokens of one channel, as a [`Sink`](ferrule_base::Sink) does.
 pub trait Receiver: Send + Sync + 'static {
@@ -95,6 +98,8 @@ struct Setup {
 pub struct Worker {
     near: OnceCell<Port<Shm>>,
     first: OnceCell<Box<Entry>>,
+    /// The polls for which those are left alone.
+    rest: AtomicU32,
     /// One thread polls at a time, which keeps deliveries in order. Its callbacks may poll again.
     poller: Reentrant,
     shared: Arc<Shared>,
@@ -106,8 +111,8 @@ impl Worker {
         let departures = Arc::new(Departures::new(runtime));
         let shared =
             Arc::new(Shared { runtime, rma: Arc::default(), departures, closing: false.into() });
-        let (near, first) = Default::default();
-        Self { near, first, poller: Reentrant::free(), shared, setup: Mutex::default() }
+        let (near, first, rest) = Default::default();
+        Self { near, first, rest, poller: Reentrant::free(), shared, setup: Mutex::default() }
     }
 
     pub fn runtime(&self) -> &'static dyn Runtime {
@@ -277,7 +282,20 @@ impl Worker {
 
     #[inline(always)]
     fn poll_far(&self) -> usize {
-        self.entries().map(|entry| entry.port.poll()).sum()
+        let Some(left) = self.rest.load(Ordering::Relaxed).checked_sub(1) else {
+            return self.poll_entries();
+        };
+        self.rest.store(left, Ordering::Relaxed);
+        0
+    }
+
+    #[inline(never)]
+    fn poll_entries(&self) -> usize {
+        let events = self.entries().map(|entry| entry.port.poll()).sum();
+        if events == 0 && self.entries().all(|entry| entry.port.is_unused()) {
+            self.rest.store(REST, Ordering::Relaxed);
+        }
+        events
     }
 
     #[inline(never)]

@@ -142,6 +142,7 @@ impl<L: Link, R: Favourite> Sink for Favouring<'_, L, R> {
 /// A port, whatever its link.
 pub trait AnyPort: Any + Send + Sync {
     fn poll(&self) -> usize;
+    fn is_unused(&self) -> bool;
     fn own_bell(&self) -> Option<Bell>;
     fn set_bell(&self, bell: Option<&Bell>);
     fn doze(&self);
@@ -155,6 +156,10 @@ pub trait AnyPort: Any + Send + Sync {
 impl<L: Link> AnyPort for Port<L> {
     fn poll(&self) -> usize {
         self.link.poll(self)
+    }
+
+    fn is_unused(&self) -> bool {
+        self.link.is_unused()
     }
 
     fn own_bell(&self) -> Option<Bell> {

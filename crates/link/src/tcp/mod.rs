@@ -268,6 +268,10 @@ impl Link for Tcp {
         self.poll_if_due(sink)
     }
 
+    fn is_unused(&self) -> bool {
+        self.pace.has_no_streams() && !self.shared.needs_attention()
+    }
+
     fn set_bell(&self, bell: Option<&Bell>) {
         *self.shared.bell.lock() = bell.cloned();
     }

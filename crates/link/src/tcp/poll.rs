@@ -42,6 +42,11 @@ pub struct Pace {
 }
 
 impl Pace {
+    /// As of the last pass.
+    pub fn has_no_streams(&self) -> bool {
+        self.skip.load(Relaxed) > PEEK_INTERVAL
+    }
+
     /// `otherwise`, unless a pass is under way.
     #[inline(always)]
     pub fn caller(&self, otherwise: Caller) -> Caller {

@@ -5,8 +5,8 @@
 //! few of them are reported complete only by that poll: a blocking send waits for it, and a caller
 //! that sends on without a poll has requests to wait for.
 //!
-//! Where the last burst was short and a poll followed at once, as in a halo exchange, the first frame of
-//! the next is held too. That saves one of its two system calls.
+//! Where the last burst was short and a poll followed at once, as in a halo exchange, a later first frame
+//! of the same length is held too. That saves one of its two system calls.
 
 #![forbid(unsafe_code)]
 
@@ -84,7 +84,9 @@ pub struct Stream {
     waiters: u32,
     /// All frames since that poll.
     burst: u32,
-    expects_burst: bool,
+    /// The length of the first of those, and of a first frame that others usually follow.
+    opener: usize,
+    usual_opener: Option<usize>,
     /// How far the queue was written when the kernel was last asked.
     trimmed: u64,
 }
@@ -109,7 +111,8 @@ impl Stream {
             last_lone: (u64::MAX, Instant::now()),
             waiters: 0,
             burst: 0,
-            expects_burst: false,
+            opener: 0,
+            usual_opener: None,
             trimmed: 0,
         }
     }
@@ -118,9 +121,12 @@ impl Stream {
     /// declines it. `polls` counts the polls so far.
     #[inline(always)]
     pub fn put(&mut self, frame: Frame, parts: [&[u8]; 3], polls: u64, caller: Caller) -> bool {
-        if self.expects_burst && self.last_lone.0 != polls && parts[1].len() < WRITE_THROUGH {
-            self.note_lone(polls);
-            self.burst = 0;
+        if self.last_lone.0 != polls {
+            self.opener = parts[1].len();
+            if self.usual_opener == Some(self.opener) && self.opener < WRITE_THROUGH {
+                self.note_lone(polls);
+                self.burst = 0;
+            }
         }
         let (then, at) = self.last_lone;
         let is_held = then == polls
@@ -163,7 +169,8 @@ impl Stream {
 
     /// Writes what is held back, and says if there was anything. A new batch may follow.
     pub fn end_batch(&mut self, polls: u64) -> bool {
-        (self.waiters, self.expects_burst) = (0, false);
+        self.waiters = 0;
+        self.usual_opener.take_if(|usual| *usual == self.opener);
         let is_held = self.has_work() && !self.is_full;
         if is_held {
             self.offer(polls);
@@ -173,7 +180,11 @@ impl Stream {
 
     /// What is held back is about to be written by a poll, or else by the thread.
     pub fn end_burst(&mut self) {
-        self.expects_burst = self.burst > 1 && self.last_lone.1.elapsed() < BURST_GAP;
+        if self.burst > 1 && self.last_lone.1.elapsed() < BURST_GAP {
+            self.usual_opener = Some(self.opener);
+        } else {
+            self.usual_opener.take_if(|usual| *usual == self.opener);
+        }
     }
 
     #[inline(always)]
