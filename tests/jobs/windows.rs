@@ -92,9 +92,15 @@ fn circumstances() -> Vec<(&'static str, Job)> {
 fn over_verbs() -> Vec<Trial> {
     let job = |link| Job::new(Pml).mca("pml_ferrule_links", link).links(&[link]).limit(400);
     let cases = |link| on_windows(suite(job(link), &["--scale", "0.01", "windows"]));
+    // Debian 13's libpsm2 needs AVX, which the guest lacks.
+    let on_ompi5 = |job: Job| job.ompi(V5).mca("mtl", "^psm2,ofi");
     Guest::new()
         .job("windows::rc::suite", counting(cases("rc"), "rc", "transfers", |count| count > 0))
         .job("windows::ud::suite", cases("ud"))
+        .job("soak::windows::verbs::rc_on_ompi5", on_ompi5(cases("rc")))
+        .job("soak::windows::verbs::ud_on_ompi5", on_ompi5(cases("ud")))
+        .job("soak::windows::verbs::rc_away", passing(&job("rc"), "away", &["all"]))
+        .job("soak::windows::verbs::ud_away", passing(&job("ud"), "away", &["all"]))
         .trials()
 }
 

@@ -116,7 +116,6 @@ fn inbox_traffic(memory: Shared) {
             inbox.discard(entry);
         }
     };
-    retry(|| (!inbox.is_empty()).then_some(()));
     read();
     senders.into_iter().for_each(|sender| sender.join().unwrap());
     read();

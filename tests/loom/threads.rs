@@ -51,28 +51,37 @@ fn a_turn_admits_one_thread_and_admits_it_again() {
     });
 }
 
-/// The rank makes two calls while the helper tries for one turn, in which it leaves mail.
-#[test]
-fn a_rank_and_its_helper_take_turns_and_no_mail_is_missed() {
-    needs_each_ordering("gate.rs", || {
-        let rank = |gate: &Gate, number: &Cell<u32>| {
-            for calls in 0..2 {
-                let has_mail = !gate.enter() && {
-                    wait_until(|| !gate.is_lent());
-                    gate.take_mail()
-                };
-                assert_eq!(number.get(), calls + 10 * u32::from(has_mail));
-                number.set(calls + 1);
-                gate.leave();
-            }
-        };
-        race(Gate::open(), rank, |gate, number| {
-            if let Some(_loan) = gate.borrow() {
-                number.set(number.get() + 10);
+/// The rank makes two calls while the helper tries for one turn, in which it may leave mail.
+fn hand_over<const MAIL: bool>() {
+    let rank = |gate: &Gate, number: &Cell<u32>| {
+        for _ in 0..2 {
+            let has_mail = !gate.enter() && {
+                wait_until(|| !gate.is_lent());
+                gate.take_mail()
+            };
+            assert_eq!(number.replace(0) > 0 && MAIL, has_mail);
+            gate.leave();
+            thread::yield_now();
+        }
+    };
+    race(Gate::open(), rank, |gate, number| {
+        if let Some(_loan) = gate.borrow() {
+            count(number);
+            if MAIL {
                 gate.post();
             }
-        });
+        }
     });
+}
+
+#[test]
+fn a_rank_and_its_helper_take_turns() {
+    needs_each_ordering("gate.rs", hand_over::<false>);
+}
+
+#[test]
+fn a_rank_finds_its_helpers_mail_at_its_next_call() {
+    needs_ordering(hand_over::<true>);
 }
 
 /// This is how a request that the program has freed is retired once it is complete.

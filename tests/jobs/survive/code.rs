@@ -45,7 +45,7 @@ fn under_valgrind(job: &Job) -> Job {
 fn cross_build() -> Result {
     require_program("aarch64-linux-gnu-gcc")?;
     let files = output_of(&mut Command::new(in_checkout("tests/lab/aarch64")))?;
-    ensure!(files.matches(": AArch64").count() == 6, "not all is built for aarch64:\n{files}");
+    ensure!(files.matches(": AArch64").count() == 9, "not all is built for aarch64:\n{files}");
     Ok(())
 }
 
@@ -56,5 +56,10 @@ pub fn trials() -> Vec<Trial> {
             under_valgrind(&job).run().map(drop)
         })
     };
-    everywhere().map(checked).chain([trial("soak::survive::aarch64", cross_build)]).collect()
+    let pml = Route { name: "pml_shm", job: Job::new(Pml) };
+    everywhere()
+        .chain([pml])
+        .map(checked)
+        .chain([trial("soak::survive::aarch64", cross_build)])
+        .collect()
 }

@@ -1,6 +1,7 @@
 //! Other people's programs, with their own checks.
 
 use super::{Route, everywhere};
+use crate::coll::took;
 use crate::harness::*;
 
 /// A ScaLAPACK test driver on its own input, which asks for four ranks. Its estimates of condition
@@ -63,7 +64,7 @@ fn gromacs(job: &Job) -> Job {
 pub fn trials() -> Vec<Trial> {
     let mut trials = Vec::new();
     // Fewer calls than usual go to the component below, as these programs make many communicators.
-    let coll = |name, job: Job| Route { name, job: job.mca("coll_ferrule_warm_up", 2) };
+    let coll = |name, job: Job| Route { name, job: took(job.mca("coll_ferrule_warm_up", 2), 1) };
     let coll = [coll("coll_shm", Job::new(Pml)), coll("coll_tcp", Job::new(Pml).two_hosts(""))];
     for Route { name, job } in everywhere().chain(coll) {
         for driver in ["xdlu", "xdllt", "xdqr", "xdinv", "xdls", "xdhrd", "xdtrd", "xdbrd", "xzlu"]
@@ -72,7 +73,8 @@ pub fn trials() -> Vec<Trial> {
             trials.push(scalapack(&job, driver).trial(name));
         }
         trials.push(gromacs(&job).trial(format!("soak::survive::{name}::gromacs")));
-        for ranks in [2, 3] {
+        // With a host each, ranks leave their collectives to the component below.
+        for ranks in [2, 3].into_iter().filter(|&ranks| (name, ranks) != ("coll_tcp", 2)) {
             let job = job.clone().ranks(ranks);
             trials.push(trial(format!("soak::survive::{name}::mpi4py_{ranks}_ranks"), || {
                 mpi4py(job)

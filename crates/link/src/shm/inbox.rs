@@ -130,7 +130,7 @@ impl Inbox {
     /// Moves all fragments to `entries`, which is empty, with each sender's oldest first.
     pub fn collect(&self, entries: &mut VecDeque<Entry>) {
         for list in (0..self.capacity.lists).map(|list| list * LIST) {
-            if self.memory.load(list, Relaxed) != 0 {
+            if self.capacity.lists == 1 || self.memory.load(list, Relaxed) != 0 {
                 self.collect_list(list, entries);
             }
         }
