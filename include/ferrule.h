@@ -340,10 +340,10 @@ typedef struct FerruleMessageShim {
  */
 typedef struct FerruleMtlShim {
   /*
-   Whether a buffered send is persistent and not empty. If so, its convertor is turned from
-   the copy in the attached buffer back to the user's data.
+   If a buffered send is persistent and not empty, its copy in the attached buffer, from which
+   its convertor is turned back to the user's data. Otherwise null.
    */
-  bool (*rewind_buffered)(void *comm, void *convertor, void *request);
+  void *(*rewind_buffered)(void *comm, void *convertor, void *request);
   const struct FerruleMessageShim *messages;
 } FerruleMtlShim;
 

@@ -36,17 +36,17 @@ struct before_request {
     bool blocking;
 };
 
-static bool rewind_buffered(void *comm, void *handle, void *mtl_request)
+static void *rewind_buffered(void *comm, void *handle, void *mtl_request)
 {
     opal_convertor_t *convertor = handle;
     const struct before_convertor *base = (struct before_convertor *)handle - 1;
     const struct before_request *send = (struct before_request *)mtl_request - 1;
     if (OMPI_MAJOR_VERSION >= 6 || !((mca_mtl_request_t *)mtl_request)->ompi_req->req_persistent
         || send->bytes == 0 || base->comm != comm || send->copy != convertor->pBaseBuf)
-        return false;
+        return NULL;
     const opal_datatype_t *type = &base->datatype->super;
     opal_convertor_prepare_for_send(convertor, type, send->bytes / type->size, send->address);
-    return true;
+    return send->copy;
 }
 
 static const FerruleMtlShim services = {

@@ -6,6 +6,7 @@
 
 use std::ffi::{c_int, c_void};
 
+use ferrule_base::Span;
 use ferrule_engine::tagged::{Data, MAX_INDEX, Provider, Request as _, Tagged};
 
 use super::component;
@@ -128,9 +129,11 @@ impl Outgoing {
         // SAFETY: the caller's promise.
         unsafe {
             if mode == layout::SEND_BUFFERED
-                && let Some(packed) = Convertor::new(convertor).outgoing()
-                && (component::services().rewind_buffered)(raw, convertor, request.cast())
+                && let copy =
+                    (component::services().rewind_buffered)(raw, convertor, request.cast())
+                && !copy.is_null()
             {
+                let packed = Span::new(copy.cast(), Convertor::new(convertor).size());
                 running::<P>().send_copy(comm(raw), peer::<P, Request>(raw, to), tag, packed);
                 return true;
             }

@@ -56,12 +56,12 @@ assert_layout!(MtlTable, MTL_SIZE;
 /// Open MPI's services for an MTL.
 #[repr(C)]
 pub struct MtlShim {
-    /// Whether a buffered send is persistent and not empty. If so, its convertor is turned from
-    /// the copy in the attached buffer back to the user's data.
+    /// If a buffered send is persistent and not empty, its copy in the attached buffer, from which
+    /// its convertor is turned back to the user's data. Otherwise null.
     pub rewind_buffered: unsafe extern "C" fn(
         comm: *mut c_void,
         convertor: *mut c_void,
         request: *mut c_void,
-    ) -> bool,
+    ) -> *mut c_void,
     pub messages: &'static MessageShim,
 }

@@ -227,7 +227,7 @@ fn soft_roce() -> Guest {
             "mvapi::suite_with_nothing_optional",
             conforms(with(one_port(), NOTHING_OPTIONAL), "0.01"),
         )
-        .job("mvapi::suite_with_loss", conforms(lossy(2), "0.01"))
+        .job("soak::mvapi::suite_with_loss", conforms(lossy(2), "0.01"))
         .job("mvapi::ompi5::suite", conforms(one_port().ompi(V5), "0.01"))
         .job("mvapi::the_cache_follows_remapped_memory", cached.clone())
         .job("mvapi::ompi5::the_cache_follows_remapped_memory", cached.ompi(V5))

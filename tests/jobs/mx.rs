@@ -30,7 +30,9 @@ fn suite_matrix(ompi: OpenMpi, trials: &mut Vec<Trial>) {
     for ranks in [1, 2, 3, 4, 16] {
         for (tiny, threads) in [(false, false), (false, true), (true, false), (true, true)] {
             let mut job = suite(mx(ompi).ranks(ranks), &["--seed", &ranks.to_string()]).limit(300);
-            let mut name = format!("mx::{ompi}::suite::ranks_{ranks}");
+            let is_slow = ranks == 4 || ranks == 16 && tiny != threads;
+            let soak = if is_slow { "soak::" } else { "" };
+            let mut name = format!("{soak}mx::{ompi}::suite::ranks_{ranks}");
             if tiny {
                 // A burst cannot fit into two slots.
                 job = job.mcas(TINY).args(&["--scale", "0.25", "--skip", "burst"]);

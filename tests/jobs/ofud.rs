@@ -144,7 +144,7 @@ pub fn trials() -> Vec<Trial> {
 
     let mut guest = Guest::new()
         .options(&["-n", "pair"])
-        .job("ofud::suite_with_threads_on_two_ports", threaded)
+        .job("soak::ofud::suite_with_threads_on_two_ports", threaded)
         .job("ofud::suite_on_a_bad_network", despite_loss(lossy(BAD_NETWORK), "0.01"))
         .job("ofud::suite_with_overflow", despite_loss(overflowing(), "0.01"))
         .job("ofud::ompi5::suite", scaled(one_port().ompi(V5), "0.01"))

@@ -108,7 +108,7 @@ pub fn trials() -> Vec<Trial> {
     jobs.extend(settings().into_iter().chain(programs).map(|(name, job)| (name.into(), job)));
     let mut trials: Vec<_> =
         jobs.into_iter().map(|(name, job)| job.trial(format!("portals4::{name}"))).collect();
-    trials.push(trial("portals4::mpi4py", || mpi4py(job())));
+    trials.push(trial("soak::portals4::mpi4py", || mpi4py(job())));
     trials.extend(over_verbs());
     trials
 }

@@ -54,19 +54,28 @@ static void communicators(int round)
     MPI_Comm_free(&comm);
 }
 
+/* Queues have a fixed size, but which of their pages are touched depends on the way of copying that
+ * measures best at the moment. So they are counted by mappings. */
+static long private_kib(void)
+{
+    long shared = number_in("/proc/self/statm", "%*d %*d %ld") * (sysconf(_SC_PAGESIZE) / 1024);
+    return resident_kib() - shared;
+}
+
 int main(int argc, char **argv)
 {
     start();
     CHECK(argc == 3 && ranks > 1, "needs a loop, a number of rounds and two ranks");
     void (*body)(int) = *argv[1] == 'f' ? flood : *argv[1] == 'p' ? persistent : communicators;
     int rounds = atoi(argv[2]);
-    long halfway = 0;
+    long halfway = 0, mappings = 0;
     for (int round = 0; round < rounds; round++) {
         if (round == rounds / 2)
-            halfway = resident_kib();
+            halfway = private_kib(), mappings = shared_mappings();
         body(round);
     }
-    long growth = resident_kib() - halfway;
+    long growth = private_kib() - halfway;
+    CHECK(shared_mappings() <= mappings + ranks, "shared mappings keep growing");
     CHECK(growth < ALLOWED_KIB, "grew by %ld KiB in the last %d rounds", growth, rounds / 2);
     return finish();
 }

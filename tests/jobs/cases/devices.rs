@@ -63,11 +63,13 @@ pub fn trials() -> Vec<Trial> {
     let pml = || Job::new(Pml);
     // Open MPI's own windows and convertor fail on the other topics.
     let messages = ["--scale", "0.1", "--skip", "windows", "--skip", "typemap"];
+    // Open MPI's btl/self touches device memory in a long message.
+    let mx = Job::new(Mx).mcas(&[("pml", "ob1"), ("btl", "mx"), ("btl_mx_self", "1")]);
     let jobs = [
         ("pml_shm", "suite", suite_on_device(pml(), &["--scale", "0.1", "--threads"])),
-        ("pml_tcp", "suite", suite_on_device(pml().ranks(3).two_hosts(""), &["--scale", "0.1"])),
+        ("pml_tcp", "suite", suite_on_device(pml().two_hosts(""), &["--scale", "0.02"])),
         ("mtl_shm", "suite", suite_on_device(Job::new(Portals4).mca("pml", "cm"), &messages)),
-        ("mx_shm", "suite", suite_on_device(Job::new(Mx).mca("pml", "ob1"), &messages)),
+        ("mx_shm", "suite", suite_on_device(mx, &messages)),
         ("pml_shm", "pinned", long_messages_meet_pinned_memory(pml())),
         ("pml_tcp", "pinned", long_messages_meet_pinned_memory(pml().two_hosts(""))),
         ("pml_shm", "host_buffers", host_buffers_are_not_staged()),

@@ -185,8 +185,13 @@ pub fn pays(layout: &Layout, fragment: usize, kind: Kind) -> bool {
             layout.fullest <= FAN || total <= 1 << 20 || layout.hosts() > 1
         }
         // The root exchanges a message with every host.
+        Kind::Rooted(block) if is_short(block, layout.fullest) => {
+            block.is_none() || layout.hosts() <= 64
+        }
+        // Or with every rank, which costs no more than a tree if they are few or its link is the
+        // limit. That also avoids coll/han, which reads the root's own block with the wrong datatype.
         Kind::Rooted(block) => {
-            (block.is_none() || layout.hosts() <= 64) && is_short(block, layout.fullest)
+            layout.hosts() > 1 && (layout.ranks() <= 64 || block >= Some(8 << 10))
         }
         // Every rank of a host reads every other, and every host sends to every other.
         Kind::Alltoall(block) => {

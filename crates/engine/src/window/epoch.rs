@@ -245,6 +245,14 @@ impl<L: Link> Window<L> {
 
     /// `MPI_Win_test`: ends the exposure epoch if all its origins have completed.
     pub fn test(&self) -> Result<bool> {
+        // An origin's word may have come during a barrier that had no need to read the links.
+        Ok(self.end_exposure()? || {
+            (self.all.idle)();
+            self.end_exposure()?
+        })
+    }
+
+    fn end_exposure(&self) -> Result<bool> {
         let mut groups = self.groups.lock();
         let origins = groups.posted.ok_or(Error::Epoch)?;
         let mut state = self.all.state.lock();
@@ -253,9 +261,6 @@ impl<L: Link> Window<L> {
         if is_over {
             (*completes, groups.posted) = (*completes - origins, None);
             fence(SeqCst);
-        } else {
-            drop((groups, state));
-            (self.all.idle)();
         }
         Ok(is_over)
     }

@@ -11,6 +11,7 @@ use crate::shm::claim::Claim;
 use crate::shm::layout::{Geometry, View};
 use crate::shm::memory::Shared;
 use crate::shm::single_copy::Failure;
+use crate::shm::tuning::rendezvous::patience;
 
 const UNIT: usize = 32 << 10;
 const MICROSECOND: Duration = Duration::from_micros(1);
@@ -38,16 +39,17 @@ fn started(now: Instant) -> (Table, Name, Claim) {
 fn an_origin_steps_in_from_the_back_only_once_its_target_is_silent() {
     let mut now = Instant::now();
     let (mut table, name, claim) = started(now);
+    let patience = patience(20 * UNIT);
     for _ in 0..5 {
         claim.confirm(claim.take_first(1).unwrap().end);
-        now += 15 * MICROSECOND;
+        now += patience * 3 / 4;
         table.reap();
         assert_eq!(table.take_due(now), []);
     }
     let due = |units: std::ops::Range<usize>| {
         [Due { name, bytes: units.start * UNIT..units.end * UNIT, is_overdue: true }]
     };
-    assert_eq!(table.take_due(now + 30 * MICROSECOND), due(12..20));
+    assert_eq!(table.take_due(now + patience * 3 / 2), due(12..20));
     assert_eq!(table.take_due(now + 9000 * MICROSECOND), due(5..12));
 }
 
