@@ -47,7 +47,7 @@ fn pattern(len: usize) -> Vec<u8> {
 fn connected_pair() -> Vec<Rank> {
     let ranks = job(2, &[]);
     ranks[0].link.send(PeerId(1), Outgoing::control(LABEL, b"hello"));
-    poll_until(&ranks, || ranks[1].sink.has(1));
+    poll_until(&ranks, || ranks[1].sink.has(1) && ranks[0].link.is_drained());
     ranks[1].sink.frames.take();
     ranks
 }
