@@ -9,10 +9,12 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant, SystemTime};
 
 use ferrule_base::Runtime;
+use ferrule_base::gate::Visits;
 use ferrule_base::primitives::{heavy_fence, light_fence, prepare_heavy_fence};
 use ferrule_base::sync::{Amount, threaded, wait_until};
 use ferrule_engine::worker::Worker;
 use ferrule_link::bell::Bell;
+use ferrule_link::shm::is_crowded;
 use parking_lot::Mutex;
 
 use crate::ompi::RUNTIME;
@@ -24,6 +26,8 @@ pub const LONG: usize = (32 << 10) + 1;
 const PERIODS: [Duration; 2] = [Duration::from_micros(250), Duration::from_millis(4)];
 /// A rank that makes no call for so long counts as away.
 const ABSENCE: Duration = Duration::from_micros(20);
+/// On a crowded host it may only be waiting for a processor, and gets this for each rank there.
+const TURN: Duration = Duration::from_micros(500);
 /// How long polls go on after the last event: for a peer's next request, and within a transfer.
 const LINGER: [Duration; 2] = [Duration::from_micros(20), Duration::from_micros(150)];
 
@@ -114,7 +118,7 @@ fn wake() {
         State::Running(_, bell, _) => bell.wake(),
         State::Ready(worker) => {
             let (worker, bell) = (worker.clone(), worker.hook_bell());
-            let helper = Helper { worker: worker.clone(), bell: bell.clone(), period: PERIODS[0] };
+            let helper = Helper::new(worker.clone(), bell.clone());
             *state = match ferrule_link::thread::spawn("ferrule-helper", || helper.run()) {
                 Ok(thread) => State::Running(worker, bell, thread),
                 Err(error) => {
@@ -132,9 +136,28 @@ struct Helper {
     worker: Arc<Worker>,
     bell: Bell,
     period: Duration,
+    absence: Duration,
+    /// The rank's calls when it was last found to be away.
+    left_at: Option<Visits>,
 }
 
 impl Helper {
+    fn new(worker: Arc<Worker>, bell: Bell) -> Self {
+        let ranks = RUNTIME.local_size();
+        let absence = if is_crowded(ranks) { TURN * ranks.min(200) as u32 } else { ABSENCE };
+        Self { worker, bell, period: PERIODS[0], absence, left_at: None }
+    }
+
+    fn is_away(&mut self) -> bool {
+        let visits = GATE.visits();
+        if self.left_at != Some(visits) && (threaded() || visits.depth() == 0) {
+            // The rank may need this thread's core to make a call.
+            std::thread::sleep(self.absence);
+            self.left_at = (GATE.visits() == visits).then_some(visits);
+        }
+        self.left_at == Some(visits)
+    }
+
     fn run(mut self) {
         if !prepare_heavy_fence() {
             return RUNTIME.trace("no progress outside MPI, as the kernel refuses membarrier");
@@ -143,7 +166,8 @@ impl Helper {
         while is_enabled() {
             self.sleep(may_listen);
             let is_needed = is_enabled() && OPERATIONS.get() + WINDOWS.get() > 0;
-            let events = if is_needed && is_away() { handover::turn(|| self.work()) } else { None };
+            let events =
+                if is_needed && self.is_away() { handover::turn(|| self.work()) } else { None };
             // A peer may take a rank that is busy in MPI for away, and would ring again and again.
             may_listen = is_needed && (events.is_some() || !may_listen);
             self.period = match events {
@@ -195,14 +219,5 @@ impl Helper {
             }
         }
         events
-    }
-}
-
-fn is_away() -> bool {
-    let visits = GATE.visits();
-    (threaded() || visits.depth() == 0) && {
-        // The rank may need this thread's core to make a call.
-        std::thread::sleep(ABSENCE);
-        GATE.visits() == visits
     }
 }
