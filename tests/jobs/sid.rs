@@ -7,8 +7,10 @@ use crate::harness::*;
 pub fn trials() -> Vec<Trial> {
     let mut jobs = Vec::new();
     for (name, job) in front_ends() {
-        let job = job.ompi(OpenMpi::V6).limit(600);
-        for (place, job) in [("shm", job.clone()), ("tcp", job.two_hosts(""))] {
+        // There osc/ucx complains in any job, and the parameter file keeps TCP to loopback.
+        let job = job.ompi(OpenMpi::V6).limit(200).mca("osc", "^ucx");
+        let apart = job.clone().two_hosts("").mca("btl_tcp_if_include", "eth0");
+        for (place, job) in [("shm", job), ("tcp", apart)] {
             let mut add = |case, job| jobs.push((format!("{name}_{place}::{case}"), job));
             add("suite", suite(job.clone().ranks(3), &["--threads", "--scale", "0.3"]));
             add("large_counts", passing(job.clone(), "large_counts", &[]));

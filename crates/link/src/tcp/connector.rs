@@ -371,7 +371,9 @@ impl Connector {
 
 fn no_path(race: &Race) -> String {
     let errors: String = race.errors().iter().map(|error| format!("\n  {error}")).collect();
-    let errors = if errors.is_empty() { "\n  it has no address but loopback" } else { &errors };
+    let none =
+        "\n  it has no address but loopback; a parameter file may have set btl_tcp_if_include";
+    let errors = if errors.is_empty() { none } else { &errors };
     format!(
         "no TCP path leads to it:{errors}\nCheck the routes and firewalls between the hosts; \
          btl_mx_if_include chooses interfaces, and btl_mx_port_min and btl_mx_port_range ports"
