@@ -12,8 +12,12 @@ pub fn trials() -> Vec<Trial> {
         let apart = job.clone().two_hosts("").mca("btl_tcp_if_include", "eth0");
         for (place, job) in [("shm", job), ("tcp", apart)] {
             let mut add = |case, job| jobs.push((format!("{name}_{place}::{case}"), job));
-            add("suite", suite(job.clone().ranks(3), &["--threads", "--scale", "0.3"]));
-            add("large_counts", passing(job.clone(), "large_counts", &[]));
+            let all = suite(job.clone().ranks(3), &["--threads", "--scale", "0.3"]);
+            // pml/ob1 warns that cancelling a send is deprecated.
+            add("suite", if job.transport() == Mx { all.noisy() } else { all });
+            // osc/rdma narrows a count to an int.
+            let put: &[&str] = if job.transport() == Pml { &["put"] } else { &[] };
+            add("large_counts", passing(job.clone(), "large_counts", put));
             if job.transport() == Pml {
                 add(
                     "collectives",

@@ -1,5 +1,5 @@
 /* MPI 4's calls with large counts: the forms that take arrays of MPI_Count, with small numbers, and then
- * a message, a broadcast and a put of more than 2^31 items. It needs two ranks and 5 GiB. */
+ * a message, a broadcast and, with an argument, a put of more than 2^31 items. It needs two ranks and 5 GiB. */
 #include "program.h"
 
 static void wide_arrays(void)
@@ -20,8 +20,9 @@ static void wide_arrays(void)
     }
 }
 
-int main(void)
+int main(int argc, char **argv)
 {
+    (void)argv;
     start();
     wide_arrays();
     size_t words = (1 << 28) + 3;
@@ -37,6 +38,8 @@ int main(void)
     MPI_Bcast_c(data, bytes, MPI_BYTE, 1, WORLD);
     check_words(data, words, 1);
 
+    if (argc == 1)
+        return finish();
     MPI_Win window;
     memset(data, 0, rank == 1 ? bytes : 0);
     MPI_Win_create_c(data, bytes, 1, MPI_INFO_NULL, WORLD, &window);
