@@ -34,6 +34,10 @@ typedef struct FerruleCollShim {
    Whether a waiting rank gives its core away, as it does when there are too few.
    */
   const bool *yields;
+  /*
+   `MPI_BYTE`.
+   */
+  const void *byte;
   int (*reserve_tag)(void *comm);
   const char *(*name_of)(void *comm);
   /*

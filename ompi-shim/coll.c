@@ -157,6 +157,7 @@ static const FerruleCollShim services = {
      * dump has no name for this one. */
     .tag = MCA_COLL_BASE_TAG_REDUCE_SCATTER_BLOCK,
     .yields = &opal_progress_yield_when_idle,
+    .byte = MPI_BYTE,
     .reserve_tag = reserve_tag,
     .name_of = name_of,
     .proc_of = proc_of,

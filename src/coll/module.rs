@@ -193,6 +193,43 @@ impl Module {
         })
     }
 
+    /// On 4.1, coll/tuned overruns its scratch memory if a rank's two datatypes differ. So it gets bytes.
+    ///
+    /// # Safety
+    /// The arguments are those of an `MPI_Alltoall` on this module's communicator.
+    unsafe fn alltoall_below(&self, from: Array, to: Array, comm: Object) -> Option<c_int> {
+        type Below = unsafe extern "C" fn(
+            *const u8,
+            Count,
+            Datatype,
+            *mut u8,
+            Count,
+            Datatype,
+            Object,
+            Object,
+        ) -> c_int;
+        if layout::MAJOR > 4 || from.datatype.0 == to.datatype.0 {
+            return None;
+        }
+        // The algorithm at fault is for short blocks.
+        let len = to.block(0).len();
+        if len == 0 || len > 1 << 20 {
+            return None;
+        }
+        let whole = |it: Array| Buffer { count: it.block(0).count * it.ranks, ..it.block(0) };
+        let (out, mut back) = (whole(from).open(true), whole(to).open(false));
+        let (count, byte) = (len as Count, Datatype(super::component::services().byte));
+        // SAFETY: the entry below has this type, and both buffers hold a block for each rank.
+        let status = unsafe {
+            let CollEntry { function, module } = (*self.below)[Index::alltoall as usize];
+            let below = std::mem::transmute::<*const c_void, Below>(function);
+            let (from, to) = (out.bytes().as_ptr(), back.bytes_mut().as_mut_ptr());
+            below(from, count, byte, to, count, byte, comm, module)
+        };
+        back.write_back(whole(to));
+        Some(status)
+    }
+
     /// Makes a request. It may be made before the team is, so the layout has no say.
     ///
     /// # Safety
@@ -371,10 +408,11 @@ entries! {
 
     alltoall(
         from: Address, sent: Count, from_type: Datatype,
-        to: Address, count: Count, to_type: Datatype, _comm: Object
+        to: Address, count: Count, to_type: Datatype, comm: Object
     ) {
         let from = (from != IN_PLACE).then(|| own.even(from, sent, from_type));
-        own.alltoall(from, own.even(to, count, to_type))
+        let to = own.even(to, count, to_type);
+        own.alltoall(from, to).or_else(|| own.alltoall_below(from?, to, comm))
     }
 
     // In place it would need a copy of any size. MPI has all ranks choose that alike.

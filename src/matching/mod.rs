@@ -10,11 +10,13 @@ use std::any::Any;
 use std::ffi::{c_int, c_void};
 use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
 
 use ferrule_base::params::Owner;
+use ferrule_base::sync::threaded;
 use ferrule_base::{Channel, Runtime};
 use ferrule_engine::tagged::{Failure, Provider, Request, STATS, Status, Tagged};
+use ferrule_engine::worker::Worker;
 use parking_lot::Mutex;
 
 use crate::ompi::messages::{self, MessageShim, RawStatus};
@@ -59,6 +61,16 @@ pub fn run<P: Provider, R: Request>(tagged: Arc<Tagged<P, R>>, lease: Lease) {
     }
     RUNNING.store(Arc::as_ptr(&tagged).cast_mut().cast(), Ordering::Relaxed);
     *OWNED.lock() = Some((tagged, lease));
+}
+
+/// Follows a non-blocking send that lacked credit. A burst of those would not notice the credit that
+/// came back, and would queue whole. Open MPI's own sends may be made under its locks, so they never poll.
+#[cold]
+pub fn look_for_credit(tag: c_int) {
+    static STALLS: AtomicUsize = AtomicUsize::new(0);
+    if tag >= 0 && !threaded() && STALLS.fetch_add(1, Ordering::Relaxed) % 8 == 7 {
+        worker::step(Worker::progress);
+    }
 }
 
 /// # Safety

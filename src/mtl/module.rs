@@ -143,6 +143,16 @@ impl Outgoing {
 
     /// # Safety
     /// As for the module's functions.
+    unsafe fn lacks_credit<P: Provider>(self) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let size = Convertor::new(self.convertor).size();
+            running::<P>().lacks_credit(peer::<P, Request>(self.raw, self.to), size)
+        }
+    }
+
+    /// # Safety
+    /// As for the module's functions.
     #[inline(never)]
     unsafe fn start<P: Provider>(self, request: Request) {
         let Self { raw, to, tag, convertor, mode } = self;
@@ -175,9 +185,7 @@ unsafe extern "C" fn send<P: Provider>(
             return SUCCESS;
         }
         // A caller that only ever sends would not notice the credit that came back.
-        if running::<P>()
-            .lacks_credit(peer::<P, Request>(raw, to), Convertor::new(convertor).size())
-        {
+        if outgoing.lacks_credit::<P>() {
             (shim().progress)();
         }
         let code = Request::wait_for(|request| outgoing.start::<P>(request));
@@ -202,7 +210,11 @@ unsafe extern "C" fn isend<P: Provider>(
         if outgoing.try_send::<P>() || outgoing.send_copy::<P>(request) {
             Request::new(request).finish_send(Ok(()));
         } else {
+            let lacks_credit = outgoing.lacks_credit::<P>();
             outgoing.start::<P>(Request::new(request));
+            if lacks_credit {
+                matching::look_for_credit(tag);
+            }
         }
     });
     SUCCESS

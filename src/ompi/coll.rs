@@ -30,6 +30,8 @@ pub struct CollShim {
     pub tag: c_int,
     /// Whether a waiting rank gives its core away, as it does when there are too few.
     pub yields: *const bool,
+    /// `MPI_BYTE`.
+    pub byte: *const c_void,
     pub reserve_tag: unsafe extern "C" fn(comm: *mut c_void) -> c_int,
     pub name_of: unsafe extern "C" fn(comm: *mut c_void) -> *const c_char,
     /// Returns an `opal_proc_t`.

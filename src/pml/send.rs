@@ -222,7 +222,11 @@ pub unsafe extern "C" fn any_isend(
             Attempt::Over(SUCCESS) => Request::pooled(raw, handle).finish_send(Ok(())),
             Attempt::Over(code) => return code,
             Attempt::Pending(peer, data) => {
-                outgoing.start_aside(peer, data, Request::pooled(raw, handle))
+                let lacks_credit = running().lacks_credit(peer, data.size());
+                outgoing.start_aside(peer, data, Request::pooled(raw, handle));
+                if lacks_credit {
+                    crate::matching::look_for_credit(tag);
+                }
             }
         }
         SUCCESS

@@ -167,6 +167,8 @@ pub fn trials() -> Vec<Trial> {
             V4 => dead_rank(ompi, &["dies"], "MPI_Allreduce"),
             _ => dead_rank(ompi, &["dies", "1"], "a non-blocking allreduce"),
         }));
+        // An alltoall of this many ranks goes to the component below.
+        trials.push(naive(job().ranks(34), "0.05", &["naive.world"]).trial(quick("34_ranks")));
         for ranks in [64, 130] {
             let job = naive(job().ranks(ranks), "0.05", &["naive", "--skip", "naive.split"]);
             trials.push(job.limit(1800).trial(slow(&format!("{ranks}_ranks"))));

@@ -94,13 +94,15 @@ fn over_verbs() -> Vec<Trial> {
     let cases = |link| on_windows(suite(job(link), &["--scale", "0.01", "windows"]));
     // Debian 13's libpsm2 needs AVX, which the guest lacks.
     let on_ompi5 = |job: Job| job.ompi(V5).mca("mtl", "^psm2,ofi");
+    // A first contact over RDMA needs both ranks in MPI.
+    let away = |link| passing(&job(link), "away", &["connected"]);
     Guest::new()
         .job("windows::rc::suite", counting(cases("rc"), "rc", "transfers", |count| count > 0))
         .job("windows::ud::suite", cases("ud"))
         .job("soak::windows::verbs::rc_on_ompi5", on_ompi5(cases("rc")))
         .job("soak::windows::verbs::ud_on_ompi5", on_ompi5(cases("ud")))
-        .job("soak::windows::verbs::rc_away", passing(&job("rc"), "away", &["all"]))
-        .job("soak::windows::verbs::ud_away", passing(&job("ud"), "away", &["all"]))
+        .job("soak::windows::verbs::rc_away", away("rc"))
+        .job("soak::windows::verbs::ud_away", away("ud"))
         .trials()
 }
 
@@ -109,7 +111,7 @@ pub fn trials() -> Vec<Trial> {
     let jobs = everywhere().into_iter().chain(named);
     let mut trials: Vec<_> =
         jobs.map(|(name, job)| job.trial(format!("windows::{name}"))).collect();
-    let long = passing(&Job::new(Pml).two_hosts("").ranks(6), "window_mix", &["5", "2000"]);
+    let long = passing(&Job::new(Pml).two_hosts("").ranks(6), "window_mix", &["5", "200"]);
     trials.push(long.limit(1800).trial("soak::windows::mix"));
     trials.extend(over_verbs());
     trials

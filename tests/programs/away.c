@@ -157,7 +157,9 @@ int main(int argc, char **argv)
     MPI_Init_thread(NULL, NULL, argc > 2 ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, &level);
     learn_place(WORLD);
     CHECK(helper_sleeps() < 0, "the helper started before it was needed");
-    if (!strcmp(argv[1], "all")) {
+    if (!strcmp(argv[1], "all") || !strcmp(argv[1], "connected")) {
+        if (*argv[1] == 'c')
+            trade(WORLD, next, prev, 1), trade(WORLD, prev, next, 1);
         messages(), cancel(), collectives(), windows(false);
     } else if (!strcmp(argv[1], "rest")) {
         messages(), see_it_rest(), windows(true);
