@@ -24,6 +24,7 @@ pub(crate) mod wire;
 use std::sync::Arc;
 
 pub use config::Config;
+use rustc_hash::FxHashMap;
 use zerocopy::{FromBytes, IntoBytes};
 
 use self::assembly::Assembled;
@@ -37,7 +38,7 @@ use crate::{Link, Open};
 use ferrule_base::stats::Stats;
 use ferrule_base::sync::{Guard, Lock};
 use ferrule_base::{
-    Access, Atomics, Label, Outgoing, PeerId, Pin, Runtime, Shape, Sink, Span, Transfer,
+    Access, Atomics, Label, Outgoing, PeerId, Pin, ProcName, Runtime, Shape, Sink, Span, Transfer,
 };
 use ferrule_proto::connect::RouteId;
 
@@ -56,6 +57,9 @@ pub struct Rc {
     /// Of all this process's ports, among which this one is at `index`.
     listings: Arc<[Listing]>,
     index: usize,
+    /// The ports of the peers that a route has chosen this link for. The helper thread may have to
+    /// dial one again, for long messages, and cannot ask the launcher.
+    chosen: Lock<FxHashMap<ProcName, Listing>>,
 }
 
 impl Rc {
@@ -77,7 +81,10 @@ impl Rc {
                 "{} pairs with {}, not its first port",
                 self.common.port.name, partner.port
             )),
-            _ => Ok(way),
+            _ => {
+                self.chosen.lock().insert(self.runtime.name(peer), partner);
+                Ok(way)
+            }
         }
     }
 
@@ -109,8 +116,9 @@ impl Rc {
     #[cold]
     fn dial(&self, peer: PeerId, priority: usize) {
         let route = RouteId { peer: self.runtime.name(peer), priority: priority as u8 };
-        match self.partner(peer) {
-            Ok((listing, _)) => self.state.lock().dialer.order(Order::Dial(route, listing)),
+        let known = self.chosen.lock().get(&route.peer).copied();
+        match known.map_or_else(|| self.partner(peer).map(|(listing, _)| listing), Ok) {
+            Ok(listing) => self.state.lock().dialer.order(Order::Dial(route, listing)),
             Err(cause) => self.state.lock().lose(peer, &cause),
         }
     }

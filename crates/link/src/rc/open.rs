@@ -54,7 +54,8 @@ pub fn open(runtime: &'static dyn Runtime) -> Result<Vec<Rc>, String> {
         state.cache = Cache::new(log, config.reg_mru_len);
         state.cache.most_pinned = unclaimed.map_or(usize::MAX, |bytes| bytes / listings.len());
         let (common, listings) = (state.common.clone(), listings.clone());
-        Rc { state: Lock::new(state), common, runtime, listings, index }
+        let chosen = Lock::new(Default::default());
+        Rc { state: Lock::new(state), common, runtime, listings, index, chosen }
     });
     Ok(links.collect())
 }
