@@ -219,12 +219,12 @@ fn soft_roce() -> Guest {
             conforms(with(two_ports().ranks(3), RINGS), "0.01").args(&["--threads"]),
         )
         .job(
-            "mvapi::suite_with_shared_queues_and_no_ip",
+            "soak::mvapi::suite_with_shared_queues_and_no_ip",
             conforms(with(with(one_port().ranks(3), SHARED), NO_IP), "0.01"),
         )
         .job("mvapi::suite_with_tiny_credits", conforms(tiny(one_port()), "0.01"))
         .job(
-            "mvapi::suite_with_nothing_optional",
+            "soak::mvapi::suite_with_nothing_optional",
             conforms(with(one_port(), NOTHING_OPTIONAL), "0.01"),
         )
         .job("soak::mvapi::suite_with_loss", conforms(lossy(2), "0.01"))
