@@ -19,8 +19,9 @@ const UNATTENDED_POLLS: u32 = 1000;
 const BETWEEN_INQUIRIES: Duration = Duration::from_millis(250);
 /// How long a rank spins before it naps.
 const SPIN: Duration = Duration::from_millis(1);
-/// A rank that has not polled for so long was computing, and has not stalled.
-const BREAK: Duration = Duration::from_secs(2);
+/// A rank that has not polled for so long was computing, and has not stalled. It is well under the
+/// watchdog's shortest limit.
+const BREAK: Duration = Duration::from_millis(500);
 
 /// Whether every poll is attended.
 static ATTENTIVE: AtomicBool = AtomicBool::new(false);
@@ -29,11 +30,7 @@ static DUMP_WANTED: AtomicBool = AtomicBool::new(false);
 static ACTIVE: AtomicBool = AtomicBool::new(false);
 static LONGEST_NAP_US: AtomicU32 = AtomicU32::new(0);
 static WATCHDOG_SECONDS: AtomicU32 = AtomicU32::new(0);
-static CLOCK: Lazy<Mutex<Clock>> = Lazy::new(|| {
-    let now = Instant::now();
-    Clock { polled_at: now, idle_since: now, next_inquiry: now + BETWEEN_INQUIRIES, barked: false }
-        .into()
-});
+static CLOCK: Lazy<Mutex<Clock>> = Lazy::new(|| Clock::new(Instant::now()).into());
 
 struct Clock {
     polled_at: Instant,
@@ -41,6 +38,22 @@ struct Clock {
     next_inquiry: Instant,
     /// The watchdog has reported this stall.
     barked: bool,
+}
+
+impl Clock {
+    fn new(now: Instant) -> Self {
+        let next_inquiry = now + BETWEEN_INQUIRIES;
+        Self { polled_at: now, idle_since: now, next_inquiry, barked: false }
+    }
+
+    /// Notes a poll, and says once for each stall that it has lasted `limit` seconds, unless that is 0.
+    fn has_stalled(&mut self, now: Instant, has_moved: bool, limit: u32) -> bool {
+        if now - std::mem::replace(&mut self.polled_at, now) > BREAK || has_moved {
+            (self.idle_since, self.barked) = (now, false);
+        }
+        let is_over = limit > 0 && (now - self.idle_since).as_secs() >= limit.into();
+        is_over && !std::mem::replace(&mut self.barked, true)
+    }
 }
 
 pub fn configure(options: &Options) {
@@ -101,6 +114,7 @@ pub fn attend(poll: impl FnOnce() -> c_int) -> c_int {
         let longest = Duration::from_micros(LONGEST_NAP_US.load(Relaxed).into());
         if idle > SPIN && !longest.is_zero() {
             std::thread::sleep(longest.min(idle / 4));
+            CLOCK.lock().polled_at = Instant::now();
         }
         events
     })
@@ -108,13 +122,8 @@ pub fn attend(poll: impl FnOnce() -> c_int) -> c_int {
 
 /// Returns how long nothing has moved, and whether to look for a question.
 fn keep_time(has_moved: bool) -> (Duration, bool) {
-    let (mut clock, now) = (CLOCK.lock(), Instant::now());
-    let pause = now - std::mem::replace(&mut clock.polled_at, now);
-    if has_moved || pause > BREAK {
-        (clock.idle_since, clock.barked) = (now, false);
-    }
-    let (idle, limit) = (now - clock.idle_since, WATCHDOG_SECONDS.load(Relaxed));
-    if limit > 0 && idle.as_secs() >= limit.into() && !std::mem::replace(&mut clock.barked, true) {
+    let (mut clock, now, limit) = (CLOCK.lock(), Instant::now(), WATCHDOG_SECONDS.load(Relaxed));
+    if clock.has_stalled(now, has_moved, limit) {
         let rank = RUNTIME.me().rank;
         ompi::print(&format!("ferrule: rank {rank} has waited for {limit} s with nothing moving"));
         DUMP_WANTED.store(true, Relaxed);
@@ -123,5 +132,20 @@ fn keep_time(has_moved: bool) -> (Duration, bool) {
     if is_inquiry_due {
         clock.next_inquiry = now + BETWEEN_INQUIRIES;
     }
-    (idle, is_inquiry_due)
+    (now - clock.idle_since, is_inquiry_due)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_time_spent_polling_makes_a_stall_and_each_is_reported_once() {
+        let start = Instant::now();
+        let mut clock = Clock::new(start);
+        let mut stalls = |ms| clock.has_stalled(start + Duration::from_millis(ms), false, 1);
+        assert!(!stalls(1200));
+        let reports: Vec<_> = (1300..4000).step_by(100).filter(|&ms| stalls(ms)).collect();
+        assert_eq!(reports, [2200]);
+    }
 }

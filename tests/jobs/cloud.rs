@@ -61,12 +61,15 @@ pub fn flapping(job: Job, args: &[&str]) -> Job {
 }
 
 fn healing() -> Vec<Trial> {
-    let two = || spare_the_launcher(hosts(SECOND_CABLE));
+    let equal = format!("{SECOND_CABLE}; throttle eth0 400mbit; throttle eth1 400mbit");
     let bond = ["all 8", "flow 1 300000", "on 0 -- await is_connected 10.5.0.2", "all 8"];
     let cut = "on 0 -- rule a 'iif eth1 drop'; rule b 'iif eth1 drop'";
+    // Either rank may have dialled the connection that stands in.
     let mend = "on 0 -- mend a; mend b
-        is_home() { [ $(ss -Htn state established dst 10.78.0.2:7000 | wc -l) = 1 ]; }; await is_home";
-    let returning = steps(steps(two(), &bond), &[cut, "flow 4 2097152", mend]);
+        to() { ss -Htn state established dst $1 '( sport = :7000 or dport = :7000 )' | wc -l; }
+        is_home() { [ $(to 10.78.0.2) = 1 ] && [ $(to 10.5.0.2) = 1 ]; }; await is_home";
+    let returning =
+        steps(steps(spare_the_launcher(hosts(&equal)), &bond), &[cut, "flow 4 2097152", mend]);
     let narrow = "on 0 -- rule b 'tcp dport 7000 meta length > 1000 drop'";
     let narrow = steps(
         hosts("").mca("btl_mx_dead_peer_seconds", 5),

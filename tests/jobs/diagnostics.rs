@@ -84,7 +84,8 @@ fn asked(ompi: OpenMpi) -> Job {
 
 fn watchdog() -> Job {
     let driver = r#""$@" & until grep -q 'tag 77' stderr; do sleep 0.1; done; touch go; wait $!"#;
-    let job = Job::new(Pml).program("stuck").mca("pml_ferrule_watchdog", 1).driver(driver);
+    let only_first = "[ $RANK != 0 ] || export OMPI_MCA_pml_ferrule_watchdog=1";
+    let job = Job::new(Pml).program("stuck").in_each_rank(only_first).driver(driver);
     job.noisy()
         .says("rank 0 has waited for 1 s with nothing moving")
         .says("state of rank 0")
