@@ -67,7 +67,12 @@ $(OUT)/settings: $(if $(SHIMS_ALONE),,FORCE)
 		$(wildcard $(OMPI_INCLUDES:%=%/opal_config.h)) | cksum); \
 	[ "$$settings" = "$$(cat $@ 2>/dev/null)" ] || echo "$$settings" >$@
 
+# libibverbs 1.14 is rdma-core 36's, the first with ibv_query_qp_data_in_order.
+CHECK_VERBS = pkg-config --atleast-version=1.14 libibverbs || { echo "Ferrule needs the libibverbs \
+	of rdma-core 36 or later, with its headers; install that, or build with VERBS=0" >&2; exit 1; }
+
 $(OUT)/libferrule.so: $(RUST_SOURCES) $(OUT)/settings
+	$(if $(filter 0,$(VERBS)),,@$(CHECK_VERBS))
 	OMPI_INCLUDES='$(OMPI_INCLUDES)' $(CARGO) rustc -p ferrule --lib --crate-type cdylib --profile $(PROFILE) \
 		$(FEATURES) -- $(LIB_LDFLAGS)
 	cp $(CARGO_TARGET_DIR)/$(PROFILE)/libferrule.so $@.new && mv $@.new $@

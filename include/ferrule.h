@@ -100,6 +100,7 @@ typedef struct FerruleProcess {
   struct FerruleProcName name;
   uint32_t architecture;
   uint32_t local_size;
+  uint32_t local_rank;
   uint32_t job_size;
   /*
    The job's directory on this host, which the launcher removes; or NULL.

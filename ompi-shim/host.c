@@ -83,6 +83,7 @@ static FerruleProcess process(void)
         .name = name_of(opal_proc_local_get()),
         .architecture = opal_local_arch,
         .local_size = opal_process_info.num_local_peers + 1,
+        .local_rank = opal_process_info.my_local_rank,
         .job_size = JOB_SIZE,
         .job_directory = opal_process_info.job_session_dir,
     };

@@ -48,6 +48,8 @@ pub const LINKS: &[Borrowed] = &[
     Borrowed { table: ferrule_link::rc::Config::TABLE, prefix: "rc_" },
     #[cfg(feature = "verbs")]
     Borrowed { table: ferrule_link::ud::Config::TABLE, prefix: "ud_" },
+    #[cfg(feature = "verbs")]
+    Borrowed { table: ferrule_link::rdma::Config::TABLE, prefix: "rdma_" },
 ];
 
 /// The names that set `owner`'s `param`, its own first. The PML and the MTLs honour each other's.

@@ -8,7 +8,7 @@ use crate::ompi::osc::{OscShim, WindowFacts};
 use crate::ompi::pml::{PmlShim, PmlTable};
 use crate::ompi::shim::Shim;
 use crate::ompi::{self, entry};
-use crate::{btl, component, mtl, osc, pml};
+use crate::{btl, component, mtl, osc, pml, report};
 
 /// # Safety
 /// `text` is a C string that outlives the result.
@@ -42,6 +42,21 @@ pub unsafe extern "C" fn ferrule_attach(shim: *const Shim) -> bool {
 pub unsafe extern "C" fn ferrule_register(handle: *const c_void, name: *const c_char) {
     // SAFETY: the caller's promise.
     entry(|| unsafe { ompi::register(handle, component::named(framework(handle), text(name))) })
+}
+
+/// Opens and tries this host's RDMA ports, without Open MPI. Returns JSON from `malloc`: a list of
+/// them, or a message about `settings`, which has a line `NAME=VALUE` for each parameter of mvapi.
+///
+/// # Safety
+/// `settings` is a C string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferrule_describe_ports(settings: *const c_char) -> *mut c_char {
+    ompi::contain(|| {
+        // SAFETY: the caller's promise.
+        let json = report::ports::describe(unsafe { text(settings) }).to_string();
+        // SAFETY: at most the string's bytes are read.
+        unsafe { libc::strndup(json.as_ptr().cast(), json.len()) }
+    })
 }
 
 /// Starts the BTL `name`. Returns its modules in an array from `malloc`, or NULL after a message.

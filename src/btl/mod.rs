@@ -58,7 +58,10 @@ impl Setup {
 
     /// Makes a module for each port of a kind of link.
     pub fn add_ports<L: Open>(&mut self, tuning: impl Fn(&L) -> Tuning) -> Result<(), String> {
-        let links = self.lease.open::<L>()?;
+        let (links, name) = (self.lease.open::<L>()?, self.owner.component);
+        if let Some(why) = L::why_none().filter(|_| links.is_empty()) {
+            ompi::warn(&format!("{name}: {why}, or take {name} out of the btl list"));
+        }
         links.iter().try_for_each(|link| self.add(link.clone(), link, tuning(link)))
     }
 }

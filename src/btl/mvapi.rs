@@ -3,8 +3,8 @@
 #![forbid(unsafe_code)]
 
 use ferrule_base::params::Owner;
-use ferrule_link::Open;
 use ferrule_link::rc::{Config, Rc};
+use ferrule_link::{Open, rdma};
 
 use super::{Setup, Standard, Tuning};
 use crate::component::Component;
@@ -12,7 +12,7 @@ use crate::worker::Options;
 
 pub const COMPONENT: Component = Component {
     owner: Owner::MVAPI,
-    tables: &[Config::TABLE, Standard::TABLE, Options::TABLE],
+    tables: &[Config::TABLE, rdma::Config::TABLE, Standard::TABLE, Options::TABLE],
     stats: &[Rc::stats],
 };
 
@@ -21,7 +21,8 @@ pub(super) fn add_modules(setup: &mut Setup) -> Result<(), String> {
         eager_limit: 12_000,
         max_send_size: link.fragment_size(),
         exclusivity: 1024,
-        latency: 4,
+        // ob1 sends short messages by the lowest, and takes turns among all for long ones.
+        latency: 4 + link.preference() as u32,
         bandwidth: link.bandwidth(),
         in_place: false,
         pins: true,

@@ -3,8 +3,8 @@
 #![forbid(unsafe_code)]
 
 use ferrule_base::params::Owner;
-use ferrule_link::Open;
 use ferrule_link::ud::{Config, Ud};
+use ferrule_link::{Open, rdma};
 
 use super::{Setup, Standard, Tuning};
 use crate::component::Component;
@@ -12,16 +12,16 @@ use crate::worker::Options;
 
 pub const COMPONENT: Component = Component {
     owner: Owner::OFUD,
-    tables: &[Config::TABLE, Standard::TABLE, Options::TABLE],
+    tables: &[Config::TABLE, rdma::Config::TABLE, Standard::TABLE, Options::TABLE],
     stats: &[Ud::stats],
 };
 
 pub(super) fn add_modules(setup: &mut Setup) -> Result<(), String> {
-    setup.add_ports(|_: &Ud| Tuning {
+    setup.add_ports(|link: &Ud| Tuning {
         eager_limit: 12 * 1024,
         max_send_size: 64 * 1024,
         exclusivity: 512,
-        latency: 8,
+        latency: 8 + link.preference() as u32,
         bandwidth: 800,
         in_place: false,
         pins: false,

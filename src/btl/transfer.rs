@@ -117,8 +117,11 @@ impl Call {
             };
             (RUNTIME.peer(RUNTIME.me()), own.at(self.remote_address))
         };
-        let transfer =
-            Transfer { local, local_pin: registration.and_then(|it| it.registration.pin), remote };
+        let transfer = Transfer {
+            local,
+            local_pin: registration.and_then(|it| Some(it.registration.pin?.local)),
+            remote,
+        };
         module.front.departures.require(peer);
         module.rma.origin.start(&*module.link, peer, transfer);
         SUCCESS

@@ -162,6 +162,10 @@ impl Runtime for OmpiRuntime {
         (shim().process)().local_size as usize
     }
 
+    fn local_rank(&self) -> usize {
+        (shim().process)().local_rank as usize
+    }
+
     fn job_size(&self) -> usize {
         (shim().process)().job_size as usize
     }

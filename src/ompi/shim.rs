@@ -13,6 +13,7 @@ pub struct Process {
     pub name: ProcName,
     pub architecture: u32,
     pub local_size: u32,
+    pub local_rank: u32,
     pub job_size: u32,
     /// The job's directory on this host, which the launcher removes; or NULL.
     pub job_directory: *const c_char,

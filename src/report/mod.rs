@@ -1,6 +1,7 @@
 //! One report for the whole job, which rank 0 prints when `MPI_Finalize` begins.
 
 mod advice;
+pub mod ports;
 pub mod tally;
 mod text;
 

@@ -13,10 +13,10 @@ pub fn netem(faults: &str) -> String {
     format!("for end in 0 1; do tc qdisc add dev veth$end root netem {faults}; done")
 }
 
-/// Puts odd and even ranks of the BTL `component` at the two ends of a sound cable.
+/// Puts odd and even ranks of the BTL `component` at the two ends of the cable.
 pub fn across_cable(job: Job, component: &str) -> Job {
     let device = format!("export OMPI_MCA_btl_{component}_if_include=rxe$((RANK % 2)):1");
-    job.in_each_rank(&device).setup(MEND_CABLE)
+    job.in_each_rank(&device)
 }
 
 /// Gives the cable these faults, and checks that it dropped packets both ways.

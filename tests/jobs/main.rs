@@ -3,6 +3,7 @@
 #[macro_use]
 pub mod harness;
 
+mod adapters;
 mod away;
 mod bench;
 mod cable;
@@ -28,6 +29,7 @@ mod windows;
 fn main() {
     let areas = [
         lab::trials, // one line for each file
+        adapters::trials,
         away::trials,
         bench::trials,
         cases::trials,

@@ -45,9 +45,9 @@ fn tiny(job: Job) -> Job {
     with(job, TINY).args(&["--skip", "burst"])
 }
 
-/// Every rank uses both devices, each of which talks to itself. A guest may stall for seconds.
+/// Every rank uses both devices, and neighbours start at different ones. A guest may stall for seconds.
 fn two_ports() -> Job {
-    with(Job::new(Mvapi).mca("pml", "ob1").limit(300), &[("ib_retry_count", "7")])
+    with(Job::new(Mvapi).mca("pml", "ob1").setup(MEND_CABLE).limit(300), &[("ib_retry_count", "7")])
 }
 
 fn one_port() -> Job {
@@ -107,7 +107,7 @@ fn lets_peers_go(job: Job) -> Job {
 
 /// A second cable, on a second subnet. By name, rank 0 has it second and rank 1 has it first.
 fn crossed_names() -> Job {
-    let job = two_ports().setup(MEND_CABLE).setup(
+    let job = two_ports().setup(
         r#"ip link add veth2 address 02:00:00:00:00:03 type veth peer name veth3 address 02:00:00:00:00:04
         for end in 2 3; do
             ip addr add 10.78.0.$end/24 dev veth$end
@@ -271,7 +271,7 @@ fn soft_roce() -> Guest {
         )
         .job(
             "soak::mvapi::ranks_may_have_unequal_ports",
-            conforms(unequal.setup(MEND_CABLE), "0.05").args(&["sizes", "collectives"]),
+            conforms(unequal, "0.05").args(&["sizes", "collectives"]),
         )
         .job("soak::mvapi::a_stopped_rank_is_not_lost", stopped(one_port()))
         .job("soak::mvapi::a_stopped_rank_is_not_lost_with_no_ip", stopped(with(one_port(), NO_IP)))

@@ -1,13 +1,15 @@
 //! btl/ofud on Soft-RoCE, in a guest with two devices and a cable between them.
 
-use crate::cable::{across_cable, memlock, outage_at_first_contact, total_within, with_faults};
+use crate::cable::{
+    MEND_CABLE, across_cable, memlock, outage_at_first_contact, total_within, with_faults,
+};
 use crate::harness::*;
 
 const BAD_NETWORK: &str = "loss 5% duplicate 2% delay 1ms reorder 90%";
 
-/// Every rank uses both devices, each of which talks to itself.
+/// Every rank uses both devices, and neighbours start at different ones.
 fn two_ports() -> Job {
-    Job::new(Ofud).limit(300)
+    Job::new(Ofud).setup(MEND_CABLE).limit(300)
 }
 
 fn one_port() -> Job {

@@ -1,6 +1,8 @@
 /* What only an RDMA transport can get wrong, between two ranks. Prints "done" if all was right.
  *
  *   remapped       buffers whose pages change between messages, or cannot be written
+ *   truncated      a buffer that maps a file, which loses its pages between messages
+ *   puts COUNT     so many puts of a word in one epoch
  *   reused COUNT   COUNT buffers of 256 KiB, each sent four times
  *   crowded        ranks 0 and 1 cache all that they may pin, and then first talk to rank 2
  *   readdressed C  the shell command runs before the ranks first talk
@@ -105,6 +107,32 @@ static void remapped(void)
     deliver(constant, SIZE, "wrong data from a read-only buffer");
     CHECK(!mprotect(constant, SIZE, PROT_READ | PROT_WRITE), "mprotect failed");
     pass(constant, SIZE, "wrong data from a buffer that was read-only");
+}
+
+static void truncated(void)
+{
+    for (int flags = MAP_SHARED; flags <= MAP_PRIVATE; flags++) {
+        int file = fileno(tmpfile());
+        CHECK(!ftruncate(file, 2 * SIZE), "ftruncate failed");
+        char *buffer = mmap(NULL, 2 * SIZE, PROT_READ | PROT_WRITE, flags, file, 0);
+        for (int i = 0; i < 4; i++) {
+            pass(buffer, 2 * SIZE, "wrong data after ftruncate");
+            CHECK(!ftruncate(file, 0) && !ftruncate(file, 2 * SIZE), "ftruncate failed");
+        }
+    }
+}
+
+static void put_words(int count)
+{
+    uint64_t *words = make_words(count, rank);
+    MPI_Win win;
+    MPI_Win_create(words, count * sizeof *words, sizeof *words, MPI_INFO_NULL, WORLD, &win);
+    MPI_Win_lock_all(MPI_MODE_NOCHECK, win);
+    for (int i = 0; rank == 0 && i < count; i++)
+        MPI_Put(&words[i], 1, MPI_UINT64_T, 1, i, 1, MPI_UINT64_T, win);
+    MPI_Win_unlock_all(win);
+    MPI_Win_free(&win);
+    check_words(words, count, 0);
 }
 
 static void await_file(const char *name)
@@ -218,6 +246,10 @@ int main(int argc, char **argv)
     size_t number = argc > 2 ? atoi(argv[2]) : 0;
     if (!strcmp(argv[1], "remapped")) {
         remapped();
+    } else if (!strcmp(argv[1], "truncated")) {
+        truncated();
+    } else if (!strcmp(argv[1], "puts")) {
+        put_words(number);
     } else if (!strcmp(argv[1], "reused")) {
         reuse(number);
     } else if (!strcmp(argv[1], "crowded")) {

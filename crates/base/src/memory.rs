@@ -170,13 +170,23 @@ bitflags::bitflags! {
     }
 }
 
+/// An adapter's key to registered memory, for each of a link's first ports.
+pub type Keys = [u32; 4];
+/// Stands for a port that has not registered the memory.
+pub const NO_KEY: u32 = u32::MAX;
+
+/// The keys of a link with one port.
+pub fn only_key(key: u32) -> Keys {
+    [key, NO_KEY, NO_KEY, NO_KEY]
+}
+
 /// Memory that a link has made ready for its own transfers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pin {
     /// The link's own name for it.
     pub local: u64,
-    /// What a peer needs, such as an rkey.
-    pub remote: u64,
+    /// What a peer needs.
+    pub remote: Keys,
 }
 
 /// An address in a peer's registered memory.
@@ -186,7 +196,7 @@ pub struct RemoteAddress {
     /// The key that the peer checks for emulated operations.
     pub key: u64,
     /// [`Pin::remote`], if the peer's link pinned the memory.
-    pub pinned: Option<u64>,
+    pub pinned: Option<Keys>,
 }
 
 /// Who performs a link's atomics. It is never both, as neither is atomic against the other.
@@ -231,7 +241,7 @@ pub enum Action {
 #[derive(Debug)]
 pub struct Transfer {
     pub local: LocalBuffer,
-    /// What covers `local`, if the caller registered it and the link pinned it.
-    pub local_pin: Option<Pin>,
+    /// [`Pin::local`] of what covers `local`, if the caller registered it and the link pinned it.
+    pub local_pin: Option<u64>,
     pub remote: RemoteAddress,
 }

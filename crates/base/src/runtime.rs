@@ -45,6 +45,11 @@ pub trait Runtime: Source + Sync {
     /// The ranks of this job on this host, this one included.
     fn local_size(&self) -> usize;
 
+    /// This rank's place among those.
+    fn local_rank(&self) -> usize {
+        0
+    }
+
     /// The ranks of this job.
     fn job_size(&self) -> usize;
 

@@ -22,6 +22,8 @@ pub mod net;
 pub mod network;
 #[cfg(feature = "verbs")]
 pub mod rc;
+#[cfg(feature = "verbs")]
+pub mod rdma;
 pub mod route;
 pub mod shm;
 pub mod simulated;
@@ -38,8 +40,6 @@ use std::sync::Arc;
 use bell::Bell;
 use ferrule_base::stats::Stats;
 use ferrule_base::{Access, Atomics, Label, Outgoing, PeerId, Pin, Runtime, Sink, Span, Transfer};
-#[cfg(feature = "verbs")]
-pub use verbs::has_active_port;
 
 /// Every link carries messages of at least this many bytes.
 pub const MIN_MESSAGE: usize = 512;
@@ -165,8 +165,13 @@ pub trait Open: Link + Sized {
     /// Reads the parameters, opens one link for each port, and publishes their addresses.
     ///
     /// The error is the cause and the remedy, for the user. A host with no usable port returns
-    /// no links, with a warning, and still publishes, so that peers need not wait for it.
+    /// no links, and still publishes, so that peers need not wait for it.
     fn open(runtime: &'static dyn Runtime) -> Result<Vec<Self>, String>;
+
+    /// Why [`open`](Self::open) returned no links, and the remedy, unless that was asked for.
+    fn why_none() -> Option<String> {
+        None
+    }
 
     /// Called once what the peers published can be read, with the ranks of this host and job.
     fn start(&self, _local: &[PeerId]) -> Result<(), String> {

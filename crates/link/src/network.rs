@@ -1,5 +1,4 @@
-//! The choice among the links between hosts: an adapter for the peers that it reaches, and TCP for
-//! the rest. Both ends choose alike, from what both have published.
+//! The way between hosts: TCP, or on a host with an adapter all that it has, of which TCP is the last.
 //!
 //! It only sends. Frames arrive through the links, which are polled by themselves.
 
@@ -7,128 +6,45 @@
 
 use std::sync::Arc;
 
-use ferrule_base::sync::Lock;
-use ferrule_base::{Access, Label, Outgoing, PeerId, Pin, Runtime, Sink, Span, Transfer};
+use ferrule_base::{Label, Outgoing, PeerId, Sink};
+#[cfg(feature = "verbs")]
+use {
+    crate::rdma::Rdma,
+    ferrule_base::{Access, Pin, Span, Transfer},
+};
 
 use crate::Link;
 use crate::tcp::Tcp;
 
-/// The record that names the kind of link on a rank's adapter.
-const RECORD: &str = "network";
-
 /// One type for every choice keeps the layers above to one copy of their code.
 pub struct Network {
-    runtime: &'static dyn Runtime,
-    adapter: Option<Adapter>,
-    tcp: Option<Arc<Tcp>>,
-    /// Whether the adapter reaches each peer that has been asked about, by id.
-    by_adapter: Lock<Vec<Option<bool>>>,
-}
-
-/// A port of an RDMA adapter.
-pub enum Adapter {
     #[cfg(feature = "verbs")]
-    Rc(Arc<crate::rc::Rc>),
-    #[cfg(feature = "verbs")]
-    Ud(Arc<crate::ud::Ud>),
+    pub rdma: Option<Arc<Rdma>>,
+    pub tcp: Option<Arc<Tcp>>,
 }
 
-/// Evaluates `$call` with `$link` as the adapter's link.
-macro_rules! on_adapter {
-    ($adapter:expr, $link:ident => $call:expr) => {
-        match *$adapter {
-            #[cfg(feature = "verbs")]
-            Adapter::Rc(ref $link) => $call,
-            #[cfg(feature = "verbs")]
-            Adapter::Ud(ref $link) => $call,
-        }
-    };
-}
-
-/// Calls a method of the link that serves the peer.
+/// Calls a method of the link that there is, or else evaluates `$none`.
 macro_rules! routed {
-    ($network:ident.$method:ident($peer:ident $(, $argument:expr)*)) => {
-        match ($network.adapter_to($peer), &$network.tcp) {
-            (Some(adapter), _) => on_adapter!(adapter, link => link.$method($peer $(, $argument)*)),
-            (None, Some(tcp)) => tcp.$method($peer $(, $argument)*),
-            (None, None) => unreachable!("frames go only to peers that are reached"),
+    ($network:ident.$method:ident($($argument:expr),*), $none:expr) => {
+        match $network {
+            #[cfg(feature = "verbs")]
+            Network { rdma: Some(rdma), .. } => rdma.$method($($argument),*),
+            Network { tcp: Some(tcp), .. } => tcp.$method($($argument),*),
+            _ => $none,
         }
+    };
+    ($network:ident.$method:ident($($argument:expr),*)) => {
+        routed!($network.$method($($argument),*), unreachable!("frames go only to peers that are reached"))
     };
 }
 
-impl Network {
-    pub fn new(
-        runtime: &'static dyn Runtime,
-        adapter: Option<Adapter>,
-        tcp: Option<Arc<Tcp>>,
-    ) -> Self {
-        runtime.publish(RECORD, adapter.as_ref().map_or("", Adapter::kind).as_bytes());
-        Self { runtime, adapter, tcp, by_adapter: Lock::default() }
-    }
-
-    /// The adapter, if it serves `peer`.
-    #[inline(always)]
-    fn adapter_to(&self, peer: PeerId) -> Option<&Adapter> {
-        let adapter = self.adapter.as_ref()?;
-        if self.tcp.is_none() {
-            return Some(adapter);
-        }
-        let known = self.by_adapter.lock().get(peer.0 as usize).copied().flatten();
-        known.unwrap_or_else(|| self.choose(adapter, peer)).then_some(adapter)
-    }
-
-    #[cold]
-    fn choose(&self, adapter: &Adapter, peer: PeerId) -> bool {
-        let (index, reaches) = (peer.0 as usize, adapter.reach(self.runtime, peer).is_ok());
-        let mut by_adapter = self.by_adapter.lock();
-        if by_adapter.len() <= index {
-            by_adapter.resize(index + 1, None);
-        }
-        *by_adapter[index].insert(reaches)
-    }
-}
-
-#[cfg_attr(not(feature = "verbs"), allow(unused_variables))]
-impl Adapter {
-    fn kind(&self) -> &'static str {
-        match *self {
-            #[cfg(feature = "verbs")]
-            Self::Rc(_) => "rc",
-            #[cfg(feature = "verbs")]
-            Self::Ud(_) => "ud",
-        }
-    }
-
-    /// A peer that does not use this kind of link may have published nothing for it, and asking
-    /// the launcher for a record that does not exist can take long.
-    fn reach(&self, runtime: &dyn Runtime, peer: PeerId) -> Result<String, String> {
-        let is_me = runtime.name(peer) == runtime.me();
-        if !is_me && runtime.lookup(peer, RECORD).is_none_or(|it| it != self.kind().as_bytes()) {
-            return Err(format!("it has no {} link", self.kind()));
-        }
-        #[cfg(feature = "verbs")]
-        if let Self::Rc(rc) = self {
-            // Each end registers memory with its first port alone.
-            return rc.reach_first_port(peer);
-        }
-        on_adapter!(self, link => link.reach(peer))
-    }
-}
-
-#[cfg_attr(not(feature = "verbs"), allow(unused_variables))]
 impl Link for Network {
     fn max_message(&self) -> usize {
-        let adapter = self.adapter.iter().map(|it| on_adapter!(it, link => link.max_message()));
-        adapter.chain(self.tcp.as_deref().map(Tcp::max_message)).min().unwrap_or(usize::MAX)
+        routed!(self.max_message(), usize::MAX)
     }
 
     fn reach(&self, peer: PeerId) -> Result<String, String> {
-        match (self.adapter.as_ref().map(|adapter| adapter.reach(self.runtime, peer)), &self.tcp) {
-            (Some(Err(why)), Some(tcp)) => Ok(format!("{} (no RDMA: {why})", tcp.reach(peer)?)),
-            (Some(by_adapter), _) => by_adapter,
-            (None, Some(tcp)) => tcp.reach(peer),
-            (None, None) => Err("this host has none of the links that were asked for".into()),
-        }
+        routed!(self.reach(peer), Err("this host has none of the links that were asked for".into()))
     }
 
     #[inline(never)]
@@ -158,17 +74,17 @@ impl Link for Network {
         0
     }
 
-    /// TCP needs no pins.
+    #[cfg(feature = "verbs")]
     fn pin(&self, memory: Span, access: Access) -> Option<Pin> {
-        on_adapter!(self.adapter.as_ref()?, link => link.pin(memory, access))
+        self.rdma.as_ref()?.pin(memory, access)
     }
 
+    #[cfg(feature = "verbs")]
     fn unpin(&self, pin: Pin) {
-        if let Some(adapter) = &self.adapter {
-            on_adapter!(adapter, link => link.unpin(pin));
-        }
+        self.rdma.as_ref().inspect(|rdma| rdma.unpin(pin));
     }
 
+    #[cfg(feature = "verbs")]
     fn transfer(&self, peer: PeerId, transfer: Transfer) -> Result<(), Transfer> {
         routed!(self.transfer(peer, transfer))
     }
@@ -178,12 +94,10 @@ impl Link for Network {
     }
 
     fn is_drained(&self) -> bool {
-        self.adapter.as_ref().is_none_or(|it| on_adapter!(it, link => link.is_drained()))
-            && self.tcp.as_deref().is_none_or(Tcp::is_drained)
+        routed!(self.is_drained(), true)
     }
 
     fn dump(&self, peer: Option<PeerId>) -> String {
-        let adapter = self.adapter.iter().map(|it| on_adapter!(it, link => link.dump(peer)));
-        adapter.chain(self.tcp.iter().map(|tcp| tcp.dump(peer))).collect::<Vec<String>>().concat()
+        routed!(self.dump(peer), String::new())
     }
 }

@@ -37,7 +37,8 @@ impl Link for Tap {
     }
 
     fn pin(&self, memory: Span, _: Access) -> Option<Pin> {
-        self.is_adapter.then_some(Pin { local: 0, remote: memory.address() })
+        self.is_adapter
+            .then_some(Pin { local: 0, remote: ferrule_base::only_key(memory.address() as u32) })
     }
 
     fn atomics(&self) -> Atomics {

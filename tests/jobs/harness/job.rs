@@ -59,11 +59,13 @@ pub struct Job {
     pub(super) wrapper: Vec<String>,
     pub(super) components: Option<PathBuf>,
     pub(super) files: Vec<(String, String)>,
+    pub(super) needs: Vec<fn() -> Result>,
     pub(super) setup: String,
     pub(super) driver: String,
     pub(super) limit: u32,
     pub(super) links: Option<Vec<String>>,
     pub(super) must_fail: bool,
+    pub(super) may_fail_with: Option<String>,
     pub(super) messages: Vec<String>,
     pub(super) noisy: bool,
     pub(super) checks: Vec<Check>,
@@ -88,11 +90,13 @@ impl Job {
             wrapper: Vec::new(),
             components: None,
             files: Vec::new(),
+            needs: Vec::new(),
             setup: String::new(),
             driver: r#"exec "$@""#.into(),
             limit: 120,
             links: None,
             must_fail: false,
+            may_fail_with: None,
             messages: Vec::new(),
             noisy: false,
             checks: Vec::new(),
@@ -186,6 +190,12 @@ impl Job {
         self
     }
 
+    /// Has `make` run on the host before the job does.
+    pub fn needs(mut self, make: fn() -> Result) -> Self {
+        self.needs.push(make);
+        self
+    }
+
     /// Runs in `tests/lab/two-hosts` after `setup`, with the first half of the ranks on host `a`.
     pub fn two_hosts(self, setup: &str) -> Self {
         Self { place: Place::TwoHosts, ..self }.setup(setup)
@@ -222,6 +232,12 @@ impl Job {
     /// The job must end in time with a status other than 0, and `message` on standard error.
     pub fn fails_with(self, message: &str) -> Self {
         Self { must_fail: true, ..self }.says(message)
+    }
+
+    /// The job must end in time, and either succeed, whatever it says and by whatever link, or fail
+    /// with `message`.
+    pub fn may_fail_with(self, message: &str) -> Self {
+        Self { may_fail_with: Some(message.into()), ..self }
     }
 
     /// Standard error must contain `message`. In a job that succeeds, every line there must

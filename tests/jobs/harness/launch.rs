@@ -58,6 +58,7 @@ fn fresh_dir() -> Result<PathBuf> {
 impl Job {
     pub(super) fn prepare(&self) -> Result<Launch> {
         self.ompi.version()?;
+        self.needs.iter().try_for_each(|make| make())?;
         let place = join(&self.place_words()?);
         let mpirun = join(&[self.mpirun_words(), self.rank_words()?].concat());
         let dir = fresh_dir()?;

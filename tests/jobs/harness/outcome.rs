@@ -116,7 +116,10 @@ impl Job {
 
     fn verify(&self, outcome: &Outcome) -> Result {
         ensure!(outcome.status != TIMED_OUT, "killed at the time limit of {} s", self.limit);
-        if self.must_fail {
+        if let Some(message) = &self.may_fail_with {
+            let is_explained = outcome.status == 0 || outcome.stderr.contains(message);
+            ensure!(is_explained, "the job failed, and standard error lacks {message:?}");
+        } else if self.must_fail {
             ensure!(outcome.status != 0, "the job succeeded, and should have failed");
         } else {
             ensure!(outcome.status == 0, "exit status {}", outcome.status);

@@ -159,6 +159,8 @@ impl OpenMpi {
 #[serde(rename_all = "snake_case")]
 pub enum State {
     Ready,
+    /// It loads, but none of the host's RDMA ports can serve it.
+    NoPort,
     /// Loaded, but built for another Open MPI.
     Misfit,
     NotFound,
@@ -206,6 +208,24 @@ impl RankView {
             (!value.is_empty()).then(|| Setting { name, value, file: file.map(String::from) })
         };
         LISTS.into_iter().filter_map(setting).collect()
+    }
+
+    /// The library beside the components that the ranks find.
+    pub fn library(&self) -> Option<PathBuf> {
+        let places = self.path.iter().flat_map(|it| [it.clone(), it.join("ferrule")]);
+        places.map(|directory| directory.join("libferrule.so")).find(|file| file.exists())
+    }
+
+    /// A line `NAME=VALUE` for each parameter of the RC link that is set, under any of its names.
+    pub fn rdma_settings(&self) -> String {
+        let setting = |line: &str| {
+            let (key, source) = line.split_once(":source:")?;
+            let prefixes = [":pml_ferrule_rc_", ":pml_ferrule_rdma_", ":btl_mvapi_"];
+            let (_, name) = prefixes.iter().find_map(|prefix| key.split_once(prefix))?;
+            (source != "default")
+                .then(|| format!("{name}={}\n", self.facts.text(&format!("{key}:value:"))))
+        };
+        self.facts.0.lines().filter_map(setting).collect()
     }
 
     /// A shim registers its parameters only where it fits.

@@ -5,6 +5,7 @@ mod installation;
 mod machine;
 mod mpi;
 mod pairs;
+mod rails;
 mod report;
 mod waiting;
 

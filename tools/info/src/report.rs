@@ -11,6 +11,7 @@ use serde::Serialize;
 
 use crate::installation::{Build, Component, OpenMpi, PATH_PARAMETER, RankView, Setting, State};
 use crate::machine::Machine;
+use crate::rails::{self, TriedPort};
 
 /// Below this, verbs links run with few buffers, or not at all.
 const LITTLE_LOCKED_MEMORY: u64 = 64 << 20;
@@ -31,6 +32,8 @@ pub struct Report {
     /// The PML of a job with no options; absent if such a job fails.
     selected_pml: Option<String>,
     host: Machine,
+    /// Those of the host's RDMA ports that the library could look at.
+    tried_ports: Vec<TriedPort>,
     pub problems: Vec<Problem>,
     /// The start of a command whose ranks find the components; absent if there is none.
     mpirun: Option<Vec<String>>,
@@ -40,7 +43,7 @@ impl Report {
     pub fn gather(open_mpi: OpenMpi) -> Result<Self> {
         let mut view = open_mpi.rank_view(&[])?;
         let ferrule = Build::find(&open_mpi, &view);
-        let (components, host) = (view.components(), Machine::look()?);
+        let (mut components, host) = (view.components(), Machine::look()?);
         let mut problems = host_problems(&host);
         let configured = view.configured();
         let selected_pml = open_mpi.selected_pml().map_err(|why| problems.push(no_job(&why))).ok();
@@ -56,8 +59,31 @@ impl Report {
             let choice = ["--mca", "pml", "ferrule"].map(String::from);
             [as_typed(&open_mpi.mpirun())].into_iter().chain(options).chain(choice).collect()
         });
+        let library = view.library().filter(|_| unusable.is_none() && !host.rdma_ports.is_empty());
+        let tried = library.map(|library| rails::try_ports(&library, &view.rdma_settings()));
+        let tried = tried.transpose().map_err(|why| problems.push(untried(&why)));
+        let tried_ports = tried.ok().flatten().unwrap_or_default();
+        for component in components.iter_mut().filter(|it| it.state == State::Ready) {
+            let is_usable = |port: &TriedPort| match component.name {
+                "mvapi" => port.connections.works,
+                _ => port.datagrams.works,
+            };
+            if matches!(component.name, "mvapi" | "ofud") && !tried_ports.iter().any(is_usable) {
+                component.state = State::NoPort;
+            }
+        }
         problems.extend(unusable);
-        Ok(Self { ferrule, open_mpi, components, configured, selected_pml, host, problems, mpirun })
+        Ok(Self {
+            ferrule,
+            open_mpi,
+            components,
+            configured,
+            selected_pml,
+            host,
+            tried_ports,
+            problems,
+            mpirun,
+        })
     }
 }
 
@@ -104,6 +130,13 @@ fn no_job(why: &anyhow::Error) -> Problem {
     Problem {
         cause: format!("a job with no options does not start: {why}"),
         remedy: "correct the configured lists, or install what they name".into(),
+    }
+}
+
+fn untried(why: &anyhow::Error) -> Problem {
+    Problem {
+        cause: format!("the RDMA ports could not be tried: {why}"),
+        remedy: "correct the parameter that this names, or install Ferrule again".into(),
     }
 }
 
@@ -164,6 +197,7 @@ impl Display for Report {
         for Component { framework, name, state } in &self.components {
             let state = match state {
                 State::Ready => "ready",
+                State::NoPort => "installed, but this host has no port for it",
                 State::Misfit => "built for another Open MPI",
                 State::NotFound => "not found",
                 State::Stock => "Open MPI's own; Ferrule's is mtl ferrule",
@@ -199,6 +233,10 @@ impl Display for Report {
         }
         if host.rdma_ports.is_empty() {
             row("RDMA port", "none".into())?;
+        }
+        for port in &self.tried_ports {
+            let labels = ["Rail"].into_iter().chain(std::iter::repeat(""));
+            labels.zip(port.lines()).try_for_each(|(label, line)| row(label, line))?;
         }
         row("Locked memory", host.locked_memory_limit.map_or("unlimited".into(), mebibytes))?;
         row("Open files", host.open_files_limit.map_or("unlimited".into(), |n| n.to_string()))?;

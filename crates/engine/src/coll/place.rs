@@ -5,6 +5,8 @@
 use std::fs;
 use std::path::Path;
 
+use ferrule_base::number_list;
+
 use super::tree::{ANYWHERE, Place};
 
 /// The number at the start of a file, which may hold a list such as `0-7,64-71`.
@@ -28,11 +30,7 @@ fn of_processor(directory: &Path) -> [Option<u16>; 3] {
 
 /// What the processors of a `list` such as `4-7,12` have in common, by the files under `root`.
 pub fn of_list(root: &Path, list: &str) -> Place {
-    let runs = list.trim().split(',').filter_map(|run| {
-        let (first, last) = run.split_once('-').unwrap_or((run, run));
-        Some(first.parse::<u16>().ok()?..=last.parse().ok()?)
-    });
-    let mut places = runs.flatten().map(|cpu| of_processor(&root.join(format!("cpu{cpu}"))));
+    let mut places = number_list(list).map(|cpu| of_processor(&root.join(format!("cpu{cpu}"))));
     let mut common = places.next().unwrap_or_default();
     while common != [None; 3]
         && let Some(place) = places.next()

@@ -102,7 +102,7 @@ pub struct Rendezvous {
     pub remote_key: RemoteKey,
 }
 
-pub type RemoteKey = [u8; 24];
+pub type RemoteKey = [u8; 32];
 
 impl Rendezvous {
     pub const NONE: Self = Self { key: 0, remote_key: [0; _] };

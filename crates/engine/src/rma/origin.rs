@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use ferrule_base::sync::Lock;
 use ferrule_base::{
     Action, Atomics, Fault, LocalBuffer, PeerId, ReceiveBuffer, RemoteAddress, SendBuffer, Sink,
-    Transfer,
+    Transfer, only_key,
 };
 use ferrule_link::Link;
 use ferrule_proto::rma::{ANY_WINDOW, ATOMIC, Answer, FIND, GET, PUT, Range, Update};
@@ -120,7 +120,8 @@ impl Origin {
         let Some(address) = awaited.and_then(|operation| operation.sought) else { return };
         let Operation { local, .. } = operations.remove(key).expect("it was just found");
         drop(operations);
-        let remote = RemoteAddress { address, key: ANY_WINDOW, pinned: Some(pinned) };
+        let remote =
+            RemoteAddress { address, key: ANY_WINDOW, pinned: Some(only_key(pinned as u32)) };
         self.start(link, from, Transfer { local, local_pin: None, remote });
     }
 

@@ -10,13 +10,13 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use ferrule_base::sync::Lock;
 use ferrule_base::{
-    Access, Atomic, AtomicOp, Atomics, Fault, LocalBuffer, PeerId, Pin, ReceiveBuffer,
-    RemoteAddress, SendBuffer, Shrink, Span,
+    Access, Atomic, AtomicOp, Atomics, Fault, Keys, LocalBuffer, NO_KEY, PeerId, Pin,
+    ReceiveBuffer, RemoteAddress, SendBuffer, Shrink, Span,
 };
 use ferrule_link::Link;
 use ferrule_proto::rma::{ANY_WINDOW, Answer, DATA, FOUND, Range, Update};
 use slab::Slab;
-use zerocopy::little_endian::U64;
+use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::{Step, Table, data_frame, mapping, send_answer, send_control, store_old};
@@ -25,7 +25,7 @@ struct Region {
     memory: Span,
     access: Access,
     /// If an adapter does its atomics: the address of that link, and [`Pin::remote`].
-    adapter: Option<(usize, u64)>,
+    adapter: Option<(usize, Keys)>,
     is_shared: OnceCell<bool>,
 }
 
@@ -41,18 +41,17 @@ pub struct Target {
 #[repr(C)]
 pub struct Handle {
     key: U64,
-    pinned: U64,
+    pinned: [U32; 4],
 }
 
 impl Handle {
-    const UNPINNED: u64 = u64::MAX;
+    const UNPINNED: Keys = [NO_KEY; 4];
     /// Has the target look for the window that holds an address.
-    pub const ANY_WINDOW: Self =
-        Self { key: U64::new(ANY_WINDOW), pinned: U64::new(Self::UNPINNED) };
+    pub const ANY_WINDOW: Self = Self { key: U64::new(ANY_WINDOW), pinned: [U32::new(NO_KEY); 4] };
 
     /// The place `address` within the registered memory.
     pub fn at(self, address: u64) -> RemoteAddress {
-        let pinned = Some(self.pinned.get()).filter(|&pinned| pinned != Self::UNPINNED);
+        let pinned = Some(self.pinned.map(U32::get)).filter(|&pinned| pinned != Self::UNPINNED);
         RemoteAddress { address, key: self.key.get(), pinned }
     }
 }
@@ -69,7 +68,7 @@ impl Region {
     }
 
     /// [`Pin::remote`], if the adapter of `link` does the atomics here.
-    fn adapter_key<L>(&self, link: &L) -> Option<u64> {
+    fn adapter_key<L>(&self, link: &L) -> Option<Keys> {
         Some(self.adapter.filter(|&(by, _)| by == ptr::from_ref(link).addr())?.1)
     }
 }
@@ -104,7 +103,7 @@ impl Target {
             adapter,
             is_shared: OnceCell::new(),
         });
-        Some(Registration { handle: Handle { key: key.into(), pinned: pinned.into() }, pin })
+        Some(Registration { handle: Handle { key: key.into(), pinned: pinned.map(U32::new) }, pin })
     }
 
     pub fn deregister<L: Link>(&self, link: &L, registration: Registration) {
@@ -126,7 +125,7 @@ impl Target {
             region.memory.part(word.address(), word.len() as u64)?;
             let is_shared =
                 region.is_shared.get_or_init(|| mapping::is_shared_window(word.address()));
-            (!is_shared).then(|| Handle { key: key.into(), pinned: pinned.into() })
+            (!is_shared).then(|| Handle { key: key.into(), pinned: pinned.map(U32::new) })
         })
     }
 
@@ -144,6 +143,8 @@ impl Target {
         let key = self.regions.lock().iter().find_map(|(_, region)| {
             region.permits(word, Access::REMOTE_ATOMIC).and(region.adapter_key(link))
         });
+        // A link that does atomics has one port, and so one key.
+        let key = key.map(|key| key[0].into());
         send_control(link, from, FOUND, &Answer::new(word.operation, key));
     }
 

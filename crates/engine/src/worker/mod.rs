@@ -102,6 +102,8 @@ pub struct Worker {
     rest: AtomicU32,
     /// One thread polls at a time, which keeps deliveries in order. Its callbacks may poll again.
     poller: Reentrant,
+    #[cfg(feature = "verbs")]
+    rdma: OnceCell<Option<Arc<ferrule_link::rdma::Rdma>>>,
     shared: Arc<Shared>,
     setup: Mutex<Setup>,
 }
@@ -112,7 +114,16 @@ impl Worker {
         let shared =
             Arc::new(Shared { runtime, rma: Arc::default(), departures, closing: false.into() });
         let (near, first, rest) = Default::default();
-        Self { near, first, rest, poller: Reentrant::free(), shared, setup: Mutex::default() }
+        Self {
+            near,
+            first,
+            rest,
+            poller: Reentrant::free(),
+            #[cfg(feature = "verbs")]
+            rdma: OnceCell::new(),
+            shared,
+            setup: Mutex::default(),
+        }
     }
 
     pub fn runtime(&self) -> &'static dyn Runtime {

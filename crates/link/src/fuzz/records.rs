@@ -46,8 +46,8 @@ fn verbs(bytes: &[u8]) {
     }
     if let Ok([mine, theirs @ ..]) = <[Listing]>::ref_from_bytes(bytes) {
         let ports: Vec<_> = theirs.iter().map(|listing| listing.port).collect();
-        if let Ok(at) = partner(0, (me, &[mine.port]), (peer, &ports)) {
-            assert_eq!(partner(at, (peer, &ports), (me, &[mine.port])), Ok(0));
+        if let Ok(at) = partner(0, (me, &[mine.port]), (peer, &ports)).map(|it| it.index) {
+            assert_eq!(partner(at, (peer, &ports), (me, &[mine.port])).map(|it| it.index), Ok(0));
             assert_eq!(mine.way_to(&theirs[at]), theirs[at].way_to(mine));
         }
     }

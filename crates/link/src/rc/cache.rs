@@ -3,6 +3,9 @@
 //! Entries cover whole pages and may overlap; none is ever widened, since a neighbour may be
 //! read-only. One whose memory was released is found no more, and goes when its last user does.
 //!
+//! Whether its memory can be watched is asked when it is first used again, so that buffers which are
+//! used once do not pay for that.
+//!
 //! A region that peers could read lingers for a moment after that. A read request that the adapter
 //! repeated may still be on its way, and would break the connection if its region were gone.
 
@@ -33,6 +36,7 @@ struct Entry<R> {
     access: Access,
     users: usize,
     last_used: u64,
+    is_watched: bool,
 }
 
 /// Why the kernel did not register memory.
@@ -187,12 +191,21 @@ impl<R> Cache<R> {
         pages: Range<usize>,
         access: Access,
         essential: bool,
+        is_watched: impl Fn(&Range<usize>) -> bool,
         mut register: impl FnMut() -> Result<R, Refusal>,
     ) -> Option<usize> {
         self.refresh();
         let covers =
             |entry: &Entry<R>| entry.pages.end >= pages.end && entry.access.contains(access);
         let found = self.near(pages.end, pages.start + 1).find(|&key| covers(&self.entries[key]));
+        let found = found.filter(|&key| {
+            let entry = &mut self.entries[key];
+            entry.is_watched = entry.is_watched || is_watched(&entry.pages);
+            entry.is_watched || {
+                self.retire(key);
+                false
+            }
+        });
         if let Some(key) = found {
             let entry = &mut self.entries[key];
             if entry.users == 0 {
@@ -218,7 +231,8 @@ impl<R> Cache<R> {
         STATS.bytes_pinned.add(pages.len());
         self.pinned += pages.len();
         let (start, len) = (pages.start, pages.len());
-        let key = self.entries.insert(Entry { region, pages, access, users: 1, last_used: 0 });
+        let entry = Entry { region, pages, access, users: 1, last_used: 0, is_watched: false };
+        let key = self.entries.insert(entry);
         if self.log.is_some() {
             self.index.insert((start, key));
             self.longest = self.longest.max(len);
@@ -293,7 +307,7 @@ mod tests {
                     _ => {
                         let now = &memory[pages.clone()];
                         let made = || Ok(Snapshot { start, generations: now.into(), access, _live: live.clone() });
-                        let key = cache.acquire(pages.clone(), access, false, made);
+                        let key = cache.acquire(pages.clone(), access, false, |_| true, made);
                         prop_assert!(key.is_some() || !held.is_empty());
                         if let Some(region) = key.map(|key| cache.region(key)) {
                             prop_assert_eq!(&region.generations[start - region.start..][..len], now);
@@ -315,14 +329,16 @@ mod tests {
 
     #[test]
     fn registrations_are_kept_only_when_releases_are_reported() {
-        for (log, expected) in [(Some(&*Box::leak(Box::new(Log::new()))), 1), (None, 3)] {
+        let log = Some(&*Box::leak(Box::new(Log::new())));
+        for (log, is_watched, expected) in [(log, true, 1), (log, false, 3), (None, true, 3)] {
             let (mut cache, mut made) = (Cache::new(log, 4), 0);
             for pages in [0..8, 0..8, 2..4] {
                 let count = || {
                     made += 1;
                     Ok(())
                 };
-                let key = cache.acquire(pages, Access::empty(), false, count).unwrap();
+                let key =
+                    cache.acquire(pages, Access::empty(), false, |_| is_watched, count).unwrap();
                 cache.release(key);
             }
             assert_eq!(made, expected);
@@ -334,7 +350,7 @@ mod tests {
         let (mut cache, live) = (Cache::new(Some(Box::leak(Box::new(Log::new()))), 0), Rc::new(()));
         cache.most_pinned = 10;
         let mut left_after = |pages, access| {
-            let key = cache.acquire(pages, access, false, || Ok(live.clone())).unwrap();
+            let key = cache.acquire(pages, access, false, |_| true, || Ok(live.clone())).unwrap();
             cache.release(key);
             Rc::strong_count(&live) - 1
         };
@@ -348,9 +364,9 @@ mod tests {
         let (mut cache, live) = (Cache::new(Some(Box::leak(Box::new(Log::new()))), 4), Rc::new(()));
         let only_one =
             || (Rc::strong_count(&live) == 1).then(|| live.clone()).ok_or(Refusal::Shortage);
-        let first = cache.acquire(0..1, Access::empty(), false, only_one).unwrap();
-        assert!(cache.acquire(1..2, Access::empty(), false, only_one).is_none());
+        let first = cache.acquire(0..1, Access::empty(), false, |_| true, only_one).unwrap();
+        assert!(cache.acquire(1..2, Access::empty(), false, |_| true, only_one).is_none());
         cache.release(first);
-        assert!(cache.acquire(1..2, Access::empty(), false, only_one).is_some());
+        assert!(cache.acquire(1..2, Access::empty(), false, |_| true, only_one).is_some());
     }
 }

@@ -2,7 +2,9 @@
 
 #![forbid(unsafe_code)]
 
-use ferrule_base::params::Rule;
+use ferrule_base::params::{Owner, Rule, Source};
+
+use crate::verbs::{self, Selection};
 
 const MTUS: Rule = Rule::Choice(&["256", "512", "1024", "2048", "4096", "1", "2", "3", "4", "5"]);
 const MAX: i64 = i32::MAX as i64;
@@ -12,11 +14,12 @@ ferrule_base::params! {
     pub struct Config {
         if_include: Vec<String> = "", List, "The only ports to use, each as device or device:port";
         if_exclude: Vec<String> = "", List, "Ports not to use, each as device or device:port";
-        max_btls: i64 = "4", Number(-1, MAX), "The most ports to use, or -1 for all";
+        max_btls: i64 = "4", Number(-1, MAX), "The most ports that a rank uses, the nearest fast ones first, or -1 for all";
         connect: Option<&'static str> = "auto", Choice(&["rdmacm", "datagram"]),
             "How connections are made: through rdma_cm, or by datagrams, which need no IP address";
         connect_timeout: u64 = "0", Number(0, MAX),
-            "Seconds after which a peer that does not answer a first contact is lost; 0 is never";
+            "Seconds after which a first contact that has no answer fails; 0 is 20 where the peer has \
+             another way, and otherwise waits for a peer that may be stopped";
         eager_buffer_size: usize = "4k", Size(1024, 1 << 20),
             "The buffers of the high-priority queue pair; longer frames take several";
         max_buffer_size: usize = "32k", Size(1024, 1 << 20),
@@ -56,6 +59,8 @@ ferrule_base::params! {
             "The most bytes that are copied into a work request, if the device allows as many";
         max_transfer_size: usize = "1g", Size(4096, 1 << 30),
             "Puts and gets are split into work requests of at most this size";
+        relaxed_ordering: bool = "1", Flag,
+            "Let the bus reorder the adapter's writes into the buffers of long messages";
         reg_mru_len: usize = "1024", Number(0, MAX), "Unused registrations that are kept";
         ib_cq_size: u32 = "4095", Number(1, MAX),
             "Entries in the first completion queue; more queues are added as peers connect";
@@ -75,13 +80,30 @@ ferrule_base::params! {
             "Tries after a shared receive queue was found empty; 7 is endless";
         ib_pkey_ix: Option<u16> = "auto", Number(0, 65535),
             "The index of the partition key; auto is the first with full membership";
-        ib_traffic_class: u8 = "0", Number(0, 255),
-            "The traffic class, which on RoCE v2 is the DSCP times 4; 0 is the system's default";
+        ib_traffic_class: Option<u8> = "auto", Number(0, 255),
+            "The traffic class, which on RoCE v2 is the DSCP times 4; auto is the site's, or else 106 \
+             for connections by datagram";
         ib_service_level: u8 = "0", Number(0, 15), "The service level";
         ib_static_rate: u8 = "0", Number(0, 255), "Verbs' code for a rate limit, or 0 for none";
         ib_src_path_bits: u8 = "0", Number(0, 127), "The low bits of the source LID";
         ib_psn: () = "", NoEffect, "each connection starts at a random packet number";
         ib_sg_list_size: () = "", NoEffect, "every work request has one buffer";
         mpool: () = "", NoEffect, "mvapi has its own registration cache";
+    }
+}
+
+impl Config {
+    /// With the parameters that mvapi shares with ofud, from `source`.
+    pub(crate) fn selection(
+        &self,
+        source: &(impl Source + ?Sized),
+    ) -> Result<Selection<'_>, String> {
+        Ok(Selection {
+            owner: Owner::MVAPI,
+            include: &self.if_include,
+            exclude: &self.if_exclude,
+            max_ports: self.max_btls.try_into().unwrap_or(usize::MAX),
+            config: verbs::Config::load(source, Owner::MVAPI)?,
+        })
     }
 }

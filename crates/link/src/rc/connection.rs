@@ -1,7 +1,5 @@
 //! One queue pair to one peer, and the port's resources that such queue pairs are made from.
 
-#![forbid(unsafe_code)]
-
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -17,6 +15,8 @@ use super::ring::{RemoteRing, Ring};
 use super::send::SendQueue;
 use super::wire::{HIGH, Hello, RemoteBuffer};
 use crate::verbs::{self, Buffers, Cq, Port, Qp, QpSizes, Receives, Srq};
+
+const SIGNAL_EVERY: u32 = 32;
 
 /// A work request's id: its connection's serial, what it is, and a number.
 #[derive(Clone, Copy)]
@@ -78,7 +78,9 @@ impl Cqs {
         if roomy.is_none() {
             let size = common.plan.next_cq(self.0.last().map(|last| last.size));
             let shared = common.plan.shared_entries();
-            let cq = Cq::new(&common.port, size)?;
+            // SAFETY: only the holder of the port's state polls it, or drops an `Endpoint`: the
+            // dialer hands all of them over, but for those that it has when that holder joins it.
+            let cq = unsafe { Cq::private(&common.port, size, common.plan.able.unlocked) }?;
             self.0.push(Arc::new(SharedCq { cq, size, free: AtomicU32::new(size - shared) }));
         }
         let queue = self.0[roomy.unwrap_or(self.0.len() - 1)].clone();
@@ -111,6 +113,7 @@ impl Endpoint {
         cqs: &mut Cqs,
         serial: Serial,
         priority: usize,
+        unlocked: bool,
     ) -> Result<Self, Unmade> {
         let Common { port, plan, srqs, .. } = common;
         let QueueSizes { sends, receives, buffer_size: size, .. } = plan.priorities[priority];
@@ -119,16 +122,17 @@ impl Endpoint {
             is_shortage: error.is_shortage(),
             cause: error.to_string(),
         })?;
-        let sizes = QpSizes { sends, receives, inline: plan.inline };
+        let sizes = QpSizes { sends, receives, inline: plan.able.inline, unlocked };
         let made = cqs.claim(common, plan.priorities[priority].entries()).and_then(|claim| {
             let srq = srqs.as_ref().map(|srqs| &srqs[priority]);
             Ok((Qp::reliable(port, &claim.queue.cq, srq, sizes)?, claim))
         });
         let (qp, claim) = made.map_err(|error| Unmade {
             is_shortage: error.is_shortage(),
-            cause: format!(
-                "{error}; the device or `ulimit -l` allows no more queue pairs, so try ofud"
-            ),
+            cause: match error.is_shortage() {
+                true => format!("{error}; the device or `ulimit -l` allows no more queue pairs"),
+                false => error.to_string(),
+            },
         })?;
         let mut receives = Receives::default();
         if let Some(buffers) = &buffers {
@@ -201,6 +205,8 @@ impl Connection {
         let priority = &plan.priorities[end.priority];
         let depth =
             priority.sends.min(if hello.receives == 0 { plan.sends_to_shared } else { u32::MAX });
+        // Under half the queue is ever unsignalled, so that room for two always comes back.
+        let signal_every = if plan.able.unsignalled { (depth / 2).min(SIGNAL_EVERY) } else { 1 };
         Self {
             peer,
             flow: Flow::new(priority.window, hello.receives.into()),
@@ -210,7 +216,10 @@ impl Connection {
                 // The caller's first packet is request 0.
                 posted: called.into(),
                 completed: 0,
-                until_signal: SendQueue::signal_every(depth) - u32::from(called),
+                signal_every,
+                until_signal: (signal_every - u32::from(called)).max(1),
+                unfenced: Vec::new(),
+                is_fencing: false,
                 reads_left: plan.tuning.reads_out.min(hello.reads_in).into(),
                 pending: VecDeque::with_capacity(depth as usize),
             },

@@ -58,9 +58,15 @@ impl State {
                     }
                 }
                 News::Connected { end, hello, called } => self.adopt(*end, &hello, called),
-                News::Unreachable(name, cause) => {
-                    self.lose(self.runtime.peer(name), &format!("cannot connect: {cause}"));
+                News::Refused(route, refusal) => {
+                    self.refused(self.runtime.peer(route.peer), route.priority.into(), refusal);
                 }
+                News::Discarded(end) => drop(end),
+                News::Broken(cause) => self.ready.push_back(Step::Fatal(format!(
+                    "rank {} cannot take connections on {}: {cause}; see this host's kernel log",
+                    self.runtime.me().rank,
+                    self.common.port.name
+                ))),
                 News::Silent(name) => self.ready.push_back(Step::Silent(self.runtime.peer(name))),
                 News::Shortage => self.dialer.order(Order::Released(self.cache.shrink())),
                 News::Device(event) => self.on_event(event),
@@ -222,10 +228,9 @@ impl State {
                     self.ready.push_back(Step::Dial(peer, priority));
                 }
             }
-            sends
-                .pending
-                .into_iter()
-                .for_each(|pending| self.conclude(pending, Err(Fault::PeerLost)));
+            for pending in sends.pending.into_iter().chain(sends.unfenced) {
+                self.conclude(pending, Err(Fault::PeerLost));
+            }
             if let Incoming::Bulk { buffer, .. } = incoming {
                 self.fail(buffer.finish());
             }
@@ -335,7 +340,7 @@ impl State {
             {
                 to.phase = Phase::Leaving;
                 if self.common.port.record.is(Protocol::Iwarp) {
-                    self.outbox.fence(to, Pending::NOTHING);
+                    self.outbox.fence(to);
                 }
                 self.flush(index);
             }

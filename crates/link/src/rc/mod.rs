@@ -8,16 +8,18 @@ pub(crate) mod assembly;
 mod cache;
 mod config;
 mod connection;
+mod contact;
 mod dialer;
 mod lifecycle;
 mod open;
-mod plan;
+pub(crate) mod plan;
 mod pool;
 mod receive;
 mod released;
 mod ring;
 mod send;
 mod state;
+mod stripe;
 mod transfer;
 pub(crate) mod wire;
 
@@ -25,22 +27,23 @@ use std::sync::Arc;
 
 pub use config::Config;
 use rustc_hash::FxHashMap;
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::IntoBytes;
 
 use self::assembly::Assembled;
 use self::connection::Common;
-use self::dialer::Order;
+pub(crate) use self::open::try_port;
 use self::receive::{Arrival, BATCH};
 use self::state::{State, Step};
-use self::wire::{HEADER, LOW, Listing, kind};
-use crate::verbs;
+pub(crate) use self::stripe::Stripe;
+use self::wire::{HEADER, Listing, kind};
+pub(crate) use self::wire::{HIGH, LOW};
+use crate::verbs::Partner;
 use crate::{Link, Open};
 use ferrule_base::stats::Stats;
 use ferrule_base::sync::{Guard, Lock};
 use ferrule_base::{
-    Access, Atomics, Label, Outgoing, PeerId, Pin, ProcName, Runtime, Shape, Sink, Span, Transfer,
+    Access, Atomics, Label, Outgoing, PeerId, Pin, Runtime, Shape, Sink, Span, Transfer, only_key,
 };
-use ferrule_proto::connect::RouteId;
 
 pub static STATS: Stats = Stats::new("rc");
 
@@ -57,9 +60,8 @@ pub struct Rc {
     /// Of all this process's ports, among which this one is at `index`.
     listings: Arc<[Listing]>,
     index: usize,
-    /// The ports of the peers that a route has chosen this link for. The helper thread may have to
-    /// dial one again, for long messages, and cannot ask the launcher.
-    chosen: Lock<FxHashMap<ProcName, Listing>>,
+    preference: usize,
+    enrolled: Lock<FxHashMap<PeerId, (Listing, Partner)>>,
 }
 
 impl Rc {
@@ -70,35 +72,25 @@ impl Rc {
 
     /// In Mbit/s.
     pub fn bandwidth(&self) -> u32 {
-        self.common.port.caps.bandwidth
+        self.common.port.record.speed()
     }
 
-    /// [`Link::reach`], if this port talks to the first of `peer`'s.
-    pub(crate) fn reach_first_port(&self, peer: PeerId) -> Result<String, String> {
-        let (way, (partner, _)) = (self.reach(peer)?, self.partner(peer)?);
-        match self.runtime.lookup(peer, RECORD) {
-            Some(theirs) if !theirs.starts_with(partner.as_bytes()) => Err(format!(
-                "{} pairs with {}, not its first port",
-                self.common.port.name, partner.port
-            )),
-            _ => {
-                self.chosen.lock().insert(self.runtime.name(peer), partner);
-                Ok(way)
-            }
-        }
+    /// Its place among this rank's ports, where 0 is the nearest fast one.
+    pub fn preference(&self) -> usize {
+        self.preference
     }
 
-    /// The port of `peer` that this one talks to, and how they connect.
-    fn partner(&self, peer: PeerId) -> Result<(Listing, &'static str), String> {
-        let name = self.runtime.name(peer);
-        let own = (name == self.runtime.me()).then(|| self.listings.as_bytes().to_vec());
-        let record =
-            own.or_else(|| self.runtime.lookup(peer, RECORD)).ok_or("it does not run mvapi")?;
-        let theirs = <[Listing]>::ref_from_bytes(&record).map_err(|_| "its record is malformed")?;
-        let ports = |all: &[Listing]| all.iter().map(|listing| listing.port).collect::<Vec<_>>();
-        let mine = (self.runtime.me(), &ports(&self.listings)[..]);
-        let partner = theirs[verbs::partner(self.index, mine, (name, &ports(theirs)))?];
-        Ok((partner, self.listings[self.index].way_to(&partner)?))
+    /// Whether its budget has room for so many.
+    pub fn has_room_for(&self, peers: usize) -> bool {
+        peers <= self.common.plan.most_peers
+    }
+
+    pub(crate) fn port_name(&self) -> &str {
+        &self.common.port.name
+    }
+
+    pub(crate) fn is_slow(&self) -> bool {
+        self.common.port.record.is_slow_among(self.listings.iter().map(|listing| &listing.port))
     }
 
     #[inline(never)]
@@ -111,16 +103,6 @@ impl Rc {
         body: &[u8],
     ) -> bool {
         self.state.lock().try_send(peer, shape, label, head, body)
-    }
-
-    #[cold]
-    fn dial(&self, peer: PeerId, priority: usize) {
-        let route = RouteId { peer: self.runtime.name(peer), priority: priority as u8 };
-        let known = self.chosen.lock().get(&route.peer).copied();
-        match known.map_or_else(|| self.partner(peer).map(|(listing, _)| listing), Ok) {
-            Ok(listing) => self.state.lock().dialer.order(Order::Dial(route, listing)),
-            Err(cause) => self.state.lock().lose(peer, &cause),
-        }
     }
 
     /// Hands over a packet that is not a whole message. `None` means that it is malformed.
@@ -232,6 +214,7 @@ impl Rc {
                 self.common.port.name
             )),
             Step::Warn(message) => self.runtime.warn(&format!("mvapi: {message}")),
+            Step::Fatal(message) => self.runtime.fatal(&format!("ferrule: {message}")),
             Step::Done(token, outcome) => sink.done(token, outcome),
         }
     }
@@ -243,9 +226,17 @@ impl Link for Rc {
     }
 
     fn reach(&self, peer: PeerId) -> Result<String, String> {
-        let name = &self.common.port.name;
-        let (partner, way) = self.partner(peer).map_err(|why| format!("on {name}, {why}"))?;
-        Ok(format!("{name} to {}, connected by {way}", partner.port))
+        let usable = self.partner(peer).and_then(|(theirs, partner)| {
+            if theirs.atomics != self.listings[self.index].atomics {
+                return Err(
+                    "only one of the two adapters does atomics; set btl_mvapi_use_atomics to 0"
+                        .into(),
+                );
+            }
+            partner.unless_spare()
+        });
+        usable.map_err(|why| format!("on {}, {why}", self.port_name()))?;
+        self.describe(peer)
     }
 
     #[inline(always)]
@@ -299,14 +290,14 @@ impl Link for Rc {
             Ok(key) => {
                 return Some(Pin {
                     local: key as u64,
-                    remote: state.cache.region(key).rkey.into(),
+                    remote: only_key(state.cache.region(key).rkey),
                 });
             }
             Err(refusal) => refusal,
         };
         drop(state);
         if let Some(error) = refusal
-            && self.common.plan.atomics
+            && self.common.plan.able.atomics
             && access.contains(Access::REMOTE_ATOMIC)
         {
             self.runtime.warn(&format!(
@@ -328,7 +319,7 @@ impl Link for Rc {
     }
 
     fn atomics(&self) -> Atomics {
-        if self.common.plan.atomics { Atomics::Adapter } else { Atomics::Emulated }
+        if self.common.plan.able.atomics { Atomics::Adapter } else { Atomics::Emulated }
     }
 
     fn part(&self, peer: PeerId) {
@@ -355,6 +346,10 @@ impl Open for Rc {
 
     fn open(runtime: &'static dyn Runtime) -> Result<Vec<Self>, String> {
         open::open(runtime)
+    }
+
+    fn why_none() -> Option<String> {
+        Some(open::WHY_NONE.lock().clone())
     }
 }
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use ferrule_base::params::Owner;
 use ferrule_base::sync::Lock;
 use ferrule_base::{Access, Runtime};
+use parking_lot::Mutex;
 use zerocopy::IntoBytes;
 
 use super::cache::Cache;
@@ -19,52 +20,72 @@ use super::send::Outbox;
 use super::state::State;
 use super::wire::Listing;
 use super::{Config, RECORD, Rc};
-use crate::verbs::{self, Buffers, Cq, PinError, Port, Protocol, Qp, QpSizes, Selection, Srq};
+use crate::verbs::{
+    self, Abilities, Budget, Buffers, Findings, PinError, Port, Protocol, Rail, Service, Srq,
+};
 
 static RELEASED: Log = Log::new();
+pub static WHY_NONE: Mutex<String> = Mutex::new(String::new());
 
 pub fn open(runtime: &'static dyn Runtime) -> Result<Vec<Rc>, String> {
     let config = Config::load(runtime, Owner::MVAPI)?;
-    let selection = Selection {
-        owner: Owner::MVAPI,
-        include: &config.if_include,
-        exclude: &config.if_exclude,
-        max_ports: config.max_btls.try_into().unwrap_or(usize::MAX),
-    };
+    let selection = config.selection(runtime)?;
     // A quarter of the limit is left to other users of it. Each port may take half of what
     // remains for its queues, and the rest is for the program's own memory.
     let mut unclaimed = verbs::locked_memory_limit().map(|limit| limit / 4 * 3);
     let mut watched = None;
-    let mut ports = verbs::open_ports(runtime, &selection, |port| {
+    let ports = selection.open(runtime, &mut WHY_NONE.lock(), |port, budget| {
         // Open MPI rewrites the code of `mmap` and its kin, which a starting thread would be in.
         watched
             .get_or_insert_with(|| runtime.watch_memory(|start, len| RELEASED.record(start, len)));
-        let (state, listing) = open_port(runtime, &config, port, unclaimed.map(|bytes| bytes / 2))?;
+        let able = try_port(&port, &config, &selection.config)?.accept(runtime, &port);
+        let locked = unclaimed.map(|bytes| bytes / 2);
+        let (state, listing) = open_port(runtime, &config, port, able, (locked, budget))?;
         let need = state.common.plan.need(runtime.job_size());
         unclaimed = unclaimed.map(|bytes| bytes - need.min(bytes / 2));
         Ok((state, listing))
     })?;
-    // Each rank registers a window with its first module alone, so those must be paired.
-    ports.sort_by_key(|(_, listing)| listing.port.subnet());
-    let listings: Arc<[Listing]> = ports.iter().map(|(_, listing)| *listing).collect();
+    let listings: Arc<[Listing]> = ports.iter().map(|rail| rail.link.1).collect();
     runtime.publish(RECORD, listings.as_bytes());
 
     let log = (watched == Some(true)).then_some(&RELEASED);
-    let links = ports.into_iter().enumerate().map(|(index, (mut state, _))| {
-        state.cache = Cache::new(log, config.reg_mru_len);
-        state.cache.most_pinned = unclaimed.map_or(usize::MAX, |bytes| bytes / listings.len());
-        let (common, listings) = (state.common.clone(), listings.clone());
-        let chosen = Lock::new(Default::default());
-        Rc { state: Lock::new(state), common, runtime, listings, index, chosen }
-    });
+    let links =
+        ports.into_iter().enumerate().map(|(index, Rail { preference, link: (mut state, _) })| {
+            state.cache = Cache::new(log, config.reg_mru_len);
+            state.cache.most_pinned = unclaimed.map_or(usize::MAX, |bytes| bytes / listings.len());
+            let (common, listings) = (state.common.clone(), listings.clone());
+            let enrolled = Lock::new(Default::default());
+            Rc { state: Lock::new(state), common, runtime, listings, index, preference, enrolled }
+        });
     Ok(links.collect())
+}
+
+/// What works on `port` of all that the parameters allow, or why it makes no connections.
+pub fn try_port(
+    port: &Arc<Port>,
+    config: &Config,
+    shared: &verbs::Config,
+) -> Result<Findings, String> {
+    let wished = Abilities {
+        inline: config.max_inline_data,
+        unsignalled: true,
+        atomics: config.use_atomics && port.caps.atomics,
+        unlocked: shared.thread_domains,
+    };
+    let Plan { tuning, priorities, .. } = Plan::new(config, &port.caps, wished, false, 0);
+    if tuning.reads_in == 0 || tuning.reads_out == 0 || priorities[0].sends < 4 {
+        return Err("it lacks RDMA reads, or its queues are too short".into());
+    }
+    verbs::try_out(port, Service::Connected(tuning), wished)
+        .map_err(|why| format!("it makes no reliable connections: {why}"))
 }
 
 fn open_port(
     runtime: &'static dyn Runtime,
     config: &Config,
     port: Arc<Port>,
-    budget: Option<usize>,
+    able: Abilities,
+    (locked, budget): (Option<usize>, Budget),
 ) -> Result<(State, Listing), String> {
     let caps = &port.caps;
     // An iWARP connection breaks when it finds no receive, where others try again.
@@ -76,14 +97,8 @@ fn open_port(
         ));
     }
     // The need is given as a limit that leaves this port enough.
-    let plan = Plan::fit(config, caps, may_share, runtime.job_size(), budget)
+    let plan = Plan::fit(config, caps, able, may_share, runtime.job_size(), locked, budget)
         .map_err(|error| PinError { need: error.need * 8 / 3 + 8, ..error }.to_string())?;
-    if plan.tuning.reads_in == 0 || plan.tuning.reads_out == 0 || plan.priorities[0].sends < 4 {
-        return Err("it lacks RDMA reads, or its queues are too short".into());
-    }
-    let sizes = QpSizes { sends: 1, receives: 1, inline: 0 };
-    let trial = Cq::new(&port, 1).and_then(|cq| Qp::reliable(&port, &cq, None, sizes));
-    drop(trial.map_err(|error| format!("it makes no reliable connections: {error}"))?);
 
     let srq = |priority: usize| {
         Srq::new(&port, plan.priorities[priority].shared[2], priority)

@@ -1,16 +1,24 @@
-//! Cuts the parameters to fit one port: its device's limits and its share of locked memory.
+//! Cuts the parameters to fit one port: its device's limits, and its share of locked memory and of
+//! the host's budget.
 
 #![forbid(unsafe_code)]
+
+use std::time::Duration;
 
 use ferrule_proto::credit::{SPARES, Window};
 
 use super::Config;
 use super::wire::{HIGH, LOW};
-use crate::verbs::{Buffers, Caps, Path, PinError, RcTuning};
+use crate::verbs::{Abilities, Budget, Buffers, Caps, Path, PinError, RcTuning};
 
 /// Jobs with more ranks share their receive queues.
 const MOST_UNSHARED: usize = 16;
 const MOST_CUTS: u32 = 12;
+/// Queues shrink until so many peers fit the host's budget. Most programs talk to fewer, and it is
+/// better to serve the rest in another way than to have all go slowly.
+const PLANNED_PEERS: usize = 256;
+/// How long a first contact may take where the peer has another way.
+const PATIENCE: u64 = 20;
 /// Of the number of peers.
 const MOST_DOUBLINGS: u32 = 16;
 const SMALLEST_BUFFER: usize = 1024;
@@ -44,7 +52,10 @@ pub struct Plan {
     pub sends_to_shared: u32,
     /// How many times send buffers may be added.
     pub send_growth: usize,
-    pub inline: u32,
+    pub able: Abilities,
+    /// Those that fit the budget, for each priority. Only peers with no other way go beyond it.
+    pub most_peers: usize,
+    pub patience: Duration,
     first_cq: u32,
     largest_cq: u32,
     pub rings: usize,
@@ -52,51 +63,71 @@ pub struct Plan {
     pub slot_size: usize,
     pub ring_threshold: u32,
     pub writes_in_order: Option<bool>,
-    pub atomics: bool,
+    pub relaxed_ordering: bool,
     pub max_transfer: usize,
     pub tuning: RcTuning,
+    /// The traffic class for rdma_cm, which has the site's own for 0.
+    pub manager_class: u8,
     /// Whether the user set a part of the path that rdma_cm would choose by itself.
     pub own_path: bool,
 }
 
 impl std::fmt::Display for Plan {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let Self { priorities: [high, low], inline, rings, .. } = self;
+        let Self { priorities: [high, low], able, rings, most_peers, .. } = self;
         let queues =
             if self.shared { "shared receive queues" } else { "receive queues for each peer" };
-        let atomics = if self.atomics { "the adapter's" } else { "emulated" };
         write!(out, "{queues}, buffers of {} and {} bytes, ", high.buffer_size, low.buffer_size)?;
-        write!(out, "{inline} bytes inline, {rings} rings and {atomics} atomics")
+        write!(out, "{able}, {rings} rings, and room for {most_peers} peers")
     }
 }
 
 impl Plan {
-    /// The largest plan that `ranks` peers fit in `budget` bytes, or else the smallest there is.
+    /// The largest plan that `ranks` peers fit in the `locked` bytes that the rank may pin, and many
+    /// of them in `budget`, or else the smallest there is.
     pub fn fit(
         config: &Config,
         caps: &Caps,
+        able: Abilities,
         may_share: bool,
         ranks: usize,
-        budget: Option<usize>,
+        locked: Option<usize>,
+        budget: Budget,
     ) -> Result<Self, PinError> {
-        let fits = |plan: &Self| budget.is_none_or(|budget| plan.need(ranks) <= budget);
+        let new = |shared, cuts| Self::new(config, caps, able, shared, cuts);
+        let (locked, planned) = (locked.unwrap_or(usize::MAX), ranks.min(PLANNED_PEERS));
+        let fits = |plan: &Self| {
+            plan.need(ranks) <= locked && plan.need(planned) <= budget.connected_bytes
+        };
         let shared = may_share
             && config.use_srq.unwrap_or_else(|| {
-                let [own, shared] = [false, true].map(|shared| Self::new(config, caps, shared, 1));
+                let [own, shared] = [false, true].map(|shared| new(shared, 1));
                 ranks > MOST_UNSHARED || !fits(&own) && shared.need(ranks) < own.need(ranks)
             });
-        let smallest = Self::new(config, caps, shared, MOST_CUTS);
-        let mut plans = (0..MOST_CUTS).map(|cuts| Self::new(config, caps, shared, cuts));
-        match plans.find(fits) {
-            Some(plan) => Ok(plan),
-            // Most programs talk to few of their ranks.
-            None if budget.is_some_and(|budget| smallest.need(1) <= budget) => Ok(smallest),
-            None => Err(PinError::over_limit(smallest.need(1))),
+        let mut plans = (0..MOST_CUTS).map(|cuts| new(shared, cuts));
+        let plan = plans.find(fits).unwrap_or_else(|| new(shared, MOST_CUTS));
+        if plan.need(1) > locked {
+            return Err(PinError::over_limit(plan.need(1)));
         }
+        // A rank that calls itself has both ends.
+        Ok(plan.within(budget, locked.min(budget.connected_bytes), planned + 1))
+    }
+
+    /// Sets how many peers there is room for. Each has two queue pairs, which serve fewer reads
+    /// before there are fewer peers than `planned`.
+    fn within(mut self, budget: Budget, bytes: usize, planned: usize) -> Self {
+        let each = (budget.reads / 2 / planned).clamp(1, self.tuning.reads_in.max(1).into());
+        self.tuning.reads_in = self.tuning.reads_in.min(each as u8);
+        let most = (budget.queue_pairs / 2).min(budget.reads / 2 / each);
+        let steps = (0..20).rev().map(|bit| 1 << bit);
+        let fits = |peers| peers <= most && self.need(peers) <= bytes;
+        self.most_peers =
+            steps.fold(0, |peers, step| if fits(peers + step) { peers + step } else { peers });
+        self
     }
 
     /// The first cut takes the room to grow, and further ones halve counts and sizes in turn.
-    fn new(config: &Config, caps: &Caps, shared: bool, cuts: u32) -> Self {
+    pub fn new(config: &Config, caps: &Caps, able: Abilities, shared: bool, cuts: u32) -> Self {
         let fewer = |count: u32, least: u32| (count >> (cuts / 2)).max(least.min(count));
         let smaller = |size: usize| (size >> (cuts.saturating_sub(1) / 2)).max(SMALLEST_BUFFER);
         let deepest = caps.max_qp_wr.min(caps.max_cqe / 4);
@@ -132,7 +163,7 @@ impl Plan {
             SPARES + 1,
         );
         let mtu: usize = config.ib_mtu.parse().expect("every choice is a number");
-        let traffic_class = config.ib_traffic_class;
+        let traffic_class = config.ib_traffic_class.unwrap_or(caps.traffic_class);
         let usual = Path { pkey_index: caps.pkey_index, traffic_class, ..Path::default() };
         let path = Path {
             pkey_index: config.ib_pkey_ix.unwrap_or(caps.pkey_index),
@@ -148,11 +179,17 @@ impl Plan {
             own_path: path != usual,
             sends_to_shared: config.srq_sd_max.max(4),
             send_growth: if cuts == 0 { SEND_GROWTH } else { 1 + usize::from(cuts < 4) },
-            inline: config.max_inline_data.min(if cuts < 4 {
-                u32::MAX
-            } else {
-                256 - ENTRY_OVERHEAD
+            able: Abilities {
+                inline: able.inline.min(if cuts < 4 { u32::MAX } else { 256 - ENTRY_OVERHEAD }),
+                ..able
+            },
+            most_peers: usize::MAX,
+            patience: Duration::from_secs(match config.connect_timeout {
+                0 => PATIENCE,
+                // The dialer keeps that time itself, and knows the cause.
+                set => set + PATIENCE,
             }),
+            manager_class: config.ib_traffic_class.unwrap_or(0),
             first_cq: fewer(config.ib_cq_size, 255),
             largest_cq: caps.max_cqe,
             rings: if config.use_eager_rdma && cuts < 4 { config.max_eager_rdma } else { 0 },
@@ -160,7 +197,7 @@ impl Plan {
             slot_size: high.buffer_size.min(LARGEST_SLOT),
             ring_threshold: config.eager_rdma_threshold.max(1),
             writes_in_order: config.writes_in_order,
-            atomics: config.use_atomics && caps.atomics,
+            relaxed_ordering: config.relaxed_ordering,
             max_transfer: config.max_transfer_size.min(caps.max_message as usize),
             tuning: RcTuning {
                 path,
@@ -207,7 +244,8 @@ impl Plan {
         let pages = |bytes| Buffers::footprint(1, bytes);
         let priority = |index: usize| {
             let sizes = &self.priorities[index];
-            let sends = queue(sizes.sends, (self.inline + ENTRY_OVERHEAD).next_multiple_of(64));
+            let sends =
+                queue(sizes.sends, (self.able.inline + ENTRY_OVERHEAD).next_multiple_of(64));
             let queue_pair = pages(sends + if self.shared { 0 } else { queue(sizes.receives, 16) });
             let buffers = |count| Buffers::footprint(count as usize, sizes.buffer_size);
             let shared =
@@ -236,11 +274,13 @@ impl QueueSizes {
 }
 
 #[cfg(test)]
-mod tests {
+pub mod tests {
     use super::*;
     use ferrule_base::params::Owner;
 
-    const CAPS: Caps = Caps {
+    pub const ABLE: Abilities =
+        Abilities { inline: 256, unsignalled: true, atomics: true, unlocked: true };
+    pub const CAPS: Caps = Caps {
         max_qp_wr: 16384,
         max_cqe: 32767,
         max_srq_wr: 16384,
@@ -248,13 +288,21 @@ mod tests {
         max_reads_in: 8,
         max_message: 1 << 23,
         atomics: true,
-        bandwidth: 10_000,
+        max_qp: 1 << 17,
+        read_pool: 1 << 21,
+        traffic_class: 0,
         pkey_index: 0,
     };
 
-    fn fit(caps: &Caps, may_share: bool, ranks: usize, budget: Option<usize>) -> Option<Plan> {
-        let config = Config::load::<[(&str, &str)]>(&[], Owner::MVAPI).unwrap();
-        Plan::fit(&config, caps, may_share, ranks, budget).ok()
+    pub fn config() -> Config {
+        Config::load::<[(&str, &str)]>(&[], Owner::MVAPI).unwrap()
+    }
+
+    fn fit(caps: &Caps, may_share: bool, ranks: usize, locked: Option<usize>) -> Option<Plan> {
+        let all = 1 << 30;
+        let budget =
+            Budget { connected_bytes: all, datagram_bytes: 0, queue_pairs: all, reads: all };
+        Plan::fit(&config(), caps, ABLE, may_share, ranks, locked, budget).ok()
     }
 
     #[test]

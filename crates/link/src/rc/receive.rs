@@ -308,7 +308,7 @@ impl State {
             }
         };
         match posted {
-            Err(error) => self.end(index, Ending::Vague(error.to_string())),
+            Err(error) => self.end(index, Ending::Explained(error.to_string())),
             Ok(()) if connection.flow.owes_update() => self.touch(index),
             Ok(()) => {}
         }

@@ -8,7 +8,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use ferrule_base::{Access, Label, LocalBuffer, MAX_HEAD, Outgoing, Shape, Span};
+use ferrule_base::{Access, Label, MAX_HEAD, Outgoing, Shape, Span};
 use ferrule_proto::connect::Serial;
 use ferrule_proto::credit::Road;
 use zerocopy::IntoBytes;
@@ -16,13 +16,13 @@ use zerocopy::IntoBytes;
 use super::connection::{Connection, WorkId};
 use super::plan::{Plan, SEND_BUFFERS};
 use super::pool::SendPool;
+use super::stripe::Local;
 use super::wire::{HEADER, HIGH, Header, LOW, What, kind};
 use super::{STATS, ring};
 use crate::verbs::{self, Buffers, PinError, Port, Protocol, Sge, Work};
 
 /// The most work requests in one post.
 const CHAIN: usize = 16;
-const SIGNAL_EVERY: u32 = 32;
 
 /// What is left to do when a request completes.
 pub struct Pending {
@@ -32,14 +32,16 @@ pub struct Pending {
     pub buffer: Option<(u8, u32)>,
     /// Whether it holds a read token.
     pub read: bool,
+    pub is_fence: bool,
     /// A registration that the link made for it.
     pub pin: Option<usize>,
     /// The transfer that ends with it. A get or an atomic takes the contents of `buffer`.
-    pub local: Option<LocalBuffer>,
+    pub local: Option<Local>,
 }
 
 impl Pending {
-    pub const NOTHING: Self = Self { after: 0, buffer: None, read: false, pin: None, local: None };
+    pub const NOTHING: Self =
+        Self { after: 0, buffer: None, read: false, is_fence: false, pin: None, local: None };
 }
 
 /// The tokens of one queue pair's send queue. Counts wrap.
@@ -48,18 +50,17 @@ pub struct SendQueue {
     pub inline: usize,
     pub posted: u32,
     pub completed: u32,
+    pub signal_every: u32,
     /// Requests up to and including the next that has to be signalled.
     pub until_signal: u32,
     pub reads_left: u32,
     pub pending: VecDeque<Pending>,
+    /// The ends of puts that wait for a fence, and whether one is under way.
+    pub unfenced: Vec<Pending>,
+    pub is_fencing: bool,
 }
 
 impl SendQueue {
-    /// Under half the queue is ever unsignalled, so that room for two always comes back.
-    pub fn signal_every(depth: u32) -> u32 {
-        (depth / 2).min(SIGNAL_EVERY)
-    }
-
     /// Takes a token. Returns the request's id, and whether it is to be signalled.
     #[inline(always)]
     fn take(&mut self, serial: Serial, signal: bool) -> (u64, bool) {
@@ -68,7 +69,7 @@ impl SendQueue {
         self.until_signal -= 1;
         let signal = signal || self.until_signal == 0;
         if signal {
-            self.until_signal = Self::signal_every(self.depth);
+            self.until_signal = self.signal_every;
         }
         (id, signal)
     }
@@ -170,8 +171,8 @@ impl Outbox {
             pools: [pool(HIGH)?, pool(LOW)?],
             chain: Vec::with_capacity(CHAIN),
             alone: [Work::send(0, Sge::unregistered(&[0]))],
-            stage: vec![0; CHAIN * plan.inline as usize].into(),
-            stride: plan.inline as usize,
+            stage: vec![0; CHAIN * plan.able.inline as usize].into(),
+            stride: plan.able.inline as usize,
             sink: Buffers::new(port, 1, 8, Access::empty())?,
             starved: false,
             writes_end_chains: port.record.is(Protocol::Iwarp),
@@ -210,7 +211,7 @@ impl Outbox {
     }
 
     #[inline(always)]
-    fn post(&mut self, to: &Connection) {
+    fn post(&mut self, to: &mut Connection) {
         STATS.work_requests.add(self.chain.len());
         // After a failure, a later request would arrive out of turn.
         if self.failure.is_none()
@@ -223,7 +224,7 @@ impl Outbox {
 
     /// Posts what is left of the chain. It ends the work on a connection.
     #[inline(always)]
-    pub fn flush(&mut self, to: &Connection) -> verbs::Result<()> {
+    pub fn flush(&mut self, to: &mut Connection) -> verbs::Result<()> {
         if !self.chain.is_empty() {
             self.post(to);
         }

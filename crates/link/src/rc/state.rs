@@ -6,10 +6,9 @@ use std::collections::VecDeque;
 use std::fmt::Write;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Instant;
 
-use ferrule_base::{
-    Fault, Label, LocalBuffer, Outgoing, PeerId, PeerMap, Runtime, Shape, Shrink, Token,
-};
+use ferrule_base::{Fault, Label, Outgoing, PeerId, PeerMap, Runtime, Shape, Shrink, Token};
 use ferrule_proto::connect::Serial;
 use rustc_hash::FxHashMap;
 use slab::Slab;
@@ -22,8 +21,10 @@ use super::dialer::Dialer;
 use super::pool::SharedReceives;
 use super::receive::BATCH;
 use super::send::{Outbox, Pending, Queued};
+use super::stripe::Local;
 use super::transfer::Operation;
-use super::wire::{HIGH, LOW, What, kind};
+use super::wire::{HIGH, What, kind};
+use crate::rdma::Contact;
 use crate::verbs::{self, Completions, Region, page_size};
 
 /// Something to do with the lock released.
@@ -33,6 +34,7 @@ pub enum Step {
     Dial(PeerId, usize),
     Silent(PeerId),
     Warn(String),
+    Fatal(String),
 }
 
 /// The traffic of one priority to one peer.
@@ -40,6 +42,10 @@ pub enum Step {
 pub struct Route {
     pub connection: Option<usize>,
     pub dialled: bool,
+    /// Since when somebody who has other ways waits for the connection.
+    pub awaited_since: Option<Instant>,
+    /// Why the last call made none.
+    pub refusal: Option<Contact>,
     pub frames: VecDeque<Queued>,
     pub operations: VecDeque<Operation>,
 }
@@ -91,6 +97,8 @@ pub struct State {
     pub ending: Vec<usize>,
     /// Peers that are to be told farewell.
     pub parting: Vec<PeerId>,
+    /// Whether the user has been told of a connection for long messages that failed.
+    pub has_lacked_a_rail: bool,
 }
 
 impl State {
@@ -125,6 +133,7 @@ impl State {
             restock: Vec::new(),
             ending: Vec::new(),
             parting: Vec::new(),
+            has_lacked_a_rail: false,
         }
     }
 
@@ -188,7 +197,7 @@ impl State {
     /// Returns whether the chain was posted.
     #[inline(always)]
     pub fn flush(&mut self, index: usize) -> bool {
-        let posted = self.outbox.flush(&self.connections[index]);
+        let posted = self.outbox.flush(&mut self.connections[index]);
         self.check_post(index, posted)
     }
 
@@ -199,12 +208,12 @@ impl State {
 
     #[cold]
     fn post_failed(&mut self, index: usize, error: verbs::Error) {
-        self.end(index, Ending::Vague(error.to_string()));
+        self.end(index, Ending::Explained(error.to_string()));
     }
 
     /// Queues a frame, and returns its priority if that needs a call.
     pub fn send(&mut self, peer: PeerId, frame: Outgoing) -> Option<usize> {
-        let priority = if frame.background { LOW } else { HIGH };
+        let priority = self.priority_for(peer, frame.background);
         self.route(peer, priority).frames.push_back(Queued { frame, sent: None });
         let call = self.dispatch(peer, priority);
         STATS.stalls.add(usize::from(!self.route(peer, priority).frames.is_empty()));
@@ -286,13 +295,16 @@ impl State {
             && route.operations.pop_front_if(|it| outbox.operation(to, it, most)).is_some()
         {
         }
+        outbox.fence_if_due(to);
         if let Some(route) = &mut route {
             route.frames.shrink_after_flood();
             route.operations.shrink_after_flood();
         }
         to.behind = route.as_ref().is_some_and(|it| !it.frames.is_empty());
-        to.waiting =
-            to.ring_unannounced || to.flow.owes_update() || route.is_some_and(|it| !it.is_idle());
+        to.waiting = to.ring_unannounced
+            || to.flow.owes_update()
+            || !to.sends.unfenced.is_empty()
+            || route.is_some_and(|it| !it.is_idle());
         if outbox.starved {
             self.touch(index);
         }
@@ -303,7 +315,9 @@ impl State {
     pub fn sent(&mut self, index: usize, number: u32) {
         self.connections[index].sends.complete(number);
         while let Some(pending) = self.connections[index].sends.next_completed() {
-            self.connections[index].sends.reads_left += u32::from(pending.read);
+            let sends = &mut self.connections[index].sends;
+            sends.reads_left += u32::from(pending.read);
+            sends.is_fencing &= !pending.is_fence;
             self.conclude(pending, Ok(()));
         }
         if self.connections[index].waiting {
@@ -316,7 +330,7 @@ impl State {
         if let Some((pool, number)) = pending.buffer {
             let pool = &mut self.outbox.pools[usize::from(pool)];
             if let (Ok(()), Some(result)) =
-                (outcome, pending.local.as_mut().and_then(LocalBuffer::result))
+                (outcome, pending.local.as_mut().and_then(Local::result))
             {
                 result.store(0, pool.open(number, result.len()).1);
             }
@@ -325,7 +339,7 @@ impl State {
         if let Some(key) = pending.pin {
             self.cache.release(key);
         }
-        if let Some(token) = pending.local.and_then(LocalBuffer::finish) {
+        if let Some((token, outcome)) = pending.local.and_then(|it| it.finish(outcome)) {
             self.ready.push_back(Step::Done(token, outcome));
         }
     }
@@ -333,7 +347,8 @@ impl State {
     /// Whether nothing waits to be sent to `peer`, and nobody for what was.
     pub fn is_done_with(&self, peer: &Peer) -> bool {
         let awaited = |index: usize| {
-            self.connections[index].sends.pending.iter().any(|it| it.local.is_some())
+            let sends = &self.connections[index].sends;
+            sends.pending.iter().chain(&sends.unfenced).any(|it| it.local.is_some())
         };
         peer.routes.iter().all(|route| route.is_idle() && !route.connection.is_some_and(awaited))
     }

@@ -27,6 +27,8 @@ mod transport;
 mod tuning;
 pub mod watch;
 
+#[cfg(feature = "verbs")]
+pub(crate) use segment::PREFIX as SEGMENT_PREFIX;
 use std::sync::Arc;
 
 pub use config::{Config, is_crowded};

@@ -20,7 +20,7 @@ use super::layout::{Geometry, View};
 use super::memory::Shared;
 
 const DIRECTORY: &str = "/dev/shm";
-const PREFIX: &str = "ferrule-";
+pub const PREFIX: &str = "ferrule-";
 
 pub type Name = [u8; 16];
 

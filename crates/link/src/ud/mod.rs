@@ -15,6 +15,7 @@ use std::slice;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use rustix::time::{ClockId, clock_gettime};
 
 pub use self::config::Config;
@@ -24,8 +25,9 @@ use self::queues::{Packet, Queues};
 use self::record::{Directory, Entry};
 use self::watch::Watch;
 use self::wire::Adapter;
+use crate::rdma::Contact;
 use crate::tcp::{self, site::Site};
-use crate::verbs::{self, Port, Protocol, Selection};
+use crate::verbs::{self, Abilities, Budget, Findings, Port, Protocol, Rail, Selection, Service};
 use crate::{Link, Open};
 use ferrule_base::params::Owner;
 use ferrule_base::stats::Stats;
@@ -34,7 +36,10 @@ use ferrule_base::{Label, Outgoing, PeerId, Runtime, Shape, Sink};
 use ferrule_proto::reliable::{Engine, HEADER, MAX_MESSAGE, Micros, Parts, Settings, Whole};
 
 static STATS: Stats = Stats::new("ud");
+static WHY_NONE: Mutex<String> = Mutex::new(String::new());
 
+/// Enough for a short message with all its headers.
+const INLINE: u32 = 192;
 /// The most packets and events that one poll deals with.
 const POLL_BUDGET: usize = 64;
 /// How long closing waits for the adapter to send the farewells.
@@ -43,6 +48,7 @@ const CLOSING: Duration = Duration::from_secs(1);
 /// The datagram link of one port.
 pub struct Ud {
     port: Arc<Port>,
+    preference: usize,
     directory: Directory,
     state: Lock<State>,
 }
@@ -89,6 +95,18 @@ impl State {
 type Held<'a> = Guard<'a, State>;
 
 impl Ud {
+    /// Its place among this rank's ports, where 0 is the nearest fast one.
+    pub fn preference(&self) -> usize {
+        self.preference
+    }
+
+    /// Whether there is a path to `peer`. That it leads there, only the peer's next call can show.
+    pub(crate) fn contact(&self, peer: PeerId) -> Contact {
+        let port = self.directory.partner(peer).map(|entry| entry.port);
+        let handle = port.and_then(|port| self.state.lock().adapter.handle(&port));
+        handle.map_or_else(Contact::Failed, |_| Contact::Made)
+    }
+
     /// Hands over the message in a packet, with the lock released meanwhile, and frees its buffer.
     #[inline(always)]
     fn deliver<'a>(
@@ -242,13 +260,16 @@ impl Open for Ud {
             include: &config.if_include,
             exclude: &config.if_exclude,
             max_ports: config.max_btls,
+            config: verbs::Config::load(runtime, Owner::OFUD)?,
         };
-        let opened =
-            verbs::open_ports(runtime, &selection, |port| open_port(runtime, &config, port))?;
-        let entries: Vec<_> = opened.iter().map(|(entry, ..)| *entry).collect();
+        let opened = selection.open(runtime, &mut WHY_NONE.lock(), |port, budget| {
+            let able = try_port(&port, &config, &selection.config)?.accept(runtime, &port);
+            open_port(runtime, &config, port, able, budget)
+        })?;
+        let entries: Vec<_> = opened.iter().map(|rail| rail.link.0).collect();
         let timeout = (config.peer_timeout > 0).then_some(config.peer_timeout * 1_000_000);
         let mut links = Vec::new();
-        for ((entry, port, queues, prober), directory) in
+        for (Rail { preference, link: (entry, port, queues, prober) }, directory) in
             opened.into_iter().zip(Directory::publish(runtime, &entries))
         {
             let settings = Settings {
@@ -265,9 +286,13 @@ impl Open for Ud {
             let adapter = Adapter::new(queues, port.clone(), directory.clone(), &config);
             let watch = Watch::new(port.clone(), directory.clone(), prober, timeout);
             let state = Lock::new(State { engine, adapter, watch, pace: Pace::default() });
-            links.push(Self { port, directory, state });
+            links.push(Self { port, preference, directory, state });
         }
         Ok(links)
+    }
+
+    fn why_none() -> Option<String> {
+        Some(WHY_NONE.lock().clone())
     }
 
     /// Ranks of one host may be in different network namespaces.
@@ -277,17 +302,37 @@ impl Open for Ud {
     }
 }
 
+/// What works on `port`, or why it has no datagrams.
+pub(crate) fn try_port(
+    port: &Arc<Port>,
+    config: &Config,
+    shared: &verbs::Config,
+) -> Result<Findings, String> {
+    if port.record.is(Protocol::Iwarp) {
+        return Err("iWARP has no datagrams; use mvapi".into());
+    }
+    let wished = Abilities {
+        inline: INLINE,
+        unsignalled: true,
+        atomics: false,
+        unlocked: shared.thread_domains,
+    };
+    verbs::try_out(port, Service::Datagram(config.path(port)), wished).map_err(|why| {
+        format!("no datagram queue pair ({why}); check btl_ofud_ib_pkey_index, or use mvapi")
+    })
+}
+
 fn open_port(
     runtime: &dyn Runtime,
     config: &Config,
     port: Arc<Port>,
+    able: Abilities,
+    budget: Budget,
 ) -> Result<(Entry, Arc<Port>, Queues, Prober), String> {
-    if port.record.is(Protocol::Iwarp) {
-        return Err("iWARP has no datagrams; use mvapi".into());
-    }
-    let queues = Queues::new(&port, config, config.receives(runtime.job_size()))?;
+    let receives = config.receives(runtime.job_size());
+    let queues = Queues::new(&port, config, able, (receives, budget.datagram_bytes))?;
     let (name, sends, receives) = (&port.name, queues.sends(), queues.receives());
-    runtime.trace(&format!("ofud: {name} has {sends} send and {receives} receive buffers"));
+    runtime.trace(&format!("ofud: {name} has {sends} send and {receives} receive buffers, {able}"));
     let site = Site::survey(runtime, &tcp::Config::load(runtime, Owner::MX)?)?;
     let prober = match config.probe.then(|| Prober::open(&site.scope, port.record.ip())) {
         Some(Ok(prober)) => prober,

@@ -1,12 +1,13 @@
 //! Tells a peer that is gone from one that is computing.
 //!
 //! Each process listens on a TCP port, which its kernel answers for as long as the process exists.
-//! No data is ever sent or read there.
+//! No data is ever sent there. The process closes such connections when it polls, which shows that
+//! it would have answered a datagram too.
 
 #![forbid(unsafe_code)]
 
 use std::collections::VecDeque;
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Read};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
@@ -25,6 +26,10 @@ const AT_ONCE: usize = 4;
 const PATIENCE: Micros = 5_000_000;
 /// The pause between probes of one peer.
 const INTERVAL: Micros = 2_000_000;
+/// A peer that polls at so many probes in a row, and that no datagram has ever reached, is cut off.
+const UNHEARD_POLLS: u8 = 12;
+const CUT_OFF: &str = "it is in MPI and answers no datagram; check the fabric and its filters (on EFA, \
+                       the security group), or choose another link";
 
 /// Where a process listens. All zero if it does not.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
@@ -85,22 +90,23 @@ fn evidence(answers: &[Answer], proven: bool) -> Option<&'static str> {
     }
 }
 
-/// A connection on its way to one address, or how that went.
-struct Knock(SocketAddr, Result<Socket, Answer>);
+/// A connection on its way to one address, or how that went and the connection if it was made.
+struct Knock(SocketAddr, Result<Socket, Answer>, Option<Socket>);
 
 impl Knock {
     fn new(address: SocketAddr) -> Self {
-        Self(address, net::dial(address).map_err(Answer::from))
+        Self(address, net::dial(address).map_err(Answer::from), None)
     }
 
     fn answer(&mut self) -> Option<Answer> {
         if let Ok(socket) = &self.1 {
             // A reset leaves nothing in TIME_WAIT. Should this fail, the close is only slower.
             let _ = socket.set_linger(Some(Duration::ZERO));
-            self.1 = Err(match socket.take_error() {
+            let answer = match socket.take_error() {
                 Ok(Some(error)) | Err(error) => error.into(),
                 Ok(None) => socket.peer_addr().ok().map(|_| Answer::Accepted)?,
-            });
+            };
+            self.2 = std::mem::replace(&mut self.1, Err(answer)).ok();
         }
         self.1.as_ref().err().copied()
     }
@@ -116,6 +122,9 @@ struct Suspect {
     failed: bool,
     /// When the running probe is given up, or the next one may start.
     due: Micros,
+    /// The last probe's connection, and how many in a row the peer has closed.
+    witness: Option<Socket>,
+    polls: u8,
 }
 
 /// This process's listener, and the probes of its silent peers.
@@ -177,7 +186,15 @@ impl Prober {
         } else if self.listener.is_some() {
             let addresses = probe_address()
                 .map_or(Vec::new(), |it| it.addresses(&self.probe_address, &self.local));
-            let suspect = Suspect { addresses, routine, proven: false, failed: false, due: 0 };
+            let suspect = Suspect {
+                addresses,
+                routine,
+                proven: false,
+                failed: false,
+                due: 0,
+                witness: None,
+                polls: 0,
+            };
             self.suspects.insert(peer, suspect);
             self.waiting.push_back(peer);
         }
@@ -189,6 +206,7 @@ impl Prober {
         &mut self,
         now: Micros,
         is_silent: impl Fn(PeerId, bool) -> bool,
+        is_unreached: impl Fn(PeerId) -> bool,
     ) -> Vec<(PeerId, &'static str)> {
         for listener in self.listener.iter().flat_map(Listeners::sockets) {
             std::iter::from_fn(|| listener.accept().ok()).take(64).for_each(drop);
@@ -196,12 +214,22 @@ impl Prober {
         self.suspects.retain(|&peer, suspect| is_silent(peer, suspect.routine));
         self.waiting.retain(|peer| self.suspects.contains_key(peer));
         let mut gone = Vec::new();
+        let mut witnesses = self.suspects.values().filter(|it| it.witness.is_some()).count();
         self.running.retain_mut(|(peer, knocks)| {
             let Some(suspect) = self.suspects.get_mut(peer) else { return false };
             let late = (now >= suspect.due).then_some(Answer::Unknown);
             let answers: Vec<_> = knocks.iter_mut().map(|knock| knock.answer().or(late)).collect();
             if let Some(at) = answers.iter().position(|&it| it == Some(Answer::Accepted)) {
                 (suspect.addresses, suspect.proven) = (vec![knocks[at].0], true);
+                let last = suspect.witness.take();
+                let has_polled =
+                    last.as_ref().is_some_and(|mut it| matches!(it.read(&mut [0]), Ok(0)));
+                suspect.polls = if has_polled { suspect.polls.saturating_add(1) } else { 0 };
+                if is_unreached(*peer) && (last.is_some() || witnesses < AT_ONCE) {
+                    suspect.witness = knocks[at].2.take();
+                    witnesses += usize::from(last.is_none());
+                    gone.extend((suspect.polls == UNHEARD_POLLS).then_some((*peer, CUT_OFF)));
+                }
             } else if answers.contains(&None) {
                 return true;
             }
@@ -271,7 +299,7 @@ mod tests {
             (0..rounds).find_map(|_| {
                 std::thread::sleep(Duration::from_millis(1));
                 now += INTERVAL / 2;
-                prober.advance(now, |_, _| true).pop()
+                prober.advance(now, |_, _| true, |_| true).pop()
             })
         };
         assert_eq!(verdict(60), None);
@@ -280,12 +308,26 @@ mod tests {
     }
 
     #[test]
+    fn a_peer_that_polls_and_that_no_datagram_has_reached_is_cut_off() {
+        for (is_unreached, expected) in [(true, Some(CUT_OFF)), (false, None)] {
+            let [mut prober, mut peer] = [(); 2].map(|()| on_loopback());
+            prober.suspect(PeerId(1), false, || Some(peer.probe_address));
+            let verdict = (0..200).find_map(|round| {
+                peer.advance(0, |_, _| false, |_| false);
+                std::thread::sleep(Duration::from_millis(1));
+                prober.advance(round * INTERVAL / 2, |_, _| true, |_| is_unreached).pop()
+            });
+            assert_eq!(verdict.map(|gone| gone.1), expected);
+        }
+    }
+
+    #[test]
     fn a_routine_probe_ends_with_the_first_good_answer() {
         let [mut prober, peer] = [(); 2].map(|()| on_loopback());
         prober.suspect(PeerId(1), true, || Some(peer.probe_address));
         let cleared = (0..10_000).any(|_| {
             std::thread::sleep(Duration::from_millis(1));
-            assert_eq!(prober.advance(0, |_, _| true), []);
+            assert_eq!(prober.advance(0, |_, _| true, |_| true), []);
             prober.suspects.is_empty()
         });
         assert!(cleared && prober.waiting.is_empty() && prober.running.is_empty());

@@ -1,7 +1,6 @@
 //! A port's queue pair and its registered buffers, which serve every peer.
 
-#![forbid(unsafe_code)]
-
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::ops::Range;
 use std::sync::Arc;
@@ -10,16 +9,14 @@ use ferrule_base::{Access, Span};
 
 use super::{Config, STATS};
 use crate::verbs::{
-    self, AddressHandle, Buffers, Completion, Completions, Cq, GRH_BYTES, PinError, Port, Qp,
-    QpSizes, Receives, Sge, Work,
+    self, Abilities, AddressHandle, Buffers, Completion, Completions, Cq, GRH_BYTES, PinError,
+    Port, Qp, QpSizes, Receives, Sge, Work,
 };
 
 /// The most requests in one post or poll.
 const BATCH: usize = 16;
 /// The fewest buffers of each kind.
 const FEWEST: usize = 4;
-/// Enough for a short message with all its headers.
-const INLINE: u32 = 192;
 /// One port takes this fraction of the locked-memory limit, leaving room for other ports and links.
 const SHARE_OF_LIMIT: usize = 4;
 
@@ -65,6 +62,8 @@ pub struct Queues {
     slot: usize,
     /// A send asks for a completion if its number has none of these bits.
     unsignalled: usize,
+    /// Where every send is signalled, they may complete in any order: those that did so early.
+    early: Option<BTreeSet<usize>>,
     unposted: Vec<Work>,
     /// Serves every packet that is posted by itself.
     lone: Work,
@@ -81,23 +80,30 @@ pub struct Queues {
 }
 
 impl Queues {
-    /// Takes fewer buffers than asked for if the device or the locked-memory limit requires it.
-    pub fn new(port: &Arc<Port>, config: &Config, receives: usize) -> Result<Self, String> {
+    /// Takes fewer buffers than asked for if the device, the locked-memory limit or the `budget` of
+    /// bytes requires it.
+    pub fn new(
+        port: &Arc<Port>,
+        config: &Config,
+        able: Abilities,
+        (receives, budget): (usize, usize),
+    ) -> Result<Self, String> {
         let most = port.caps.max_qp_wr.min(port.caps.max_cqe) as usize;
         let wish = (2 * config.sd_num.min(most), receives.min(most));
-        let (buffers, receive_buffers) = pin(port, wish).map_err(|error| error.to_string())?;
+        let (buffers, receive_buffers) =
+            pin(port, wish, budget).map_err(|error| error.to_string())?;
         let (sends, receives) = (buffers.count() / 2, receive_buffers.count());
         let open = || -> verbs::Result<_> {
             let (sends, receives) = (sends as u32, receives as u32);
-            let (send_cq, receive_cq) = (Cq::new(port, sends)?, Cq::new(port, receives)?);
-            let sizes = QpSizes { sends, receives, inline: INLINE };
+            // SAFETY: the queues and their one queue pair are only used through `&mut self`.
+            let cq = |entries| unsafe { Cq::private(port, entries, able.unlocked) };
+            let (send_cq, receive_cq) = (cq(sends)?, cq(receives)?);
+            let sizes = QpSizes { sends, receives, inline: able.inline, unlocked: able.unlocked };
             let (pkey_index, qkey) = (config.path(port).pkey_index, config.ib_qkey);
             let qp = Qp::datagram(port, &send_cq, &receive_cq, sizes, pkey_index, qkey)?;
             Ok((qp, send_cq, receive_cq))
         };
-        let (qp, send_cq, receive_cq) = open().map_err(|error| {
-            format!("no datagram queue pair ({error}); check btl_ofud_ib_pkey_index, or use mvapi")
-        })?;
+        let (qp, send_cq, receive_cq) = open().map_err(|error| error.to_string())?;
         STATS.bytes_pinned.add(buffers.pinned() + receive_buffers.pinned());
         let lone = Work::send(0, buffers.sge(0, 1));
         let mut queues = Self {
@@ -110,7 +116,8 @@ impl Queues {
             started: 0,
             allowed: sends,
             slot: 0,
-            unsignalled: (sends / 4).next_power_of_two() - 1,
+            unsignalled: if able.unsignalled { (sends / 4).next_power_of_two() - 1 } else { 0 },
+            early: (!able.unsignalled).then(BTreeSet::new),
             unposted: Vec::with_capacity(BATCH),
             lone,
             send_batch: Completions::new(BATCH),
@@ -236,6 +243,12 @@ impl Queues {
         self.flush();
         match self.send_cq.poll(&mut self.send_batch) {
             Ok(done) => match done.iter().map(Completion::status).find(|it| !it.is_ok()) {
+                None if let Some(early) = &mut self.early => {
+                    early.extend(done.iter().map(|it| it.id() as usize));
+                    while early.remove(&(self.allowed - self.sends + 1)) {
+                        self.allowed += 1;
+                    }
+                }
                 None => {
                     self.allowed =
                         done.last().map_or(self.allowed, |it| it.id() as usize + self.sends)
@@ -335,9 +348,13 @@ impl Drop for Queues {
 }
 
 /// Buffers for as many of the wished sends and receives as fit.
-fn pin(port: &Arc<Port>, wish: (usize, usize)) -> Result<(Buffers, Buffers), PinError> {
+fn pin(
+    port: &Arc<Port>,
+    wish: (usize, usize),
+    budget: usize,
+) -> Result<(Buffers, Buffers), PinError> {
     let size = GRH_BYTES + port.record.mtu();
-    let budget = verbs::locked_memory_limit().unwrap_or(usize::MAX) / SHARE_OF_LIMIT;
+    let budget = budget.min(verbs::locked_memory_limit().unwrap_or(usize::MAX) / SHARE_OF_LIMIT);
     let mut room = budget.saturating_sub(verbs::page_size()) / size.next_multiple_of(64);
     let make = |count| Buffers::new(port, count, size, Access::empty());
     loop {

@@ -52,5 +52,5 @@ pub fn choose(
 ) -> Result<Entry, String> {
     let entries = <[Entry]>::ref_from_bytes(record).map_err(|_| "its record is malformed")?;
     let ports: Vec<_> = entries.iter().map(|entry| entry.port).collect();
-    verbs::partner(index, mine, (peer, &ports)).map(|at| entries[at])
+    Ok(entries[verbs::partner(index, mine, (peer, &ports))?.unless_spare()?.index])
 }

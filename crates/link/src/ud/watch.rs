@@ -68,7 +68,7 @@ impl Watch {
         let is_silent = |peer, routine| {
             engine.is_silent(peer) || routine && all_must_live && engine.is_quiet(peer)
         };
-        for (peer, cause) in self.prober.advance(now, is_silent) {
+        for (peer, cause) in self.prober.advance(now, is_silent, |peer| engine.is_unreached(peer)) {
             engine.lose(peer, cause.into());
         }
     }

@@ -14,7 +14,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::queues::{Address, Queues};
 use super::record::Directory;
 use super::{Config, STATS};
-use crate::verbs::{self, AddressHandle, Port, PortRecord};
+use crate::verbs::{self, AddressHandle, Port, PortRecord, Protocol};
 
 /// On RoCE a handle needs the neighbour's answer, which is waited for through an outage this long.
 const LONGEST_OUTAGE: Duration = Duration::from_secs(20);
@@ -60,14 +60,18 @@ impl Adapter {
         Some(format!("this rank's port {name} failed: {cause}; check it with `ibv_devinfo`"))
     }
 
-    fn handle(&mut self, to: &PortRecord) -> Result<Arc<AddressHandle>, String> {
+    pub fn handle(&mut self, to: &PortRecord) -> Result<Arc<AddressHandle>, String> {
         if let Some(handle) = self.handles.get(to.as_bytes()) {
             return Ok(handle.clone());
         }
-        let since = Instant::now();
+        // Only Ethernet has a neighbour to wait for.
+        let is_roce =
+            self.port.record.is(Protocol::RoceV1) || self.port.record.is(Protocol::RoceV2);
+        let (since, patience) =
+            (Instant::now(), if is_roce { LONGEST_OUTAGE } else { HANDLE_PAUSE });
         let handle = loop {
             match AddressHandle::new(&self.port, to, self.path) {
-                Err(_) if since.elapsed() < LONGEST_OUTAGE => std::thread::sleep(HANDLE_PAUSE),
+                Err(_) if since.elapsed() < patience => std::thread::sleep(HANDLE_PAUSE),
                 made => break made,
             }
         };

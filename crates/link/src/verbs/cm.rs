@@ -101,13 +101,16 @@ impl CmChannel {
     }
 
     /// The next event that matters, with the tag of its id.
-    pub fn next_event(self: &Arc<Self>) -> Option<(u32, CmEvent)> {
+    pub fn next_event(self: &Arc<Self>) -> Result<Option<(u32, CmEvent)>> {
         loop {
             let mut raw = ptr::null_mut();
             // SAFETY: the channel is open. An event and its id live until it is acknowledged.
             let event = unsafe {
-                if rdma_get_cm_event(self.handle.raw(), &mut raw) != 0 {
-                    return None;
+                match check("rdma_get_cm_event", rdma_get_cm_event(self.handle.raw(), &mut raw)) {
+                    Err(error) if error.cause.kind() == io::ErrorKind::WouldBlock => {
+                        return Ok(None);
+                    }
+                    outcome => outcome?,
                 }
                 let tag = (*(*raw).id).context.addr() as u32;
                 let event = self.interpret(&*raw).map(|event| (tag, event));
@@ -115,7 +118,7 @@ impl CmChannel {
                 event
             };
             if event.is_some() {
-                return event;
+                return Ok(event);
             }
         }
     }
@@ -267,7 +270,7 @@ impl CmId {
         check("rdma_accept", unsafe { rdma_accept(self.handle.raw(), &mut parameters) })
     }
 
-    /// A failure is ignored, since it means that the caller has gone.
+    /// `data` has at most 148 bytes. A failure is ignored, since it means that the caller has gone.
     pub fn reject(self, data: &[u8]) {
         // SAFETY: the id is live, and `data` outlives the call.
         unsafe { rdma_reject(self.handle.raw(), data.as_ptr().cast(), data.len() as u8) };

@@ -116,6 +116,18 @@ impl Cq {
         Self::make(port, entries, None)
     }
 
+    /// A queue without the driver's lock, if that is wished for and can be had.
+    ///
+    /// # Safety
+    /// No two threads at once poll it or drop a queue pair that uses it.
+    pub unsafe fn private(port: &Arc<Port>, entries: u32, unlocked: bool) -> Result<Arc<Self>> {
+        let made = unlocked.then(|| super::unlocked::create_cq(port, entries));
+        match made.and_then(|raw| Handle::new("ibv_create_cq_ex", raw).ok()) {
+            Some(handle) => Ok(Arc::new(Self { handle, channel: None, _port: port.clone() })),
+            None => Self::new(port, entries),
+        }
+    }
+
     /// A queue that a thread can sleep on, by [`arm`](Self::arm) and [`fd`](Self::fd).
     pub fn waitable(port: &Arc<Port>, entries: u32) -> Result<Arc<Self>> {
         // SAFETY: the context is open.

@@ -1,28 +1,16 @@
 //! An open port: its device context, protection domain, limits and address.
 
-use std::ffi::CStr;
-use std::net::{IpAddr, Ipv6Addr};
-use std::sync::Arc;
+use std::ffi::{CStr, c_char};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 
-use if_addrs::{IfAddr, Interface};
+use rdma_sys::ibv_transport_type::{IBV_TRANSPORT_IB, IBV_TRANSPORT_IWARP};
 use rdma_sys::*;
 
-use super::{Blank, Event, Handle, PortRecord, Protocol, Result, check};
+use super::address::{self, Filter, GidEntry};
+use super::{Blank, Event, Handle, PortRecord, Protocol, Result, check, locality};
 
 const LINK_LAYER_ETHERNET: u8 = 2;
-const GID_TYPE_ROCE_V2: u32 = 2;
-
-/// `struct ibv_gid_entry`, which rdma-sys lacks.
-#[derive(Clone, Copy, Default)]
-#[repr(C, align(8))]
-struct GidEntry {
-    gid: [u8; 16],
-    index: u32,
-    port: u32,
-    kind: u32,
-    interface: u32,
-}
 
 unsafe extern "C" {
     fn _ibv_query_gid_ex(
@@ -37,12 +25,13 @@ unsafe extern "C" {
 
 /// The host's RDMA devices.
 pub(super) struct Devices {
-    list: Option<Handle<*mut ibv_device>>,
+    list: Handle<*mut ibv_device>,
     count: usize,
 }
 
 impl Devices {
-    pub fn list() -> Self {
+    /// It fails on a kernel without RDMA.
+    pub fn list() -> Result<Self> {
         let mut count = 0;
         // SAFETY: plain calls. Before Linux 5.12 a fork takes pinned pages from the parent unless
         // `ibv_fork_init` came first; it fails harmlessly if another library has pinned memory.
@@ -52,24 +41,25 @@ impl Devices {
             }
             ibv_get_device_list(&mut count)
         };
-        let list = Handle::new("ibv_get_device_list", list).ok();
-        Self { count: if list.is_some() { count as usize } else { 0 }, list }
+        Ok(Self { list: Handle::new("ibv_get_device_list", list)?, count: count as usize })
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Device<'_>> {
-        let list = self.list.iter();
         // SAFETY: the list holds `count` devices, which live as long as it does.
-        list.flat_map(|list| (0..self.count).map(|at| Device(unsafe { &**list.raw().add(at) })))
+        (0..self.count).map(|at| Device(unsafe { &**self.list.raw().add(at) }))
     }
 }
 
 impl Drop for Devices {
     fn drop(&mut self) {
-        if let Some(list) = &self.list {
-            // SAFETY: no `Device` outlives the list, and open contexts do not need it.
-            unsafe { ibv_free_device_list(list.raw()) };
-        }
+        // SAFETY: no `Device` outlives the list, and open contexts do not need it.
+        unsafe { ibv_free_device_list(self.list.raw()) };
     }
+}
+
+fn text(field: &[c_char]) -> String {
+    let bytes: Vec<_> = field.iter().map(|byte| byte.to_ne_bytes()[0]).collect();
+    CStr::from_bytes_until_nul(&bytes).unwrap_or_default().to_string_lossy().into_owned()
 }
 
 #[derive(Clone, Copy)]
@@ -77,8 +67,7 @@ pub(super) struct Device<'a>(&'a ibv_device);
 
 impl Device<'_> {
     pub fn name(self) -> String {
-        // SAFETY: libibverbs ends the name with a zero.
-        unsafe { CStr::from_ptr(self.0.name.as_ptr()) }.to_string_lossy().into_owned()
+        text(&self.0.name)
     }
 
     pub fn open(self) -> Result<Context> {
@@ -87,7 +76,7 @@ impl Device<'_> {
         let mut context = Context {
             handle: Handle::new("ibv_open_device", raw)?,
             limits: Blank::blank(),
-            iwarp: self.0.transport_type == ibv_transport_type::IBV_TRANSPORT_IWARP,
+            transport: self.0.transport_type,
         };
         // SAFETY: the context is open, and owns its descriptor.
         unsafe {
@@ -102,7 +91,7 @@ impl Device<'_> {
 pub(super) struct Context {
     pub handle: Handle<ibv_context>,
     limits: ibv_device_attr,
-    iwarp: bool,
+    transport: ibv_transport_type::Type,
 }
 
 impl Context {
@@ -117,17 +106,33 @@ impl Context {
         check("ibv_query_port", code).map(|()| port)
     }
 
-    fn gid(&self, port: u8, index: u32) -> Option<GidEntry> {
-        let (mut entry, size) = (GidEntry::default(), size_of::<GidEntry>());
-        // SAFETY: the context is open, and the entry has the size given.
-        let code = unsafe {
-            _ibv_query_gid_ex(self.handle.raw(), port.into(), index, &mut entry, 0, size)
-        };
-        (code == 0).then_some(entry)
+    pub fn has_active_port(&self) -> bool {
+        let is_active = |port: ibv_port_attr| port.state == ibv_port_state::IBV_PORT_ACTIVE;
+        (1..=self.port_count()).any(|number| self.port(number).is_ok_and(is_active))
     }
 
-    fn gids(&self, number: u8, port: &ibv_port_attr) -> impl Iterator<Item = GidEntry> {
-        (0..port.gid_tbl_len.min(256) as u32).filter_map(move |at| self.gid(number, at))
+    /// The entries that are in use. Kernels refuse an empty one with one error or another.
+    fn gids(&self, number: u8, port: &ibv_port_attr) -> Result<Vec<GidEntry>> {
+        let entry = |index| {
+            let (mut entry, size) = (GidEntry::default(), size_of::<GidEntry>());
+            // SAFETY: the context is open, and the entry has the size given.
+            let code = unsafe {
+                _ibv_query_gid_ex(self.handle.raw(), number.into(), index, &mut entry, 0, size)
+            };
+            let is_empty = [libc::ENODATA, libc::ENOENT, libc::EINVAL].contains(&code);
+            (!is_empty).then(|| check("ibv_query_gid_ex", code).map(|()| entry))
+        };
+        (0..port.gid_tbl_len.min(256) as u32).filter_map(entry).collect()
+    }
+
+    /// For RoCE, the version follows from the GID.
+    fn protocol(&self, port: &ibv_port_attr) -> Protocol {
+        match self.transport {
+            IBV_TRANSPORT_IWARP => Protocol::Iwarp,
+            _ if port.link_layer == LINK_LAYER_ETHERNET => Protocol::RoceV2,
+            IBV_TRANSPORT_IB => Protocol::InfiniBand,
+            _ => Protocol::Efa,
+        }
     }
 
     /// Empty entries, and those that cannot be read, are zero.
@@ -148,7 +153,7 @@ impl Drop for Context {
     }
 }
 
-/// What the device says it can do. Inline data has no query: see [`Qp::sizes`](super::Qp::sizes).
+/// What the device says it can do. The [trial](super::try_out) finds the rest.
 #[derive(Clone, Copy, Debug)]
 pub struct Caps {
     /// Work requests in one send or receive queue.
@@ -162,10 +167,13 @@ pub struct Caps {
     pub max_reads_in: u8,
     pub max_message: u32,
     pub atomics: bool,
-    /// The port's nominal rate, in Mbit/s.
-    pub bandwidth: u32,
+    /// This port's part of the device's queue pairs, and of the reads that they can be serving.
+    pub max_qp: u32,
+    pub read_pool: u32,
     /// The first partition that the port is a full member of, or else 0.
     pub pkey_index: u16,
+    /// The site's, on RoCE v2, and otherwise 0.
+    pub traffic_class: u8,
 }
 
 /// An active port with a protection domain of its own.
@@ -176,6 +184,8 @@ pub struct Port {
     pub caps: Caps,
     /// What peers need to know.
     pub record: PortRecord,
+    /// From the processors that this rank may run on, as the kernel counts NUMA distances.
+    pub distance: u32,
     /// It changes when the address is removed and added again.
     pub(super) gid_index: AtomicU8,
     gid_is_gone: AtomicBool,
@@ -186,15 +196,30 @@ pub struct Port {
 
 impl Port {
     /// The error says why the port cannot be used.
-    pub(super) fn open(device: Device, number: u8) -> std::result::Result<Arc<Self>, String> {
+    pub(super) fn open(
+        device: Device,
+        number: u8,
+        filter: &Filter,
+    ) -> std::result::Result<Self, String> {
         let context = device.open().map_err(|error| error.to_string())?;
         let port = context.port(number).map_err(|error| error.to_string())?;
         if port.state != ibv_port_state::IBV_PORT_ACTIVE {
             let waiting = port.state == ibv_port_state::IBV_PORT_INIT;
             return Err(if waiting { "it waits for a subnet manager" } else { "it is down" }.into());
         }
-        let (gid_index, record) = address(&context, number, &port).ok_or("it has no address")?;
-        let limits = &context.limits;
+        let table = context.gids(number, &port).map_err(|error| error.to_string())?;
+        let (gid_index, mut record) = address::choose(context.protocol(&port), &table, filter)?;
+        (record.speed, record.mtu) =
+            (speed(&port).into(), (128 << port.active_mtu.clamp(1, 5)).into());
+        if record.is(Protocol::InfiniBand) {
+            (record.lid, record.manager) = (port.lid.into(), port.sm_lid.into());
+        }
+        let (limits, directory) = (&context.limits, PathBuf::from(text(&device.0.ibdev_path)));
+        // A driver that leaves a total unset has no such limit.
+        let part = |total: i32| match total {
+            1.. => total as u32 / u32::from(context.port_count()),
+            _ => u32::MAX,
+        };
         let caps = Caps {
             max_qp_wr: limits.max_qp_wr as u32,
             max_cqe: limits.max_cqe as u32,
@@ -204,16 +229,23 @@ impl Port {
             // Some iWARP drivers leave it unset.
             max_message: if port.max_msg_sz == 0 { 1 << 30 } else { port.max_msg_sz },
             // iWARP's connection manager never grants a queue pair the right to them.
-            atomics: !context.iwarp && limits.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE,
-            bandwidth: bandwidth(&port),
+            atomics: !record.is(Protocol::Iwarp)
+                && limits.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE,
+            max_qp: part(limits.max_qp),
+            read_pool: part(limits.max_res_rd_atom),
+            traffic_class: match record.is(Protocol::RoceV2) {
+                true => address::traffic_class(&directory, number),
+                false => 0,
+            },
             pkey_index: full_membership(context.partition_keys(number, &port)),
         };
         // SAFETY: the context is open.
         let domain = Handle::new("ibv_alloc_pd", unsafe { ibv_alloc_pd(context.handle.raw()) })
             .map_err(|error| error.to_string())?;
         let name = format!("{}:{number}", device.name());
-        Ok(Arc::new(Self {
+        Ok(Self {
             name,
+            distance: locality::distance(&directory),
             number,
             caps,
             record,
@@ -222,7 +254,7 @@ impl Port {
             flags: port.flags,
             domain,
             context,
-        }))
+        })
     }
 
     /// Looks whether the port still has the address that it published.
@@ -232,8 +264,8 @@ impl Port {
             return Some(Event::Fatal("the subnet manager gave the port another LID"));
         }
         let v2 = self.record.is(Protocol::RoceV2);
-        let ours = |it: &GidEntry| it.gid == self.record.gid && (it.kind == GID_TYPE_ROCE_V2) == v2;
-        let found = self.context.gids(self.number, &port).find(ours);
+        let ours = |it: &GidEntry| it.gid == self.record.gid && it.is_roce_v2() == v2;
+        let found = self.context.gids(self.number, &port).ok()?.into_iter().find(ours);
         let was_gone = self.gid_is_gone.swap(found.is_none(), Relaxed);
         match found.map(|entry| entry.index as u8) {
             Some(index) => (self.gid_index.swap(index, Relaxed) != index || was_gone)
@@ -256,79 +288,14 @@ impl Drop for Port {
     }
 }
 
-fn bandwidth(port: &ibv_port_attr) -> u32 {
+/// In Mbit/s.
+fn speed(port: &ibv_port_attr) -> u32 {
     // Width and speed each have one bit set.
     const LANES: [u32; 5] = [1, 4, 8, 12, 2];
     const MBITS: [u32; 8] = [2000, 4000, 8000, 10_000, 14_000, 25_000, 50_000, 100_000];
     let pick =
         |table: &[u32], bit: u8| *table.get(bit.trailing_zeros() as usize).unwrap_or(&table[0]);
     pick(&LANES, port.active_width) * pick(&MBITS, port.active_speed)
-}
-
-/// The index of the GID to send from, and the port's record.
-fn address(context: &Context, number: u8, port: &ibv_port_attr) -> Option<(u8, PortRecord)> {
-    let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
-    let (protocol, entry, interface) = if context.iwarp {
-        let entry = context.gid(number, 0)?;
-        let interface = best_address(&interfaces, |it| {
-            it.index == Some(entry.interface)
-                || hardware_address(it).as_deref() == Some(&entry.gid[..6])
-        });
-        (Protocol::Iwarp, entry, Some(interface?))
-    } else if port.link_layer == LINK_LAYER_ETHERNET {
-        let entry = best_gid(context.gids(number, port), |ip| {
-            best_address(&interfaces, |it| it.ip() == ip).is_some()
-        })?;
-        let protocol =
-            if entry.kind == GID_TYPE_ROCE_V2 { Protocol::RoceV2 } else { Protocol::RoceV1 };
-        (protocol, entry, best_address(&interfaces, |it| it.ip() == gid_ip(&entry)))
-    } else {
-        // The hardware address of an IP-over-InfiniBand interface ends with its port's GUID.
-        let entry = context.gid(number, 0)?;
-        let ours =
-            |it: &Interface| hardware_address(it).is_some_and(|a| a.ends_with(&entry.gid[8..]));
-        (Protocol::InfiniBand, entry, best_address(&interfaces, ours))
-    };
-    let network = interface.map(|interface| match &interface.addr {
-        IfAddr::V4(v4) => (interface.ip(), v4.prefixlen),
-        IfAddr::V6(v6) => (interface.ip(), v6.prefixlen),
-    });
-    let mtu = 128 << port.active_mtu.clamp(1, 5);
-    Some((entry.index as u8, PortRecord::new(protocol, entry.gid, port.lid, mtu, network)))
-}
-
-/// A RoCE port's table has the addresses of other network namespaces too.
-fn best_gid(
-    table: impl Iterator<Item = GidEntry>,
-    is_ours: impl Fn(IpAddr) -> bool,
-) -> Option<GidEntry> {
-    table.min_by_key(|it| (!is_ours(gid_ip(it)), rank(gid_ip(it)), it.kind != GID_TYPE_ROCE_V2))
-}
-
-fn gid_ip(entry: &GidEntry) -> IpAddr {
-    Ipv6Addr::from(entry.gid).to_canonical()
-}
-
-const LINK_LOCAL: u8 = 3;
-
-/// Orders addresses by how likely a peer is to reach them, the best first.
-fn rank(ip: IpAddr) -> u8 {
-    match ip {
-        IpAddr::V4(v4) if v4.is_link_local() => 2,
-        IpAddr::V4(_) => 0,
-        IpAddr::V6(v6) if v6.is_unicast_link_local() => LINK_LOCAL,
-        IpAddr::V6(_) => 1,
-    }
-}
-
-fn best_address(all: &[Interface], ours: impl Fn(&Interface) -> bool) -> Option<&Interface> {
-    all.iter().filter(|it| rank(it.ip()) != LINK_LOCAL && ours(it)).min_by_key(|it| rank(it.ip()))
-}
-
-fn hardware_address(interface: &Interface) -> Option<Vec<u8>> {
-    let name = interface.name.split(':').next()?;
-    let text = std::fs::read_to_string(format!("/sys/class/net/{name}/address")).ok()?;
-    text.trim().split(':').map(|byte| u8::from_str_radix(byte, 16).ok()).collect()
 }
 
 #[cfg(test)]
@@ -341,18 +308,5 @@ mod tests {
         assert_eq!(index(&[0xffff, 0x8001]), 0);
         assert_eq!(index(&[0x7fff, 0x8000, 0, 0x8012]), 3);
         assert_eq!(index(&[0x7fff, 0x0012]), 0);
-    }
-
-    #[test]
-    fn a_gid_of_this_namespace_comes_first_then_ipv4_then_roce_v2() {
-        let addresses = ["fe80::1", "::ffff:10.0.0.1", "fd00::2", "::ffff:10.0.0.2"];
-        let table = (0..8).map(|index| GidEntry {
-            gid: addresses[index as usize / 2].parse::<Ipv6Addr>().unwrap().octets(),
-            kind: 1 + index % 2,
-            index,
-            ..GidEntry::default()
-        });
-        let chosen = best_gid(table, |ip| ip.to_string().ends_with('2'));
-        assert_eq!(chosen.map(|it| it.index), Some(7));
     }
 }

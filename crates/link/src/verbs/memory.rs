@@ -73,8 +73,14 @@ pub struct Region {
 }
 
 impl Region {
-    /// With no right to write in `access`, the memory may be read-only.
-    pub fn new(port: &Arc<Port>, memory: Range<usize>, access: Access) -> Result<Self, PinError> {
+    /// With no right to write in `access`, the memory may be read-only. The bus may reorder the
+    /// writes to a `relaxed` region, so nobody may look at it before a completion.
+    pub fn new(
+        port: &Arc<Port>,
+        memory: Range<usize>,
+        access: Access,
+        relaxed: bool,
+    ) -> Result<Self, PinError> {
         use ibv_access_flags as Flag;
         let written = Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC;
         // On iWARP the answer to a read arrives as a remote write.
@@ -88,9 +94,12 @@ impl Region {
         ];
         let flags =
             flags.iter().filter(|it| access.intersects(it.0)).fold(0, |all, it| all | it.1.0);
+        // A kernel or driver that does not know this flag ignores it.
+        let flags = flags | if relaxed { Flag::IBV_ACCESS_RELAXED_ORDERING.0 } else { 0 };
+        let (start, len) = (memory.start, memory.len());
         // SAFETY: the kernel checks the range, and holds its pages while it is registered.
         let raw = unsafe {
-            ibv_reg_mr(port.domain.raw(), memory.start as *mut _, memory.len(), flags as _)
+            ibv_reg_mr_iova2(port.domain.raw(), start as *mut _, len, start as u64, flags)
         };
         let handle = Handle::new("ibv_reg_mr", raw)
             .map_err(|cause| PinError { need: memory.len(), cause })?;
@@ -162,8 +171,12 @@ impl Buffers {
             libc::madvise(start, need, libc::MADV_DONTFORK);
             Span::new(start.cast(), need)
         });
-        let region =
-            Region::new(port, start.addr()..start.addr() + need, remote | Access::LOCAL_WRITE)?;
+        let region = Region::new(
+            port,
+            start.addr()..start.addr() + need,
+            remote | Access::LOCAL_WRITE,
+            false,
+        )?;
         Ok(Self { region, mapping, size, stride: size.next_multiple_of(64), count })
     }
 

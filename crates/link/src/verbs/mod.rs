@@ -2,31 +2,44 @@
 //!
 //! Each object keeps alive what it was made from, so they may be dropped in any order. Memory is
 //! named by [`Span`](ferrule_base::Span), whose maker vouches for it until the work completes.
-//! libibverbs is thread-safe, so every object may be shared with a private thread.
+//! libibverbs is thread-safe, so objects may be shared with a private thread, but for
+//! [private](Cq::private) completion queues.
 
+mod address;
+mod budget;
 mod cm;
 mod completion;
+mod config;
 mod device;
 mod event;
+mod locality;
 mod memory;
+mod pairing;
 mod ports;
 mod queue_pair;
+mod rails;
 mod receives;
 mod record;
+mod trial;
+mod unlocked;
 mod work;
 
 use std::io;
 use std::ptr::NonNull;
 
+pub use budget::{Budget, Host};
 pub use cm::{CM_DATA_BYTES, CmChannel, CmEvent, CmId};
 pub use completion::{Completion, Completions, Cq, Status};
+pub use config::Config;
 pub use device::{Caps, Port};
 pub use event::Event;
 pub use memory::{Buffers, PinError, Region, locked_memory_limit, page_size};
-pub use ports::{Selection, has_active_port, open_ports};
+pub use pairing::{Partner, partner};
+pub use ports::{Ports, Rail, Selection, has_active_port};
 pub use queue_pair::{AddressHandle, Path, Qp, QpSizes, RcTuning, Srq};
 pub use receives::Receives;
-pub use record::{PortRecord, Protocol, partner};
+pub use record::{PortRecord, Protocol};
+pub use trial::{Abilities, Findings, Service, try_out};
 pub use work::{Sge, Work};
 
 /// Bytes that the adapter puts before the payload of every datagram it receives.
@@ -44,6 +57,11 @@ impl Error {
     /// Whether releasing pinned memory might help.
     pub fn is_shortage(&self) -> bool {
         matches!(self.cause.raw_os_error(), Some(libc::ENOMEM | libc::EPERM | libc::EAGAIN))
+    }
+
+    /// Whether the driver dislikes what was asked, so that waiting for the network will not help.
+    pub fn is_refusal(&self) -> bool {
+        matches!(self.cause.raw_os_error(), Some(libc::EINVAL | libc::EOPNOTSUPP | libc::ENOSYS))
     }
 }
 
@@ -63,7 +81,8 @@ fn cause_of(code: i32) -> io::Error {
 /// An object that libibverbs or librdmacm made, and that its wrapper destroys.
 struct Handle<T>(NonNull<T>);
 
-// SAFETY: both libraries lock their objects internally, and tie none to a thread.
+// SAFETY: both libraries tie no object to a thread, and lock each unless told not to. A queue pair
+// without locks is used through `&mut`, and a completion queue's maker vouches for it.
 unsafe impl<T> Send for Handle<T> {}
 // SAFETY: as for `Send`.
 unsafe impl<T> Sync for Handle<T> {}
@@ -100,4 +119,5 @@ macro_rules! blank {
     )*};
 }
 blank!(ibv_ah_attr ibv_async_event ibv_device_attr ibv_port_attr ibv_qp_attr ibv_qp_init_attr);
-blank!(ibv_send_wr ibv_srq_init_attr ibv_wc);
+blank!(ibv_cq_init_attr_ex ibv_parent_domain_init_attr ibv_send_wr ibv_srq_init_attr);
+blank!(ibv_td_init_attr ibv_wc);

@@ -8,6 +8,7 @@ use rdma_sys::ibv_qp_attr_mask as Mask;
 use rdma_sys::ibv_qp_state::*;
 use rdma_sys::*;
 
+use super::unlocked::ThreadDomain;
 use super::{Blank, Cq, Handle, Port, PortRecord, Protocol, Receives, Result, Work, check};
 
 /// How packets travel to a peer.
@@ -114,6 +115,8 @@ pub struct QpSizes {
     pub receives: u32,
     /// A wish: the queue pair gets as much of it as the device allows.
     pub inline: u32,
+    /// A wish too: that the driver takes no lock for a post.
+    pub unlocked: bool,
 }
 
 /// The settings of a reliable connection, in verbs' own codes.
@@ -134,6 +137,8 @@ pub struct Qp {
     handle: Handle<ibv_qp>,
     number: u32,
     sizes: QpSizes,
+    /// Before the port, which it must not outlive.
+    _domain: Option<ThreadDomain>,
     port: Arc<Port>,
     srq: Option<Arc<Srq>>,
     /// The queue pair's context, which [`Port::next_event`] sets.
@@ -179,6 +184,8 @@ impl Qp {
         mut sizes: QpSizes,
     ) -> Result<Self> {
         let took_last_receive = Arc::new(AtomicBool::new(false));
+        let own = sizes.unlocked.then(|| ThreadDomain::new(port)).flatten();
+        let domain = own.as_ref().map_or(&port.domain, |own| &own.domain);
         let handle = loop {
             let mut init = ibv_qp_init_attr {
                 qp_context: Arc::as_ptr(&took_last_receive).cast_mut().cast(),
@@ -196,7 +203,7 @@ impl Qp {
                 ..Blank::blank()
             };
             // SAFETY: the domain and the queues are live.
-            let raw = unsafe { ibv_create_qp(port.domain.raw(), &mut init) };
+            let raw = unsafe { ibv_create_qp(domain.raw(), &mut init) };
             match Handle::new("ibv_create_qp", raw) {
                 Ok(handle) => {
                     sizes.inline = sizes.inline.min(init.cap.max_inline_data);
@@ -211,7 +218,7 @@ impl Qp {
         let number = unsafe { (*handle.raw()).qp_num };
         let _cqs = [send_cq.clone(), receive_cq.clone()];
         let (port, srq) = (port.clone(), srq.cloned());
-        Ok(Self { handle, number, sizes, port, srq, took_last_receive, _cqs })
+        Ok(Self { handle, number, sizes, _domain: own, port, srq, took_last_receive, _cqs })
     }
 
     #[inline(always)]
@@ -227,7 +234,7 @@ impl Qp {
 
     /// Posts the requests, at least one, as a chain. The caller has counted room for them.
     #[inline(always)]
-    pub fn post(&self, work: &mut [Work]) -> Result<()> {
+    pub fn post(&mut self, work: &mut [Work]) -> Result<()> {
         // SAFETY: the queue pair is live, and the chain lies in `work`.
         check("ibv_post_send", unsafe {
             ibv_post_send(self.handle.raw(), Work::chain(work), &mut ptr::null_mut())
@@ -235,7 +242,7 @@ impl Qp {
     }
 
     /// Posts the receives that are free.
-    pub fn restock(&self, receives: &mut Receives) -> Result<()> {
+    pub fn restock(&mut self, receives: &mut Receives) -> Result<()> {
         let Some(chain) = receives.take_free() else { return Ok(()) };
         // SAFETY: the queue pair is live, and `receives` owns the chain.
         check("ibv_post_recv", unsafe {

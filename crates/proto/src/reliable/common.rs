@@ -6,6 +6,7 @@ use ferrule_base::stats::Stats;
 use ferrule_base::{Fault, PeerId, Token};
 
 use super::pool::Pool;
+use super::retransmit::LEAST_REORDERING;
 use super::{Event, Micros, Settings, window};
 
 pub struct Common {
@@ -20,6 +21,8 @@ pub struct Common {
     /// The window that is advertised to peers.
     pub advertised: u8,
     busy_senders: usize,
+    /// By how many transmissions the fabric is taken to reorder packets.
+    pub reordering: u64,
     /// The times of the last tick, and of the one before.
     pub now: Micros,
     pub before: Micros,
@@ -39,6 +42,7 @@ impl Common {
             blocked,
             advertised,
             busy_senders: 0,
+            reordering: LEAST_REORDERING,
             now: 0,
             before: 0,
         }

@@ -306,6 +306,11 @@ impl Engine {
         self.flows.get(peer).is_some_and(Flow::is_silent)
     }
 
+    /// Whether `peer` has been sent something, and has never shown that a packet reached it.
+    pub fn is_unreached(&self, peer: PeerId) -> bool {
+        self.flows.get(peer).is_some_and(Flow::is_unreached)
+    }
+
     /// Whether `peer` has no traffic now, and is not gone.
     pub fn is_quiet(&self, peer: PeerId) -> bool {
         self.flows.get(peer).is_none() && !matches!(self.dormant.get(peer), Some(Dormant::Gone))

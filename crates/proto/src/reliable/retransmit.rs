@@ -3,8 +3,10 @@
 use super::packet::Seq;
 use super::pool::{Buffer, Pool};
 
-/// A packet counts as lost once one that left this many transmissions later has arrived.
-const REORDERING: u64 = 3;
+/// At first, a packet counts as lost once one that left this many transmissions later has arrived.
+pub const LEAST_REORDERING: u64 = 3;
+/// That doubles with each needless repeat, as adaptive routing causes, up to this.
+pub const MOST_REORDERING: u64 = 96;
 /// The longest packet that needs no buffer.
 pub const TINY: usize = 92;
 
@@ -43,11 +45,21 @@ pub struct Flight {
     buffers: usize,
     arrived: usize,
     lost: usize,
+    /// A packet that was taken for lost, and the transmission that repeated it.
+    doubted: Option<(Seq, u64)>,
 }
 
 impl Flight {
     pub fn new(next: Seq) -> Self {
-        Self { oldest: next, next, ring: Vec::new(), buffers: 0, arrived: 0, lost: 0 }
+        Self {
+            oldest: next,
+            next,
+            ring: Vec::new(),
+            buffers: 0,
+            arrived: 0,
+            lost: 0,
+            doubted: None,
+        }
     }
 
     #[inline(always)]
@@ -166,11 +178,27 @@ impl Flight {
         }
     }
 
+    /// Whether a packet that was repeated has arrived before its repeat, going by the last
+    /// acknowledgement, which was as of transmission `echo`.
+    #[inline(always)]
+    pub fn has_repeated_needlessly(&mut self, echo: u64) -> bool {
+        let Some((seq, number)) = self.doubted else { return false };
+        let has_arrived =
+            seq.since(self.oldest) >= self.len() || self.at(seq).fate == Fate::Arrived;
+        self.doubted.take_if(|_| has_arrived).is_some() && echo < number
+    }
+
     /// Takes in which packets have `arrived`, from the oldest on, as of transmission `echo`.
     /// Returns the last transmission that this shows to be lost.
     ///
     /// Transmission `after_pause` left long after those before it, and so overtook none of them.
-    pub fn review(&mut self, arrived: u128, echo: u64, after_pause: Option<u64>) -> Option<u64> {
+    pub fn review(
+        &mut self,
+        arrived: u128,
+        echo: u64,
+        after_pause: Option<u64>,
+        reordering: u64,
+    ) -> Option<u64> {
         let settled = after_pause.filter(|&number| number <= echo).unwrap_or(0);
         let mut last_lost = None;
         for index in 0..self.len() {
@@ -178,7 +206,7 @@ impl Flight {
             let Kept { number, fate, .. } = *self.at(seq);
             if index > 0 && arrived >> index & 1 == 1 {
                 self.set_fate(seq, Fate::Arrived);
-            } else if fate == Fate::Travelling && (number + REORDERING <= echo || number < settled)
+            } else if fate == Fate::Travelling && (number + reordering <= echo || number < settled)
             {
                 self.set_fate(seq, Fate::Lost);
                 last_lost = last_lost.max(Some(number));
@@ -191,7 +219,9 @@ impl Flight {
     pub fn repeat(&mut self, number: u64) -> &[u8] {
         let oldest = self.oldest;
         let mut all = (0..self.len()).map(|index| oldest.plus(index));
-        let seq = all.find(|&seq| self.at(seq).fate == Fate::Lost).unwrap_or(oldest);
+        let lost = all.find(|&seq| self.at(seq).fate == Fate::Lost);
+        self.doubted = self.doubted.or(lost.map(|seq| (seq, number)));
+        let seq = lost.unwrap_or(oldest);
         self.set_fate(seq, Fate::Travelling);
         let kept = self.at(seq);
         kept.number = number;

@@ -149,6 +149,15 @@ fn a_loss_amid_a_stream_is_repaired_without_a_timeout() {
 }
 
 #[test]
+fn a_fabric_that_sprays_packets_soon_causes_no_repeats() {
+    let mut net = Net::new(2, 1, Conditions { reordering: 50, lateness: 30, ..Conditions::CLEAN });
+    net.send(0, 1, bulk(10_000 * 4000));
+    settle(&mut net);
+    let repeats = net.processes[0].stats.retransmissions.get();
+    assert!(repeats < 100, "{repeats} of 10,000 packets were repeated");
+}
+
+#[test]
 fn timeouts_follow_a_slow_network() {
     let mut net = Net::new(2, 1, Conditions { latency: 40_000, ..Conditions::CLEAN });
     let mut resent = |rounds| {

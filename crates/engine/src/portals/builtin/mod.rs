@@ -19,12 +19,10 @@ use std::sync::Arc;
 
 use ferrule_base::sync::Lock;
 use ferrule_base::{
-    Access, Action, Head, LocalBuffer, Outgoing, PeerId, Pin, Runtime, SendBuffer, Shape, Span,
-    Transfer,
+    Access, Action, Head, LocalBuffer, Outgoing, PeerId, Runtime, SendBuffer, Shape, Span, Transfer,
 };
 use ferrule_link::Link;
 use ferrule_link::route::Route;
-use rustc_hash::FxHashMap;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
@@ -58,8 +56,6 @@ pub struct Builtin<L, const FAULTY: bool = false> {
     runtime: &'static dyn Runtime,
     logical: bool,
     faults: Lock<Faults>,
-    /// What was pinned for gets in flight, by user pointer.
-    pins: Lock<FxHashMap<usize, Pin>>,
 }
 
 /// A [`RemoteKey`]'s contents.
@@ -86,7 +82,6 @@ impl<L: Link, const FAULTY: bool> Builtin<L, FAULTY> {
             runtime: worker.runtime(),
             logical,
             faults: Lock::new(Faults::new(fault_period)),
-            pins: Lock::default(),
         }
     }
 
@@ -217,13 +212,9 @@ impl<L: Link, const FAULTY: bool> Provider for Builtin<L, FAULTY> {
                 .link
                 .send(peer(from), Outgoing { body, ..Outgoing::control(label(DROPPED_GET), &[]) });
         }
-        let local_pin = remote.pinned.and_then(|_| self.link.pin(into, Access::LOCAL_WRITE));
-        if let Some(pin) = local_pin {
-            self.pins.lock().insert(user, pin);
-        }
         // SAFETY: a get's buffer is lent until its event, which this token brings.
         let local = unsafe { LocalBuffer::new(Action::Get, into, Step::Get(user).token()) };
-        self.rma.origin.start(&self.link, peer(from), Transfer { local, local_pin, remote });
+        self.rma.origin.start(&self.link, peer(from), Transfer { local, local_pin: None, remote });
     }
 
     fn signal(&self, to: Process, signal: Signal) {

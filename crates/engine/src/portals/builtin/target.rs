@@ -219,13 +219,7 @@ impl<L: Link, const FAULTY: bool> Builtin<L, FAULTY> {
     pub(crate) fn done(&self, token: Token, outcome: Result<(), Fault>, events: &impl Events) {
         match (token.redeem(), outcome) {
             (Step::Put(user), _) => self.put_done(user, outcome.map_err(Failure::from), events),
-            (Step::Get(user), _) => {
-                let pin = self.pins.lock().remove(&user);
-                if let Some(pin) = pin {
-                    self.link.unpin(pin);
-                }
-                events.replied(user, outcome.map_err(Failure::from));
-            }
+            (Step::Get(user), _) => events.replied(user, outcome.map_err(Failure::from)),
             (Step::DroppedGet(user), _) => events.replied(user, Err(Failure::Dropped)),
             (Step::Arrival(index), Ok(())) => self.join(index, events, |it| it.is_filled = true),
             (Step::Arrival(_), Err(fault)) => {

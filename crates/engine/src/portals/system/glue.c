@@ -104,7 +104,8 @@ uint32_t ferrule_ptl_map(struct interface *it, const uint64_t *physical, size_t 
         map[rank] = to_process(false, physical[rank]);
     int code = map ? PtlSetMap(it->ni, ranks, map) : PTL_NO_SPACE;
     free(map);
-    return status(code);
+    /* The launcher, or another user of the interface, has set the map already. */
+    return status(code == PTL_IGNORED ? PTL_OK : code);
 }
 
 /* Makes the event queues, one descriptor over all memory, and the three portals. */

@@ -5,6 +5,7 @@ use std::mem::MaybeUninit;
 use std::ptr;
 
 use ferrule_base::Span;
+use rustc_hash::FxHashMap;
 
 use crate::portals::{Envelope, Failure, Process, Rendezvous, Selector};
 
@@ -164,7 +165,10 @@ unsafe extern "C" {
 }
 
 /// An open matching interface. The memory in a [`Request`] is a [`Span`], lent until its event.
-pub struct Interface(Raw);
+///
+/// The handle of an entry that has matched is given out again, perhaps before the match is reported.
+/// So it keeps the user pointer that each handle was last given for.
+pub struct Interface(Raw, FxHashMap<u64, u64>);
 
 // SAFETY: the specification makes every Portals function thread-safe.
 unsafe impl Send for Interface {}
@@ -174,7 +178,7 @@ impl Interface {
         let (mut raw, mut facts) = (ptr::null_mut(), Facts::default());
         // SAFETY: both results are writable.
         check(unsafe { ferrule_ptl_open(logical, &mut raw, &mut facts) })?;
-        Ok((Self(raw), facts))
+        Ok((Self(raw, FxHashMap::default()), facts))
     }
 
     /// Gives each rank's physical id.
@@ -189,14 +193,31 @@ impl Interface {
     }
 
     /// Returns the entry's handle.
-    pub fn append(&self, role: Role, request: &Request) -> Result<u64, Error> {
+    pub fn append(&mut self, role: Role, request: &Request) -> Result<u64, Error> {
         let mut handle = 0;
         // SAFETY: the interface is open, and the request's memory is lent.
         check(unsafe { ferrule_ptl_append(self.0, role as u32, request, &mut handle) })?;
+        match role {
+            Role::Posted => self.1.insert(handle, request.user),
+            _ => self.1.remove(&handle),
+        };
         Ok(handle)
     }
 
-    pub fn unlink(&self, handle: u64) -> Result<(), Error> {
+    /// Unlinks the entry that was appended for `user`, unless it has matched.
+    pub fn cancel(&mut self, handle: u64, user: u64) -> bool {
+        self.1.get(&handle) == Some(&user) && self.unlink(handle).is_ok()
+    }
+
+    /// The entry that was appended for `user` has had its last event.
+    pub fn forget(&mut self, handle: u64, user: u64) {
+        if self.1.get(&handle) == Some(&user) {
+            self.1.remove(&handle);
+        }
+    }
+
+    pub fn unlink(&mut self, handle: u64) -> Result<(), Error> {
+        self.1.remove(&handle);
         // SAFETY: the interface is open, and callers pass what `append` returned.
         check(unsafe { ferrule_ptl_unlink(handle) })
     }

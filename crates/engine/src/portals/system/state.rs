@@ -155,8 +155,12 @@ impl State {
     pub fn unlink(&mut self, selector: Selector, user: u64) -> bool {
         self.collect(Queue::Receives);
         let posted = self.posted.get(&user).filter(|posted| posted.selector == selector);
-        let unlinked = posted.is_some_and(|posted| self.interface.unlink(posted.handle).is_ok());
+        let unlinked = posted.is_some_and(|posted| self.interface.cancel(posted.handle, user));
         unlinked && self.posted.remove(&user).is_some()
+    }
+
+    fn take_posted(&mut self, user: u64) -> Option<Posted> {
+        self.posted.remove(&user).inspect(|posted| self.interface.forget(posted.handle, user))
     }
 
     pub fn search(&mut self, selector: Selector, delete: bool) -> Option<Found> {
@@ -244,13 +248,13 @@ impl State {
             (Kind::Put, _) => {
                 self.senders.insert(envelope.process);
                 if event.user != HEADERS && event.user & BLOCK == 0 {
-                    self.posted.remove(&event.user)?;
+                    self.take_posted(event.user)?;
                     let (user, length) = (event.user as usize, event.length as usize);
                     self.ready.push_back(Ready::Matched(user, envelope, rendezvous, length));
                 }
             }
             (Kind::PutOverflow, _) => {
-                let Posted { buffer, .. } = self.posted.remove(&event.user)?;
+                let Posted { buffer, .. } = self.take_posted(event.user)?;
                 let entry = Entry { buffer, user: event.user as usize };
                 let length = entry.store(event.overflow());
                 self.ready.push_back(Ready::Matched(entry.user, envelope, rendezvous, length));

@@ -9,7 +9,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use crate::rc::wire::Handshake;
 use crate::verbs::{
-    AddressHandle, Buffers, Completions, Cq, GRH_BYTES, Path, Port, PortRecord, Qp, QpSizes,
+    self, AddressHandle, Buffers, Completions, Cq, GRH_BYTES, Path, Port, PortRecord, Qp, QpSizes,
     Receives, Work,
 };
 
@@ -38,15 +38,15 @@ impl DatagramQp {
         let buffers = buffers.map_err(|error| error.to_string())?;
         let open = || {
             let (sent, received) = (Cq::new(port, 2)?, Cq::waitable(port, receives)?);
-            let sizes = QpSizes { sends: 2, receives, inline: 0 };
-            let qp = Qp::datagram(port, &sent, &received, sizes, path.pkey_index, QKEY)?;
+            let sizes = QpSizes { sends: 2, receives, inline: 0, unlocked: false };
+            let mut qp = Qp::datagram(port, &sent, &received, sizes, path.pkey_index, QKEY)?;
             let mut receives = Receives::default();
             receives.add(&buffers, buffers.count() - 1, u64::from);
             qp.restock(&mut receives)?;
             let (port, batch) = (port.clone(), Completions::new(1));
             Ok(Self { qp, sent, received, buffers, receives, sending: None, batch, port, path })
         };
-        open().map_err(|error: crate::verbs::Error| error.to_string())
+        open().map_err(|error: verbs::Error| error.to_string())
     }
 
     pub fn number(&self) -> u32 {
@@ -58,37 +58,31 @@ impl DatagramQp {
     }
 
     /// Has the next datagram make the descriptor readable.
-    pub fn arm(&self) {
-        // Only a failed device refuses, and that is reported as an event.
-        _ = self.received.arm();
+    pub fn arm(&self) -> verbs::Result<()> {
+        self.received.arm()
     }
 
     /// The next handshake, with the number of the queue pair that sent it.
-    pub fn receive(&mut self) -> Option<(Handshake, u32)> {
+    pub fn receive(&mut self) -> verbs::Result<Option<(Handshake, u32)>> {
         loop {
-            let done = self.received.poll(&mut self.batch).ok()?.first()?;
+            self.qp.restock(&mut self.receives)?;
+            let [done] = self.received.poll(&mut self.batch)? else { return Ok(None) };
             let (index, from, whole) =
                 (done.id() as u32, done.source_qp(), done.received() == SIZE);
             if !done.status().is_ok() {
                 continue;
             }
-            let handshake =
-                Handshake::read_from_bytes(&self.receives.contents(index)[GRH_BYTES..]).ok();
+            let handshake = Handshake::read_from_bytes(&self.receives.contents(index)[GRH_BYTES..]);
+            let handshake = handshake.ok().filter(|_| whole);
             self.receives.free(index);
-            self.qp.restock(&mut self.receives).ok()?;
-            if whole {
-                return handshake.map(|handshake| (handshake, from));
+            if let Some(handshake) = handshake {
+                return Ok(Some((handshake, from)));
             }
         }
     }
 
     /// Sends a handshake, or drops it if the last one is stuck. An error means no route.
-    pub fn send(
-        &mut self,
-        handshake: &Handshake,
-        to: &PortRecord,
-        qp: u32,
-    ) -> crate::verbs::Result<()> {
+    pub fn send(&mut self, handshake: &Handshake, to: &PortRecord, qp: u32) -> verbs::Result<()> {
         for _ in 0..1000 {
             if self.sending.is_none() || !self.sent.poll(&mut self.batch)?.is_empty() {
                 self.sending = None;

@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod answers;
 mod calls;
 mod datagram;
 
@@ -12,6 +13,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use ferrule_base::ProcName;
 use ferrule_proto::connect::{RouteId, Serial};
@@ -23,10 +25,21 @@ use self::datagram::DatagramQp;
 use super::Config;
 use super::connection::{Common, Endpoint};
 use super::wire::{Hello, Listing};
+use crate::rdma::Contact;
 use crate::verbs::{CmChannel, Event, Protocol};
 
+/// Listening is tried so many times in a row, with this pause, before the port counts as broken.
+const TRIES: u32 = 20;
+const PAUSE: Duration = Duration::from_millis(20);
+
 pub enum Order {
-    Dial(RouteId, Listing),
+    /// An optional call is not made, or answered, by an end that has spent its budget.
+    Dial {
+        route: RouteId,
+        listing: Listing,
+        is_optional: bool,
+    },
+    GiveUp(RouteId),
     /// The connection is over.
     HangUp(Serial),
     /// The answer to [`News::Shortage`]: whether any memory was released.
@@ -42,7 +55,11 @@ pub enum News {
         called: bool,
     },
     Disconnected(Serial),
-    Unreachable(ProcName, String),
+    Refused(RouteId, Contact),
+    /// The end of a call that came to nothing, for the rank to destroy.
+    Discarded(Box<Endpoint>),
+    /// The port cannot take calls, because of this failure.
+    Broken(String),
     /// The peer has not answered for a long time. Calls go on.
     Silent(ProcName),
     /// A connection waits for pinned memory.
@@ -66,6 +83,10 @@ impl Mailbox {
             news: Mutex::default(),
             has_news: AtomicBool::new(false),
         })
+    }
+
+    fn discarded(&self) -> usize {
+        self.news.lock().iter().filter(|news| matches!(news, News::Discarded(_))).count()
     }
 
     /// The news, for adding to.
@@ -116,7 +137,7 @@ impl Dialer {
             secret: ferrule_base::random::<8>().into(),
             service: manager.as_ref().map_or(0, |((_, service), _)| *service).into(),
             datagram_qp: datagrams.as_ref().map_or(0, DatagramQp::number).into(),
-            atomics: plan.atomics.into(),
+            atomics: plan.able.atomics.into(),
         };
         let mailbox = Arc::new(Mailbox::new().map_err(failed)?);
         let (listener, channel) =
@@ -159,22 +180,36 @@ impl Drop for Dialer {
 
 fn run(mut calls: Calls) {
     let (mailbox, port) = (calls.mailbox.clone(), calls.common.port.clone());
-    let mut device_alive = true;
+    let (mut device_alive, mut failures) = (true, 0);
     loop {
         _ = rustix::io::read(&mailbox.bell, &mut [0; 8]);
         let orders = std::mem::take(&mut *mailbox.orders.lock());
         for order in orders {
             match order {
-                Order::Dial(route, listing) => calls.dial(route, listing),
+                Order::Dial { route, listing, is_optional } => {
+                    calls.dial(route, listing, is_optional)
+                }
+                Order::GiveUp(route) => {
+                    calls.give_up(route, "it does not answer; check the network")
+                }
                 Order::HangUp(serial) => calls.hang_up(serial),
                 Order::Released(any) => calls.released(any),
                 Order::Stop => return,
             }
         }
         while let Some(event) = port.next_event() {
+            device_alive &= !matches!(event, Event::Fatal(_));
             mailbox.outgoing().push(News::Device(event));
         }
-        let wait = calls.attend().and_then(|wait| Timespec::try_from(wait).ok());
+        let failure = calls.listen().err().filter(|_| device_alive);
+        failures = if failure.is_some() { failures + 1 } else { 0 };
+        let mut wait = calls.attend();
+        if let Some(error) = failure {
+            mailbox.outgoing().extend((failures == TRIES).then(|| News::Broken(error.to_string())));
+            std::thread::sleep(PAUSE);
+            wait = Some(Duration::ZERO);
+        }
+        let wait = wait.and_then(|wait| Timespec::try_from(wait).ok());
 
         // The descriptors of a device that was removed are always ready.
         let device = calls.descriptors().chain([port.event_fd()]).filter(|_| device_alive);

@@ -85,6 +85,10 @@ pub struct Flow {
 }
 
 impl Flow {
+    pub fn is_unreached(&self) -> bool {
+        self.echoed == 0 && self.number > 0
+    }
+
     pub fn wake(peer: PeerId, resting: Resting, advertised: u8) -> Self {
         Self {
             peer,

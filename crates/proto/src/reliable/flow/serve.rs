@@ -3,6 +3,7 @@
 use super::{Flow, Heard};
 use crate::reliable::common::Common;
 use crate::reliable::packet::{Header, Kind, Seq};
+use crate::reliable::retransmit::MOST_REORDERING;
 use crate::reliable::timers::{self, LINGER, MAX_TIMEOUT};
 use crate::reliable::{MIN_MTU, Micros, Wire};
 
@@ -54,8 +55,11 @@ impl Flow {
                 self.round_trip.add(tick - left);
             }
         }
+        if self.flight.has_repeated_needlessly(echo) {
+            common.reordering = (2 * common.reordering).min(MOST_REORDERING);
+        }
         let Some(arrived) = arrived else { return };
-        if let Some(lost) = self.flight.review(arrived, echo, self.after_pause) {
+        if let Some(lost) = self.flight.review(arrived, echo, self.after_pause, common.reordering) {
             self.window.on_loss(lost, self.number);
         }
         if self.nudge.take_if(|nudge| *nudge == echo).is_some() {
