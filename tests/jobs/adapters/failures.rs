@@ -78,7 +78,9 @@ pub fn jobs() -> Vec<(String, Job)> {
     let refusing = |transport| failing(one_port(transport), 1, "ibv_modify_qp:1+@");
     let cause = "to RoCE v2 10.77.0.1/24: at that end, ibv_modify_qp failed: Invalid argument";
     let by_tcp = |job: Job| job.links(&["pml", "tcp"]).says("so TCP serves it: on ");
-    let next_rail = cabled_to(job(Pml), [&[1, 2], &[3, 2]]).says("so ib1:1 serves it: on ib0:1");
+    let next_rail = cabled_to(job(Pml), [&[1, 2], &[3, 2]])
+        .says("so ib1:1 serves it")
+        .says("on ib0:1, cannot connect to InfiniBand");
     let next_rail = total_within(next_rail, "tcp", "sent", 0..1);
     let event = |transport, rule| {
         only_on(one_port(transport), 0, "ADAPTER_EVENT", rule)

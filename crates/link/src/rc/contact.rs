@@ -125,10 +125,9 @@ impl State {
                 self.ready.extend(call.map(|priority| Step::Dial(id, priority)));
             }
             (Some(cause), true) if priority == LOW && !self.peer(id).left => {
-                if !std::mem::replace(&mut self.has_lacked_a_rail, true) {
-                    let message = format!("on {name}, {cause}; long messages go without it");
-                    self.ready.push_back(Step::Warn(message));
-                }
+                let message =
+                    format!("long messages to a peer go without a connection: on {name}, {cause}");
+                self.ready.push_back(Step::Detour(message));
             }
             (_, true) => {}
         }

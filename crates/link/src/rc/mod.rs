@@ -214,6 +214,7 @@ impl Rc {
                 self.common.port.name
             )),
             Step::Warn(message) => self.runtime.warn(&format!("mvapi: {message}")),
+            Step::Detour(message) => crate::rdma::report_detour(self.runtime, &message),
             Step::Fatal(message) => self.runtime.fatal(&format!("ferrule: {message}")),
             Step::Done(token, outcome) => sink.done(token, outcome),
         }

@@ -34,6 +34,7 @@ pub enum Step {
     Dial(PeerId, usize),
     Silent(PeerId),
     Warn(String),
+    Detour(String),
     Fatal(String),
 }
 
@@ -97,8 +98,6 @@ pub struct State {
     pub ending: Vec<usize>,
     /// Peers that are to be told farewell.
     pub parting: Vec<PeerId>,
-    /// Whether the user has been told of a connection for long messages that failed.
-    pub has_lacked_a_rail: bool,
 }
 
 impl State {
@@ -133,7 +132,6 @@ impl State {
             restock: Vec::new(),
             ending: Vec::new(),
             parting: Vec::new(),
-            has_lacked_a_rail: false,
         }
     }
 

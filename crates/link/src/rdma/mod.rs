@@ -42,7 +42,6 @@ pub struct Rdma {
     transfers: Lock<Vec<(PeerId, Transfer)>>,
     /// Whether either of those may have something for a poll.
     is_waiting: AtomicBool,
-    has_warned: AtomicBool,
 }
 
 /// Evaluates `$call` with `$link` as the link of a way.
@@ -84,7 +83,6 @@ impl Rdma {
             contacts: Lock::default(),
             transfers: Lock::default(),
             is_waiting: false.into(),
-            has_warned: false.into(),
         })
     }
 
@@ -155,6 +153,15 @@ impl Rdma {
     }
 }
 
+/// One broken path causes many detours, so only a rank's first is a warning.
+pub(crate) fn report_detour(runtime: &dyn Runtime, message: &str) {
+    static HAS_WARNED: AtomicBool = AtomicBool::new(false);
+    match HAS_WARNED.swap(true, Relaxed) {
+        false => runtime.warn(&format!("ferrule: {message}")),
+        true => runtime.trace(message),
+    }
+}
+
 impl Links for Rdma {
     fn contact(&self, way: Way, peer: PeerId) -> Contact {
         match way {
@@ -180,11 +187,10 @@ impl Links for Rdma {
             Way::Ud { .. } => "datagrams",
             Way::Tcp => "TCP",
         };
-        let message = format!("RDMA does not reach a peer, so {name} serves it: {cause}");
-        match self.has_warned.swap(true, Relaxed) {
-            false => self.runtime.warn(&format!("ferrule: {message}")),
-            true => self.runtime.trace(&message),
-        }
+        report_detour(
+            self.runtime,
+            &format!("RDMA does not reach a peer, so {name} serves it: {cause}"),
+        );
     }
 }
 

@@ -170,7 +170,7 @@ mod tests {
     use super::*;
 
     fn table() -> Vec<GidEntry> {
-        let addresses = ["fe80::1", "::ffff:192.0.2.1", "fd00::2", "::ffff:198.51.100.2"];
+        let addresses = ["fe80::1", "::ffff:203.0.113.1", "2001:db8::2", "::ffff:198.51.100.2"];
         let entry = |index: u32| GidEntry {
             gid: addresses[index as usize / 2].parse::<Ipv6Addr>().unwrap().octets(),
             kind: 1 + index % 2,
@@ -194,7 +194,7 @@ mod tests {
         };
         assert_eq!(chosen(&[]), Ok(3));
         assert_eq!(chosen(&[("gid_index", "4")]), Ok(4));
-        assert_eq!(chosen(&[("subnet", "fd00::/8, 10.0.0.0/8")]), Ok(5));
+        assert_eq!(chosen(&[("subnet", "2001:db8::/32, 10.0.0.0/8")]), Ok(5));
         assert!(chosen(&[("vlan", "7")]).is_err_and(|why| why.contains("none of its addresses")));
         assert!(chosen(&[("subnet", "eth0")]).is_err_and(|why| why.contains("is no subnet")));
     }
