@@ -493,6 +493,15 @@ bool ferrule_attach(const struct FerruleShim *shim);
 void ferrule_register(const void *handle, const char *name);
 
 /*
+ Opens and tries this host's RDMA ports, without Open MPI. Returns JSON from `malloc`: a list of
+ them, or a message about `settings`, which has a line `NAME=VALUE` for each parameter of mvapi.
+
+ # Safety
+ `settings` is a C string.
+ */
+char *ferrule_describe_ports(const char *settings);
+
+/*
  Starts the BTL `name`. Returns its modules in an array from `malloc`, or NULL after a message.
 
  # Safety

@@ -21,8 +21,8 @@ pub(super) fn add_modules(setup: &mut Setup) -> Result<(), String> {
         eager_limit: 12_000,
         max_send_size: link.fragment_size(),
         exclusivity: 1024,
-        // ob1 sends short messages by the lowest, and takes turns among all for long ones.
-        latency: 4 + link.preference() as u32,
+        // The lowest carries short messages and windows, whose keys fit only a port that it pairs with.
+        latency: 4 + link.index() as u32,
         bandwidth: link.bandwidth(),
         in_place: false,
         pins: true,

@@ -115,19 +115,16 @@ fn crossed_names() -> Job {
             ip neigh add 10.78.0.$((5 - end)) dev veth$end lladdr 02:00:00:00:00:0$((6 - end))
         done
         rdma link add rxe2 type rxe netdev veth2
-        rdma link add rxe03 type rxe netdev veth3"#,
+        rdma link add rxd3 type rxe netdev veth3"#,
     );
     let job = job.driver(
         r#""$@" || status=$?
-        rdma link delete rxe2; rdma link delete rxe03; ip link del veth2
+        rdma link delete rxe2; rdma link delete rxd3; ip link del veth2
         exit ${status-0}"#,
     );
-    let ports = "ports=(rxe0,rxe2 rxe03,rxe1); export OMPI_MCA_btl_mvapi_if_include=${ports[RANK]}";
+    let ports = "ports=(rxe0,rxe2 rxd3,rxe1); export OMPI_MCA_btl_mvapi_if_include=${ports[RANK]}";
     let job = conforms(job.in_each_rank(ports), "0.01").args(&["windows.create"]);
-    job.mca("btl_mvapi_verbose", 1)
-        .noisy()
-        .says("ferrule: ")
-        .says("rxe03:1 to RoCE v2 10.78.0.2/24")
+    job.mca("btl_mvapi_verbose", 1).noisy().says("ferrule: ").says("rxd3:1 to RoCE v2 10.78.0.2/24")
 }
 
 fn says_once(job: Job, message: &'static str) -> Job {

@@ -9,6 +9,7 @@ pub mod inquiry;
 pub mod mappings;
 mod memory;
 pub mod params;
+pub mod place;
 pub mod primitives;
 mod runtime;
 mod shrink;

@@ -64,7 +64,6 @@ fn every_call() -> Vec<(String, Job)> {
 
 /// Each rank's ports have the default prefix and the same manager, and `fabrics` of their own.
 fn cabled_to(job: Job, fabrics: [&[u32]; 2]) -> Job {
-    let job = exchange(job).mca("btl_mvapi_connect_timeout", 5);
     fabrics.into_iter().enumerate().fold(job, |job, (rank, fabrics)| {
         let port = |(at, fabric)| {
             format!("ib{at} lid={}", 256 * fabric + 2 + 10 * rank as u32 + at as u32)
@@ -78,9 +77,10 @@ pub fn jobs() -> Vec<(String, Job)> {
     let refusing = |transport| failing(one_port(transport), 1, "ibv_modify_qp:1+@");
     let cause = "to RoCE v2 10.77.0.1/24: at that end, ibv_modify_qp failed: Invalid argument";
     let by_tcp = |job: Job| job.links(&["pml", "tcp"]).says("so TCP serves it: on ");
-    let next_rail = cabled_to(job(Pml), [&[1, 2], &[3, 2]])
-        .says("so ib1:1 serves it")
-        .says("on ib0:1, cannot connect to InfiniBand");
+    let next_rail =
+        cabled_to(exchange(job(Pml)).mca("btl_mvapi_connect_timeout", 5), [&[1, 2], &[3, 2]])
+            .says("so ib1:1 serves it")
+            .says("on ib0:1, cannot connect to InfiniBand");
     let next_rail = total_within(next_rail, "tcp", "sent", 0..1);
     let event = |transport, rule| {
         only_on(one_port(transport), 0, "ADAPTER_EVENT", rule)
@@ -90,6 +90,9 @@ pub fn jobs() -> Vec<(String, Job)> {
     let fatal = |transport, rule, cause| event(transport, rule).args(&["expect"]).fails_with(cause);
     let down =
         event(Mvapi, "port:9").args(&["on", "0", "sleep 2", "all", "8"]).says("rxe0:1 went down");
+    let computing =
+        one_port(Pml).program("steps").args(&["post", "1", "8", "sleep 25", "all", "8"]);
+    let computing = total_within(computing, "tcp", "sent", 0..1);
     let jobs = [
         (
             "a_refused_attribute_is_named",
@@ -106,18 +109,25 @@ pub fn jobs() -> Vec<(String, Job)> {
         ),
         (
             "soak::tcp_serves_a_peer_on_another_fabric",
-            by_tcp(cabled_to(job(Pml), [&[1], &[2]]).without_mca("btl_mvapi_connect_timeout")),
+            by_tcp(cabled_to(exchange(job(Pml)), [&[1], &[2]])),
         ),
         (
             "soak::mvapi::another_fabric_ends_the_job",
-            cabled_to(job(Mvapi), [&[1], &[2]])
-                .without_mca("btl_mvapi_connect_timeout")
+            cabled_to(exchange(job(Mvapi)), [&[1], &[2]])
                 .limit(600)
                 .fails_with("give separate fabrics separate subnet prefixes"),
         ),
         (
             "soak::ofud::another_fabric_ends_the_job",
-            cabled_to(job(Ofud), [&[1], &[2]]).fails_with("answers no datagram"),
+            cabled_to(exchange(job(Ofud)), [&[1], &[2]]).fails_with("answers no datagram"),
+        ),
+        ("soak::computing_at_first_contact_is_no_failure", computing),
+        (
+            "soak::windows_work_on_separate_fabrics",
+            suite(
+                cabled_to(job(Mvapi), [&[1, 2], &[1, 2]]),
+                &["--scale", "0.01", "windows.create"],
+            ),
         ),
         ("soak::an_overrun_ends_the_job", fatal(Mvapi, "cq:9", "a completion queue overran")),
         (

@@ -6,7 +6,12 @@ use crate::harness::*;
 
 /// Each profile, whether it has RC and UD, and what its trial must find for the first of those.
 const PROFILES: [(&str, bool, bool, &str); 8] = [
-    ("mlx5", true, true, "256 bytes inline, unsignalled sends, the adapter's atomics"),
+    (
+        "mlx5",
+        true,
+        true,
+        "256 bytes inline, unsignalled sends, the adapter's atomics, no driver locks",
+    ),
     ("bnxt_re", true, true, "96 bytes inline, unsignalled sends, emulated atomics"),
     ("irdma", true, true, "48 bytes inline, unsignalled sends, emulated atomics"),
     ("cxgb4", true, false, "256 bytes inline, unsignalled sends, emulated atomics"),

@@ -49,6 +49,7 @@ struct opening {
     struct ibv_context *_Atomic context;
     struct port *port;
     struct ibv_context_ops real;
+    __typeof__(((struct verbs_context *)0)->create_cq_ex) create_cq_ex;
     int other_events;
     struct ibv_async_event event;
 };
@@ -64,6 +65,10 @@ bool fails(const char *call);
 /* The kind of event to raise after this post, or -1. */
 int event_due(void);
 bool raises_events(void);
+
+/* The kernel wants the real descriptor of events while a queue is made. */
+void swap_events(struct ibv_context *context);
+#define MAKE(context, call) ({ swap_events(context); void *made = call; swap_events(context); made; })
 
 void take_over_queues(struct opening *opening);
 struct ibv_pd *real_domain(struct ibv_pd *domain);

@@ -28,15 +28,13 @@ struct opening *opening_of(struct ibv_context *context)
     return NULL;
 }
 
-/* The kernel wants the real descriptor of events while a queue is made. */
-static void swap_events(struct ibv_context *context)
+void swap_events(struct ibv_context *context)
 {
     struct opening *opening = opening_of(context);
     int other = context->async_fd;
     if (opening && raises_events())
         context->async_fd = opening->other_events, opening->other_events = other;
 }
-#define MAKE(context, call) ({ swap_events(context); void *made = call; swap_events(context); made; })
 
 struct ibv_device **ibv_get_device_list(int *count)
 {

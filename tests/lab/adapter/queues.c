@@ -110,9 +110,7 @@ static int poll_cq(struct ibv_cq *cq, int room, struct ibv_wc *done)
 {
     if (fails("ibv_poll_cq"))
         return -errno;
-    enter_queue(cq);
     int count = OWN(cq)->real.poll_cq(cq, room, done);
-    leave_queue(cq);
     if (profile.is_efa && count > 1 && done[0].opcode == IBV_WC_SEND) {
         struct ibv_wc first = done[0];
         done[0] = done[count - 1], done[count - 1] = first;
@@ -120,12 +118,38 @@ static int poll_cq(struct ibv_cq *cq, int room, struct ibv_wc *done)
     return count;
 }
 
+static int (*real_start_poll)(struct ibv_cq_ex *, struct ibv_poll_cq_attr *);
+static void (*real_end_poll)(struct ibv_cq_ex *);
+
+static int start_poll(struct ibv_cq_ex *cq, struct ibv_poll_cq_attr *attr)
+{
+    if (fails("ibv_poll_cq"))
+        return errno;
+    enter_queue((void *)cq);
+    int code = real_start_poll(cq, attr);
+    if (code)
+        leave_queue((void *)cq);
+    return code;
+}
+
+static void end_poll(struct ibv_cq_ex *cq)
+{
+    real_end_poll(cq);
+    leave_queue((void *)cq);
+}
+
 static struct ibv_cq_ex *create_cq_ex(struct ibv_context *context, struct ibv_cq_init_attr_ex *attr)
 {
-    if (fails("ibv_create_cq_ex") || !profile.unlocks)
-        return errno = EOPNOTSUPP, NULL;
-    void *flag = attr->flags & IBV_CREATE_CQ_ATTR_SINGLE_THREADED ? calloc(1, sizeof(atomic_bool)) : NULL;
-    return (void *)ibv_create_cq(context, attr->cqe, flag, NULL, 0);
+    struct ibv_cq_init_attr_ex plain = {.cqe = attr->cqe, .wc_flags = attr->wc_flags};
+    struct ibv_cq_ex *cq =
+        fails("ibv_create_cq_ex") ? NULL : MAKE(context, opening_of(context)->create_cq_ex(context, &plain));
+    if (cq) {
+        real_start_poll = cq->start_poll, real_end_poll = cq->end_poll;
+        cq->start_poll = start_poll, cq->end_poll = end_poll;
+        if (attr->flags & IBV_CREATE_CQ_ATTR_SINGLE_THREADED)
+            cq->cq_context = calloc(1, sizeof(atomic_bool));
+    }
+    return cq;
 }
 
 static struct ibv_td *alloc_td(struct ibv_context *context, struct ibv_td_init_attr *attr)
@@ -166,8 +190,8 @@ void take_over_queues(struct opening *opening)
     struct verbs_context *newer = verbs_get_ctx(opening->context);
     calls->post_send = post_send, calls->post_recv = post_recv, calls->post_srq_recv = post_srq_recv;
     calls->poll_cq = poll_cq, calls->req_notify_cq = req_notify_cq;
-    newer->create_cq_ex = create_cq_ex;
     if (profile.unlocks) {
+        opening->create_cq_ex = newer->create_cq_ex, newer->create_cq_ex = create_cq_ex;
         newer->alloc_td = alloc_td, newer->dealloc_td = dealloc_td;
         newer->alloc_parent_domain = alloc_parent_domain;
     }

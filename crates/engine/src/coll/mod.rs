@@ -12,7 +12,6 @@ mod layout;
 mod network;
 mod parcel;
 mod personal;
-mod place;
 mod setup;
 mod shares;
 mod short;

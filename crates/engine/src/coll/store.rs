@@ -11,6 +11,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
+use ferrule_base::place;
 use ferrule_link::shm::{self, Gauge, Stores, segment, watch};
 use parking_lot::Mutex;
 use rustc_hash::FxBuildHasher;
@@ -18,12 +19,12 @@ use rustix::fs::{FallocateFlags, FlockOperation};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{Pid, Resource};
 
+use super::Team;
 use super::board::Memory;
 use super::cost::{LARGEST_FRAGMENT, SMALLEST_FRAGMENT, geometry};
 use super::network::Network;
 use super::setup::{Name, Offer, Offers, Store};
 use super::tree::Place;
-use super::{Team, place};
 
 /// How many idle teams a process keeps.
 const SPARES: usize = 4;

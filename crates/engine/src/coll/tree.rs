@@ -7,15 +7,11 @@
 
 use std::ops::Range;
 
+pub use ferrule_base::place::{ANYWHERE, Place};
 use rustc_hash::FxHashMap;
 
 /// The most ranks in a group, and the most branches at one level.
 pub const FAN: usize = 8;
-
-/// The socket, the NUMA node and the last-level cache that a rank is bound within.
-pub type Place = [u16; 3];
-/// For a level that a rank's binding spans.
-pub const ANYWHERE: u16 = u16::MAX;
 
 /// The order of a host's ranks in which those of one place are together, and that otherwise stays.
 pub fn order(places: &[Place]) -> Vec<usize> {

@@ -76,8 +76,13 @@ impl Rc {
     }
 
     /// Its place among this rank's ports, where 0 is the nearest fast one.
-    pub fn preference(&self) -> usize {
+    pub(crate) fn preference(&self) -> usize {
         self.preference
+    }
+
+    /// Its place among the published ports. Where two ranks' first ports can pair, they do.
+    pub fn index(&self) -> usize {
+        self.index
     }
 
     /// Whether its budget has room for so many.

@@ -6,7 +6,6 @@ use std::collections::VecDeque;
 use std::fmt::Write;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
 
 use ferrule_base::{Fault, Label, Outgoing, PeerId, PeerMap, Runtime, Shape, Shrink, Token};
 use ferrule_proto::connect::Serial;
@@ -17,6 +16,7 @@ use zerocopy::IntoBytes;
 use super::STATS;
 use super::cache::Cache;
 use super::connection::{Common, Connection, Ending, Phase, SharedCq};
+use super::contact::Wait;
 use super::dialer::Dialer;
 use super::pool::SharedReceives;
 use super::receive::BATCH;
@@ -43,8 +43,8 @@ pub enum Step {
 pub struct Route {
     pub connection: Option<usize>,
     pub dialled: bool,
-    /// Since when somebody who has other ways waits for the connection.
-    pub awaited_since: Option<Instant>,
+    /// Somebody who has other ways waits for the connection.
+    pub awaited: Option<Wait>,
     /// Why the last call made none.
     pub refusal: Option<Contact>,
     pub frames: VecDeque<Queued>,
@@ -269,7 +269,7 @@ impl State {
     fn pump(&mut self, index: usize) {
         let (to, outbox) = (&mut self.connections[index], &mut self.outbox);
         if !to.is_usable() {
-            return;
+            return self.await_caller(index);
         }
         outbox.starved = false;
         if let Some(grant) =

@@ -117,7 +117,7 @@ fn is_watched(pages: &Range<usize>) -> bool {
     let all = mappings::of_this_process();
     let is_loaded = |file: &Mapping| all.iter().any(|it| it.is_executable && it.path == file.path);
     let is_stable = |it: &Mapping| match it.is_shared {
-        true => it.path.contains(crate::shm::SEGMENT_PREFIX),
+        true => it.path.contains(crate::shm::segment::PREFIX),
         false => !it.has_file || it.path.starts_with("/anon_hugepage") || is_loaded(it),
     };
     let mut met = all.iter().filter(|it| it.range.start < pages.end && pages.start < it.range.end);

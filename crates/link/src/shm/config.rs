@@ -13,8 +13,8 @@ ferrule_base::params! {
             "Copy straight from or into a peer, where the kernel allows it";
         long_copy: Option<&'static str> = "auto", Choice(&["ring", "direct"]),
             "How two ranks that are both inside MPI move over 32 KiB: through a ring, or each by \
-             single copies; auto is direct on Intel's processors, and one rank's single copy with \
-             over two ranks a processor";
+             single copies; auto times both, or is one rank's single copy with over two ranks a \
+             processor";
         stores: Option<&'static str> = "auto", Choice(&["cached", "streamed"]),
             "Whether long fragments are written to a ring through the caches, or by non-temporal \
              stores (streamed); auto is the latter between cores that share no cache, on x86-64 \
@@ -46,6 +46,7 @@ impl Config {
             prefers_single_copy: self
                 .long_copy
                 .map_or(slow_cache_lines && !is_watched, |it| it == "direct"),
+            times_long_copies: self.long_copy.is_none() && !is_watched,
             origin_copies_all: self.long_copy.is_none() && is_crowded && !is_watched,
             stores: self.stores(ranks),
         }

@@ -27,13 +27,12 @@ mod transport;
 mod tuning;
 pub mod watch;
 
-#[cfg(feature = "verbs")]
-pub(crate) use segment::PREFIX as SEGMENT_PREFIX;
 use std::sync::Arc;
 
 pub use config::{Config, is_crowded};
 use endpoint::Frame;
 use ferrule_base::params::Owner;
+use ferrule_base::place::{self, Distance, Place};
 use ferrule_base::stats::Stats;
 use ferrule_base::{Label, Outgoing, PeerId, Runtime, Shape, Sink, Transfer};
 use layout::Geometry;
@@ -62,6 +61,8 @@ struct Record {
     name: Name,
     geometry: Geometry,
     identity: Identity,
+    place: Place,
+    padding: u16,
 }
 
 pub struct Shm {
@@ -84,7 +85,8 @@ impl Shm {
         let own = Segment::create(geometry)?;
         watch::sign_in(own.view);
         let identity = if config.single_copy { Identity::mine() } else { Identity::default() };
-        let record = Record { domain, name: own.name, geometry, identity };
+        let record =
+            Record { domain, name: own.name, geometry, identity, place: place::mine(), padding: 0 };
         let (layers, others) = (OnceCell::new(), OnceCell::new());
         Ok(Self {
             layers,
@@ -192,7 +194,8 @@ impl Open for Shm {
             let wanted = self.record.identity.is_offered();
             let single_copy =
                 SingleCopy::new(if wanted { record.identity } else { Identity::default() }, view);
-            neighbours.push(Neighbour { peer, view, single_copy });
+            let distance = Distance::between(self.record.place, record.place);
+            neighbours.push(Neighbour { peer, view, single_copy, distance });
         }
         let siblings = neighbours[..me].iter().chain(neighbours.iter().skip(me + 1));
         single_copy::admit_siblings(self.own.view, siblings.map(|each| &each.single_copy));

@@ -10,6 +10,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
+use ferrule_base::place::Distance;
 use ferrule_base::sync::Lock;
 use ferrule_base::{Fault, PeerId, ReceiveBuffer, Runtime, Sink, Token};
 
@@ -50,6 +51,7 @@ pub struct Neighbour {
     pub peer: PeerId,
     pub view: View,
     pub single_copy: SingleCopy,
+    pub distance: Distance,
 }
 
 pub struct Transport {

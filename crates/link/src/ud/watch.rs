@@ -32,6 +32,7 @@ pub struct Watch {
     last_called: Option<PeerId>,
     /// A narrow switch blocks many paths, and one warning does for all.
     has_warned: bool,
+    has_failed: bool,
 }
 
 impl Watch {
@@ -51,6 +52,7 @@ impl Watch {
             routine_at,
             last_called,
             has_warned: false,
+            has_failed: false,
         }
     }
 
@@ -73,7 +75,7 @@ impl Watch {
         }
     }
 
-    fn at_port(&self, engine: &mut Engine, adapter: &mut Adapter) {
+    fn at_port(&mut self, engine: &mut Engine, adapter: &mut Adapter) {
         adapter.queues.reap();
         while let Some(event) = self.port.next_event() {
             match event {
@@ -97,6 +99,12 @@ impl Watch {
                 .trace(&format!("ofud: {} renewed {count} paths", self.port.name));
         }
         if let Some(cause) = adapter.failure() {
+            // With no peer to lose, nothing else would tell of it.
+            let is_alone =
+                engine.describe().next().is_none() && engine.idle_peers().next().is_none();
+            if !std::mem::replace(&mut self.has_failed, true) && is_alone {
+                self.directory.runtime.warn(&format!("ofud: {cause}"));
+            }
             engine.lose_all(&cause);
         }
     }

@@ -7,7 +7,7 @@ use std::{fmt, ptr};
 use rdma_sys::ibv_wc_status::*;
 use rdma_sys::*;
 
-use super::{Blank, Handle, Port, Result, check};
+use super::{Blank, Handle, Port, Result, check, unlocked};
 
 /// How a work request ended. It displays in words, with the likely cause.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,7 +69,7 @@ impl Completion {
         self.0.byte_len as usize
     }
 
-    /// The queue pair that sent a datagram.
+    /// The queue pair that sent a datagram, unless the completion queue is [private](Cq::private).
     #[inline(always)]
     pub fn source_qp(&self) -> u32 {
         self.0.src_qp
@@ -81,7 +81,7 @@ pub struct Completions(Box<[Completion]>);
 
 impl Completions {
     pub fn new(batch: usize) -> Self {
-        Self((0..batch).map(|_| Completion(Blank::blank())).collect())
+        Self((0..batch.max(1)).map(|_| Completion(Blank::blank())).collect())
     }
 }
 
@@ -98,6 +98,7 @@ impl std::ops::Index<usize> for Completions {
 /// A completion queue. It must have room for every request that its queue pairs can hold.
 pub struct Cq {
     pub(super) handle: Handle<ibv_cq>,
+    is_unlocked: bool,
     channel: Option<Channel>,
     _port: Arc<Port>,
 }
@@ -121,9 +122,11 @@ impl Cq {
     /// # Safety
     /// No two threads at once poll it or drop a queue pair that uses it.
     pub unsafe fn private(port: &Arc<Port>, entries: u32, unlocked: bool) -> Result<Arc<Self>> {
-        let made = unlocked.then(|| super::unlocked::create_cq(port, entries));
+        let made = unlocked.then(|| unlocked::create_cq(port, entries));
         match made.and_then(|raw| Handle::new("ibv_create_cq_ex", raw).ok()) {
-            Some(handle) => Ok(Arc::new(Self { handle, channel: None, _port: port.clone() })),
+            Some(handle) => {
+                Ok(Arc::new(Self { handle, is_unlocked: true, channel: None, _port: port.clone() }))
+            }
             None => Self::new(port, entries),
         }
     }
@@ -144,7 +147,7 @@ impl Cq {
         // SAFETY: the context and any channel are open.
         let raw = unsafe { ibv_create_cq(context, entries as _, ptr::null_mut(), events, 0) };
         let handle = Handle::new("ibv_create_cq", raw)?;
-        Ok(Arc::new(Self { handle, channel, _port: port.clone() }))
+        Ok(Arc::new(Self { handle, is_unlocked: false, channel, _port: port.clone() }))
     }
 
     /// The descriptor of a waitable queue.
@@ -173,9 +176,15 @@ impl Cq {
     #[inline(always)]
     pub fn poll<'a>(&self, room: &'a mut Completions) -> Result<&'a [Completion]> {
         let room = &mut room.0;
-        // SAFETY: the queue is live, and `room` holds that many `ibv_wc`.
-        let count =
-            unsafe { ibv_poll_cq(self.handle.raw(), room.len() as _, room.as_mut_ptr().cast()) };
+        let (cq, len, start) = (self.handle.raw(), room.len(), room.as_mut_ptr().cast());
+        // SAFETY: the queue is live, and `room` holds that many `ibv_wc`, and at least one. The maker
+        // of an unlocked queue keeps other threads away.
+        let count = unsafe {
+            match self.is_unlocked {
+                true => unlocked::poll_cq(cq, std::slice::from_raw_parts_mut(start, len)),
+                false => ibv_poll_cq(cq, len as _, start),
+            }
+        };
         if count < 0 {
             check("ibv_poll_cq", count)?;
         }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use ferrule_base::{Access, Runtime};
 
+use super::unlocked::ThreadDomain;
 use super::{
     AddressHandle, Buffers, Completions, Cq, GRH_BYTES, Path, PinError, Port, Protocol, Qp,
     QpSizes, RcTuning, Receives, Sge, Work,
@@ -41,7 +42,8 @@ impl fmt::Display for Abilities {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let signals = if self.unsignalled { "unsignalled sends" } else { "every send signalled" };
         let atomics = if self.atomics { "the adapter's" } else { "emulated" };
-        write!(out, "{} bytes inline, {signals}, {atomics} atomics", self.inline)
+        write!(out, "{} bytes inline, {signals}, {atomics} atomics", self.inline)?;
+        out.write_str(if self.unlocked { ", no driver locks" } else { "" })
     }
 }
 
@@ -90,8 +92,9 @@ pub fn try_out(port: &Arc<Port>, service: Service, wished: Abilities) -> Result<
         let mut loopback = Loopback::new(port, service, Abilities { unlocked, ..wished })?;
         loopback.send(false, true).map(|()| loopback)
     };
-    let mut works = wished;
-    let first = open(wished.unlocked).or_else(|_| {
+    let unlocked = wished.unlocked && ThreadDomain::new(port).is_some();
+    let mut works = Abilities { unlocked, ..wished };
+    let first = open(unlocked).or_else(|_| {
         works.unlocked = false;
         open(false)
     });

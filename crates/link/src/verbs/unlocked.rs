@@ -18,12 +18,14 @@ fn extension(port: &Port) -> Option<&verbs_context> {
     }
 }
 
-/// A completion queue without a lock, or null.
+/// A completion queue without a lock, or null. Only [`poll_cq`] leaves the lock out.
 pub(super) fn create_cq(port: &Port, entries: u32) -> *mut ibv_cq {
     const HAS_FLAGS: u32 = 1;
     const SINGLE_THREADED: u32 = 1;
+    const WITH_LENGTH_AND_QP: u64 = 1 | 4;
     let mut attr = ibv_cq_init_attr_ex {
         cqe: entries,
+        wc_flags: WITH_LENGTH_AND_QP,
         comp_mask: HAS_FLAGS,
         flags: SINGLE_THREADED,
         ..Blank::blank()
@@ -33,6 +35,31 @@ pub(super) fn create_cq(port: &Port, entries: u32) -> *mut ibv_cq {
     };
     // SAFETY: the context is open. An extended queue starts as a plain one does.
     unsafe { create(port.context.handle.raw(), &mut attr).cast() }
+}
+
+/// As `ibv_poll_cq`, but that it fills in only the id, the status, the length and the queue pair.
+///
+/// # Safety
+/// [`create_cq`] made the queue, which is live, and no other thread uses it. `room` is not empty.
+#[inline(never)]
+pub(super) unsafe fn poll_cq(cq: *mut ibv_cq, room: &mut [ibv_wc]) -> i32 {
+    let (cq, mut count) = (cq.cast::<ibv_cq_ex>(), 0);
+    // SAFETY: the caller's promise. A poll that has started is ended.
+    unsafe {
+        let mut code = ibv_start_poll(cq, &mut ibv_poll_cq_attr { comp_mask: 0 });
+        if code != 0 {
+            return if code == libc::ENOENT { 0 } else { -code.abs() };
+        }
+        while code == 0 {
+            let done = &mut room[count];
+            (done.wr_id, done.status) = ((*cq).wr_id, (*cq).status);
+            (done.byte_len, done.qp_num) = (ibv_wc_read_byte_len(cq), ibv_wc_read_qp_num(cq));
+            count += 1;
+            code = if count < room.len() { ibv_next_poll(cq) } else { libc::ENOENT };
+        }
+        ibv_end_poll(cq);
+        if code == libc::ENOENT { count as i32 } else { -code.abs() }
+    }
 }
 
 /// A stand-in for the port's protection domain. A queue pair that is made in it has no locks.

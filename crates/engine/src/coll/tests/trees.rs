@@ -1,10 +1,7 @@
 //! The trees, on made-up hosts.
 
-use std::fs;
-
 use super::spread;
-use crate::coll::place;
-use crate::coll::tree::{ANYWHERE, FAN, groups, order};
+use crate::coll::tree::{FAN, groups, order};
 
 #[test]
 fn a_tree_reaches_every_rank_and_crosses_each_boundary_once() {
@@ -39,22 +36,4 @@ fn a_tree_reaches_every_rank_and_crosses_each_boundary_once() {
             assert!(crossings == domains - 1 || ranks / domains <= FAN / 2, "{ranks} on {shape:?}");
         }
     }
-}
-
-#[test]
-fn a_place_is_what_all_of_a_ranks_processors_share() {
-    let root = std::env::temp_dir().join(format!("ferrule-processors-{}", std::process::id()));
-    for cpu in 0..8 {
-        let directory = root.join(format!("cpu{cpu}"));
-        for part in ["topology", "cache/index3", &format!("node{}", cpu / 4)] {
-            fs::create_dir_all(directory.join(part)).unwrap();
-        }
-        fs::write(directory.join("topology/physical_package_id"), "1\n").unwrap();
-        let sharing = format!("{}-{}\n", cpu & !1, cpu | 1);
-        fs::write(directory.join("cache/index3/shared_cpu_list"), sharing).unwrap();
-    }
-    let places = ["\t7", "4-5", "4,6", "0-7", "9", ""].map(|list| place::of_list(&root, list));
-    fs::remove_dir_all(root).unwrap();
-    let (any, nowhere) = (ANYWHERE, [ANYWHERE; 3]);
-    assert_eq!(places, [[1, 1, 6], [1, 1, 4], [1, 1, any], [1, any, any], nowhere, nowhere]);
 }

@@ -33,8 +33,8 @@ use super::endpoint::Endpoint;
 use super::receive::damaged;
 use super::single_copy::Failure;
 use super::transport::{Transport, Upper};
-use super::tuning::CpuProfile;
 use super::tuning::rendezvous::{SHORTEST_SINGLE_COPY, single_copy_size};
+use super::tuning::{CpuProfile, Duels};
 
 pub struct Rendezvous {
     pub transport: Transport,
@@ -56,6 +56,9 @@ struct State {
     declined: Vec<Operation>,
     /// A fetch has started since this was last cleared.
     has_new_fetch: bool,
+    duels: Box<Duels>,
+    /// When the one transfer under way began, and whether by single copies, if it has been alone.
+    timed: Option<(Instant, bool)>,
 }
 
 #[derive(Clone, Default)]
@@ -80,6 +83,8 @@ impl Rendezvous {
             copies: VecDeque::new(),
             declined: Vec::new(),
             has_new_fetch: false,
+            duels: Box::default(),
+            timed: None,
         };
         Self { transport, busy: AtomicBool::new(false), state: Lock::new(state), profile }
     }
@@ -120,12 +125,23 @@ impl Rendezvous {
     fn start(&self, state: &mut State, mut operation: Operation) {
         self.busy.store(true, Relaxed);
         let (rank, len) = (operation.rank, operation.local.len());
+        state.timed = None;
+        let is_timed = self.profile.times_long_copies
+            && len >= SHORTEST_SINGLE_COPY
+            && state.table.is_empty()
+            && state.table.ended.is_empty();
+        let duel = state.duels.of(self.transport.neighbours[rank].distance, len);
+        let guess = self.profile.prefers_single_copy;
+        let by_single_copies = if is_timed { duel.choose(guess) } else { duel.leader(guess) };
         if rank != self.transport.me
             && !self.profile.origin_copies_all
-            && let Some((name, method, stream)) =
-                self.transport.with_endpoint(rank, |to| self.ask(state, &operation, to))
+            && let Some((name, method, stream)) = self
+                .transport
+                .with_endpoint(rank, |to| self.ask(state, &operation, by_single_copies, to))
         {
-            return state.table.start(name, operation, method, stream, Instant::now());
+            let now = Instant::now();
+            state.timed = is_timed.then_some((now, by_single_copies));
+            return state.table.start(name, operation, method, stream, now);
         }
         let outcome = self.copy(&mut operation, 0..len);
         state.table.ended.push_back((operation, outcome));
@@ -136,6 +152,7 @@ impl Rendezvous {
         &self,
         state: &mut State,
         operation: &Operation,
+        by_single_copies: bool,
         to: &mut Endpoint,
     ) -> Option<(wire::Name, Method, Option<Stream>)> {
         let (State { table, peers, .. }, Operation { rank, local, remote, .. }) =
@@ -144,7 +161,7 @@ impl Rendezvous {
         let (len, put, peer) = (local.len(), local.source(), &mut peers[*rank]);
         to.count(if put.is_some() { len } else { 0 });
         peer.is_absent = peer.is_absent && !to.is_read();
-        if self.profile.prefers_single_copy && len >= SHORTEST_SINGLE_COPY {
+        if by_single_copies && len >= SHORTEST_SINGLE_COPY {
             let stride = single_copy_size(len, table.is_empty()).div_ceil(COPY_UNIT);
             let method = Method::SingleCopy { stride };
             let request = table.propose(remote.address, len, method)?;

@@ -44,6 +44,12 @@ impl Rendezvous {
         // Only those that are there now: their callbacks may add more without end.
         for _ in 0..state.table.ended.len() {
             let Some((operation, outcome)) = state.table.ended.pop_front() else { break };
+            if let Some((start, by_single_copies)) = state.timed.take().filter(|_| outcome.is_ok())
+            {
+                let (distance, len) =
+                    (self.transport.neighbours[operation.rank].distance, operation.local.len());
+                state.duels.of(distance, len).record(by_single_copies, len, start.elapsed());
+            }
             drop(state);
             self.report(operation, outcome, sink);
             events += 1;

@@ -69,6 +69,7 @@ impl Rendezvous {
         };
         let (local, remote) = (LocalBuffer::Put(frame.body), unregistered(address));
         let operation = Operation { rank, local, remote, role: Role::Send(name) };
+        state.timed = None;
         state.table.start(name, operation, Method::Rts, None, Instant::now());
         self.busy.store(true, Relaxed);
     }

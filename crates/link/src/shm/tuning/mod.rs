@@ -5,12 +5,14 @@
 
 #![forbid(unsafe_code)]
 
+mod duel;
 mod growth;
 mod reader;
 pub mod rendezvous;
 mod stores;
 mod writer;
 
+pub use duel::Duels;
 pub use growth::Growth;
 pub use reader::RingReader;
 pub use stores::{Gauge, Stores};
@@ -33,6 +35,8 @@ pub struct CpuProfile {
     pub slow_cache_lines: bool,
     /// Long transfers go by single copies even while their target could stream them.
     pub prefers_single_copy: bool,
+    /// That is only the first guess of a [duel](Duels).
+    pub times_long_copies: bool,
     /// They go by the origin's single copy alone, since their target is seldom on a core.
     pub origin_copies_all: bool,
     pub stores: Stores,
