@@ -117,7 +117,7 @@ lint:
 	scripts/lint-python
 
 unit:
-	$(CARGO) test --workspace --lib --bins --test loom
+	$(CARGO) test --workspace --lib --bins --test loom --features ferrule-engine/system-portals
 
 # For daily work: about a minute.
 quick:

@@ -114,7 +114,13 @@ impl Outgoing {
     pub unsafe fn start_aside(self, peer: &Peer, data: Data<Walk>, request: Request) {
         let request = if data.size() >= LONG { request.watched() } else { request };
         // SAFETY: the caller's promise.
-        unsafe { self.start(peer, data, request) }
+        unsafe {
+            let lacks_credit = running().lacks_credit(peer, data.size());
+            self.start(peer, data, request);
+            if lacks_credit {
+                crate::matching::look_for_credit(self.tag);
+            }
+        }
     }
 
     #[inline(always)]
@@ -222,11 +228,7 @@ pub unsafe extern "C" fn any_isend(
             Attempt::Over(SUCCESS) => Request::pooled(raw, handle).finish_send(Ok(())),
             Attempt::Over(code) => return code,
             Attempt::Pending(peer, data) => {
-                let lacks_credit = running().lacks_credit(peer, data.size());
-                outgoing.start_aside(peer, data, Request::pooled(raw, handle));
-                if lacks_credit {
-                    crate::matching::look_for_credit(tag);
-                }
+                outgoing.start_aside(peer, data, Request::pooled(raw, handle))
             }
         }
         SUCCESS

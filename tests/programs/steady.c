@@ -2,7 +2,7 @@
  * the rounds may grow the process; the second half may add only a little. */
 #include "program.h"
 
-enum { WINDOW = 1000, ALLOWED_KIB = 2048 };
+enum { WINDOW = 1000, ALLOWED_KIB = 2048, SEGMENT_KIB = 4608 };
 
 /* Small blocking sends at a receiver that keeps dozing off. Its receives are posted beforehand,
  * since pml/ob1 puts no bound on unexpected messages. */
@@ -54,12 +54,11 @@ static void communicators(int round)
     MPI_Comm_free(&comm);
 }
 
-/* Queues have a fixed size, but which of their pages are touched depends on the way of copying that
- * measures best at the moment. So they are counted by mappings. */
-static long private_kib(void)
+/* Which pages of a queue are touched depends on the way of copying that measures best at the moment,
+ * so shared ones have a bound of their own. */
+static long shared_kib(void)
 {
-    long shared = number_in("/proc/self/statm", "%*d %*d %ld") * (sysconf(_SC_PAGESIZE) / 1024);
-    return resident_kib() - shared;
+    return number_in("/proc/self/statm", "%*d %*d %ld") * (sysconf(_SC_PAGESIZE) / 1024);
 }
 
 int main(int argc, char **argv)
@@ -68,13 +67,14 @@ int main(int argc, char **argv)
     CHECK(argc == 3 && ranks > 1, "needs a loop, a number of rounds and two ranks");
     void (*body)(int) = *argv[1] == 'f' ? flood : *argv[1] == 'p' ? persistent : communicators;
     int rounds = atoi(argv[2]);
-    long halfway = 0, mappings = 0;
+    long halfway = 0, shared = 0, mappings = 0;
     for (int round = 0; round < rounds; round++) {
         if (round == rounds / 2)
-            halfway = private_kib(), mappings = shared_mappings();
+            shared = shared_kib(), halfway = resident_kib() - shared, mappings = shared_mappings();
         body(round);
     }
-    long growth = private_kib() - halfway;
+    long growth = resident_kib() - shared_kib() - halfway;
+    CHECK(shared_kib() - shared < SEGMENT_KIB * ranks, "shared pages keep growing");
     CHECK(shared_mappings() <= mappings + ranks, "shared mappings keep growing");
     CHECK(growth < ALLOWED_KIB, "grew by %ld KiB in the last %d rounds", growth, rounds / 2);
     return finish();

@@ -43,9 +43,10 @@ fn under_valgrind(job: &Job) -> Job {
 }
 
 fn cross_build() -> Result {
-    require_program("aarch64-linux-gnu-gcc")?;
+    require_program("aarch64-linux-gnu-gcc").and(require_program("qemu-aarch64"))?;
     let files = output_of(&mut Command::new(in_checkout("tests/lab/aarch64")))?;
     ensure!(files.matches(": AArch64").count() == 9, "not all is built for aarch64:\n{files}");
+    ensure!(files.matches("test result: ok").count() == 4, "not every crate was tested:\n{files}");
     Ok(())
 }
 

@@ -93,17 +93,23 @@ static int req_notify_cq(struct ibv_cq *cq, int solicited)
     return fails("ibv_req_notify_cq") ? errno : OWN(cq)->real.req_notify_cq(cq, solicited);
 }
 
-/* A queue without a lock has a flag as its context. */
+/* The context of a queue without a lock. */
+struct unlocked {
+    atomic_bool is_in_use;
+    struct ibv_wc entry;
+};
+#define UNLOCKED(cq) ((struct unlocked *)(cq)->cq_context)
+
 void enter_queue(struct ibv_cq *cq)
 {
-    if (cq->cq_context && atomic_exchange((atomic_bool *)cq->cq_context, true))
+    if (UNLOCKED(cq) && atomic_exchange(&UNLOCKED(cq)->is_in_use, true))
         fputs("adapter: two threads use a completion queue that has no lock\n", stderr), abort();
 }
 
 void leave_queue(struct ibv_cq *cq)
 {
-    if (cq->cq_context)
-        *(atomic_bool *)cq->cq_context = false;
+    if (UNLOCKED(cq))
+        UNLOCKED(cq)->is_in_use = false;
 }
 
 static int poll_cq(struct ibv_cq *cq, int room, struct ibv_wc *done)
@@ -118,36 +124,49 @@ static int poll_cq(struct ibv_cq *cq, int room, struct ibv_wc *done)
     return count;
 }
 
-static int (*real_start_poll)(struct ibv_cq_ex *, struct ibv_poll_cq_attr *);
-static void (*real_end_poll)(struct ibv_cq_ex *);
-
-static int start_poll(struct ibv_cq_ex *cq, struct ibv_poll_cq_attr *attr)
+/* Soft-RoCE's own extended poll, in rdma-core 44, goes wrong when it is ended after ENOENT. */
+static int next_poll(struct ibv_cq_ex *cq)
 {
-    if (fails("ibv_poll_cq"))
-        return errno;
-    enter_queue((void *)cq);
-    int code = real_start_poll(cq, attr);
-    if (code)
-        leave_queue((void *)cq);
-    return code;
+    struct ibv_wc *entry = &UNLOCKED(cq)->entry;
+    int count = poll_cq((void *)cq, 1, entry);
+    cq->wr_id = entry->wr_id, cq->status = entry->status;
+    return count == 0 ? ENOENT : count < 0 ? -count : 0;
 }
 
 static void end_poll(struct ibv_cq_ex *cq)
 {
-    real_end_poll(cq);
     leave_queue((void *)cq);
+}
+
+static int start_poll(struct ibv_cq_ex *cq, struct ibv_poll_cq_attr *attr)
+{
+    enter_queue((void *)cq);
+    int code = attr->comp_mask ? EINVAL : next_poll(cq);
+    if (code)
+        end_poll(cq);
+    return code;
+}
+
+static uint32_t read_byte_len(struct ibv_cq_ex *cq)
+{
+    return UNLOCKED(cq)->entry.byte_len;
+}
+
+static uint32_t read_qp_num(struct ibv_cq_ex *cq)
+{
+    return UNLOCKED(cq)->entry.qp_num;
 }
 
 static struct ibv_cq_ex *create_cq_ex(struct ibv_context *context, struct ibv_cq_init_attr_ex *attr)
 {
-    struct ibv_cq_init_attr_ex plain = {.cqe = attr->cqe, .wc_flags = attr->wc_flags};
+    struct ibv_cq_init_attr_ex plain = {.cqe = attr->cqe};
     struct ibv_cq_ex *cq =
         fails("ibv_create_cq_ex") ? NULL : MAKE(context, opening_of(context)->create_cq_ex(context, &plain));
     if (cq) {
-        real_start_poll = cq->start_poll, real_end_poll = cq->end_poll;
-        cq->start_poll = start_poll, cq->end_poll = end_poll;
-        if (attr->flags & IBV_CREATE_CQ_ATTR_SINGLE_THREADED)
-            cq->cq_context = calloc(1, sizeof(atomic_bool));
+        cq->cq_context = calloc(1, sizeof(struct unlocked));
+        cq->start_poll = start_poll, cq->next_poll = next_poll, cq->end_poll = end_poll;
+        cq->read_byte_len = attr->wc_flags & IBV_WC_EX_WITH_BYTE_LEN ? read_byte_len : NULL;
+        cq->read_qp_num = attr->wc_flags & IBV_WC_EX_WITH_QP_NUM ? read_qp_num : NULL;
     }
     return cq;
 }

@@ -166,7 +166,8 @@ impl<L: Link, const FAULTY: bool> Provider for Builtin<L, FAULTY> {
     }
 
     fn put(&self, &Put { envelope, rendezvous, data }: &Put, user: usize) {
-        let receipt = if FAULTY { user as u64 + 1 } else { 0 };
+        // A put's user pointer is the key of its send, which is never 0.
+        let receipt = if FAULTY { user as u32 } else { 0 };
         let full = Full::new(envelope, rendezvous, receipt);
         let (tag, head) = match (receipt, rendezvous.key) {
             (0, 0) => (PLAIN, &full.as_bytes()[..size_of::<Pair>()]),

@@ -111,7 +111,7 @@ impl<L: Link, const FAULTY: bool> Builtin<L, FAULTY> {
             }
             VERDICT if let Some([receipt @ (1..), accepted]) = words() => {
                 let verdict = if accepted == 1 { Ok(()) } else { Err(Failure::Disabled) };
-                self.put_done(receipt as usize - 1, verdict, events);
+                self.put_done(receipt as usize, verdict, events);
             }
             DROPPED_GET => {}
             _ => self.malformed(from, events),
@@ -134,7 +134,7 @@ impl<L: Link, const FAULTY: bool> Builtin<L, FAULTY> {
         let faults = FAULTY.then_some(&self.faults);
         let admission = faults.map_or(Admission::Accepted, |all| all.lock().admit(process(from)));
         let accepted = !matches!(admission, Admission::Refused);
-        self.control(process(from), VERDICT, [head.receipt.get(), accepted.into()]);
+        self.control(process(from), VERDICT, [head.receipt.get().into(), accepted.into()]);
         if let Admission::Last(senders) = admission {
             events.disabled(senders);
         }

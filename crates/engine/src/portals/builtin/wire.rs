@@ -3,7 +3,7 @@
 #![forbid(unsafe_code)]
 
 use ferrule_base::{Channel, Completion, Label, Token, Word};
-use zerocopy::little_endian::U64;
+use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, Unaligned};
 
 use crate::portals::{Envelope, Process, RemoteKey, Rendezvous};
@@ -31,18 +31,21 @@ pub type Pair = [U64; 2];
 pub struct Full {
     bits: U64,
     header: U64,
-    key: U64,
+    key: U32,
     /// What the verdict must quote, or 0 if none is wanted.
-    pub receipt: U64,
+    pub receipt: U32,
     remote_key: RemoteKey,
 }
 
+// It fits a slot of a shared-memory ring.
+const _: () = assert!(size_of::<Full>() == 56);
+
 impl Full {
-    pub fn new(envelope: Envelope, rendezvous: Rendezvous, receipt: u64) -> Self {
+    pub fn new(envelope: Envelope, rendezvous: Rendezvous, receipt: u32) -> Self {
         Self {
             bits: envelope.bits.into(),
             header: envelope.header.into(),
-            key: u64::from(rendezvous.key).into(),
+            key: rendezvous.key.into(),
             receipt: receipt.into(),
             remote_key: rendezvous.remote_key,
         }
@@ -53,7 +56,7 @@ impl Full {
     }
 
     pub fn rendezvous(&self) -> Rendezvous {
-        Rendezvous { key: self.key.get() as u32, remote_key: self.remote_key }
+        Rendezvous { key: self.key.get(), remote_key: self.remote_key }
     }
 }
 

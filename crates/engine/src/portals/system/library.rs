@@ -269,3 +269,51 @@ impl Block {
         unsafe { Span::new(self.0.as_mut_ptr(), self.0.len()) }
     }
 }
+
+/// The glue, on a library whose map is set already and which has one handle for all entries.
+#[cfg(test)]
+mod tests {
+    use std::ffi::c_int;
+
+    use super::*;
+
+    const PTL_IGNORED: c_int = 11;
+
+    macro_rules! returning {
+        ($code:expr => $($name:ident)*) => {$(
+            #[unsafe(no_mangle)]
+            extern "C" fn $name() -> c_int {
+                $code
+            }
+        )*};
+    }
+    returning!(0 => PtlInit PtlFini PtlNIInit PtlNIFini PtlGetPhysId PtlMEUnlink);
+    returning!(PTL_IGNORED => PtlSetMap);
+
+    #[unsafe(no_mangle)]
+    extern "C" fn PtlMEAppend(
+        _: usize,
+        _: u32,
+        _: usize,
+        _: u32,
+        _: usize,
+        handle: &mut u64,
+    ) -> c_int {
+        *handle = 1;
+        0
+    }
+
+    #[test]
+    fn a_map_that_is_set_already_is_no_failure() {
+        assert_eq!(Interface::open(true).unwrap().0.map(&[1, 2]), Ok(()));
+    }
+
+    #[test]
+    fn a_cancel_leaves_alone_the_entry_that_has_its_handle_now() {
+        let (mut interface, _) = Interface::open(false).unwrap();
+        let [matched, waiting] = [8, 16].map(|user| {
+            interface.append(Role::Posted, &Request { user, ..Request::default() }).unwrap()
+        });
+        assert!(!interface.cancel(matched, 8) && interface.cancel(waiting, 16));
+    }
+}
