@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::ffi::{CString, c_int, c_void};
 use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use ferrule_base::sync::Amount;
 use ferrule_base::{Channel, Fault, PeerId, Runtime, Token};
@@ -80,11 +80,8 @@ impl Front {
         RUNTIME.trace(&format!("{} {verb} {}: {reason}", self.title, RUNTIME.describe(peer)));
     }
 
-    /// An endpoint is a number, not an address: it is never NULL, differs for each kind of link
-    /// and peer, and costs no memory. The links hold what there is to know about a peer.
-    ///
-    /// The ports of one kind give the same one, because ob1 gives long messages only to modules whose
-    /// endpoint it also uses for short ones.
+    /// An endpoint is a number, not an address: it is never NULL, differs for each module and
+    /// peer, and costs no memory. The links hold what there is to know about a peer.
     #[inline(always)]
     pub(super) fn endpoint(&self, peer: PeerId) -> Endpoint {
         ptr::without_provenance_mut(self.serial << 32 | peer.0 as usize)
@@ -124,11 +121,7 @@ impl<L: Link> Module<L> {
         link_name: &str,
         tuning: Tuning,
     ) -> Result<Self, String> {
-        static KINDS: Mutex<Vec<String>> = Mutex::new(Vec::new());
-        let title = format!("{} over {link_name}", setup.owner.component);
-        let mut kinds = KINDS.lock();
-        kinds.push(title.clone());
-        let serial = 1 + kinds.iter().take_while(|&kind| *kind != title).count();
+        static SERIAL: AtomicUsize = AtomicUsize::new(1);
         let table = table(setup, &*link, tuning)?;
         let front = Front {
             pool: Pool::new(&setup.standard, table.eager_limit, table.max_send_size).into(),
@@ -137,8 +130,8 @@ impl<L: Link> Module<L> {
             table: UnsafeCell::new(table),
             triggers: shim().triggers.cast(),
             open: AtomicBool::new(true),
-            serial,
-            title,
+            serial: SERIAL.fetch_add(1, Ordering::Relaxed),
+            title: format!("{} over {link_name}", setup.owner.component),
             on_error: Mutex::new(None),
             lease: Mutex::new(Some(setup.lease.clone())),
         };

@@ -21,8 +21,9 @@ pub(super) fn add_modules(setup: &mut Setup) -> Result<(), String> {
         eager_limit: 12_000,
         max_send_size: link.fragment_size(),
         exclusivity: 1024,
-        // The lowest carries short messages and windows, whose keys fit only a port that it pairs with.
-        latency: 4 + link.index() as u32,
+        // ob1 takes turns among the lowest, and sends a long message by no other. The first of those
+        // has the windows, whose keys fit only the port that it pairs with.
+        latency: if link.is_near_or_first() { 4 } else { 5 },
         bandwidth: link.bandwidth(),
         in_place: false,
         pins: true,

@@ -21,7 +21,7 @@ pub(super) fn add_modules(setup: &mut Setup) -> Result<(), String> {
         eager_limit: 12 * 1024,
         max_send_size: 64 * 1024,
         exclusivity: 512,
-        latency: 8 + link.preference() as u32,
+        latency: if link.is_near() { 8 } else { 9 },
         bandwidth: 800,
         in_place: false,
         pins: false,

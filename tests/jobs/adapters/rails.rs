@@ -35,18 +35,19 @@ fn a_dozen_ports(transport: Transport) -> Job {
     let job = job.wrapper(&["taskset", "-c", "1"]).program("steps");
     let job = job.args(&["flow", "200", "8", "flow", "8", "600000"]);
     let sends = |job, port, range| counted(job, (0, port), "sends", range);
-    let job = sends(sends(job, "mlx5_2", 200..u64::MAX), "mlx5_3", 0..FEW * 10);
+    let (first, second) = if transport == Pml { (200, 0..FEW) } else { (40, 40..100) };
+    let job = sends(sends(job, "mlx5_2", first..u64::MAX), "mlx5_3", second);
     let job = counted(job, (1, "mlx5_3"), "sends", 1..);
     ["mlx5_0", "mlx5_1", "mlx5_10"].into_iter().fold(job, |job, port| sends(job, port, 0..1))
 }
 
-/// ob1 sends short messages through one module, and takes turns among the fast ones for long ones.
+/// ob1 takes turns among the fast ports.
 fn beside_a_management_port() -> Job {
     let ports =
         "eth speed=25; ib0 lid=$((10 * RANK + 2)) speed=100; ib1 lid=$((10 * RANK + 3)) speed=100";
     let job = job(Mvapi).in_each_rank(&format!("export ADAPTER_PORTS=\"{ports}\""));
     let job = job.program("steps").args(&["flow", "200", "8", "flow", "8", "1048576"]);
-    let job = counted(counted(job, (0, "ib0"), "sends", 200..), (0, "ib1"), "sends", ..FEW);
+    let job = counted(counted(job, (0, "ib0"), "sends", 90..), (0, "ib1"), "sends", 90..);
     let job = counted(counted(job, (0, "eth"), "sends", ..FEW), (1, "eth"), "bytes_read", 0..1);
     counted(counted(job, (1, "ib0"), "bytes_read", 2 * MIB..), (1, "ib1"), "bytes_read", 2 * MIB..)
 }

@@ -61,6 +61,7 @@ pub struct Rc {
     listings: Arc<[Listing]>,
     index: usize,
     preference: usize,
+    is_near: bool,
     enrolled: Lock<FxHashMap<PeerId, (Listing, Partner)>>,
 }
 
@@ -80,9 +81,10 @@ impl Rc {
         self.preference
     }
 
-    /// Its place among the published ports. Where two ranks' first ports can pair, they do.
-    pub fn index(&self) -> usize {
-        self.index
+    /// Whether it is among this rank's nearest ports, or is its first: where two ranks' first ports
+    /// can pair, they do.
+    pub fn is_near_or_first(&self) -> bool {
+        self.is_near || self.index == 0
     }
 
     /// Whether its budget has room for so many.

@@ -49,14 +49,24 @@ pub fn open(runtime: &'static dyn Runtime) -> Result<Vec<Rc>, String> {
     runtime.publish(RECORD, listings.as_bytes());
 
     let log = (watched == Some(true)).then_some(&RELEASED);
-    let links =
-        ports.into_iter().enumerate().map(|(index, Rail { preference, link: (mut state, _) })| {
+    let links = ports.into_iter().enumerate().map(
+        |(index, Rail { preference, is_near, link: (mut state, _) })| {
             state.cache = Cache::new(log, config.reg_mru_len);
             state.cache.most_pinned = unclaimed.map_or(usize::MAX, |bytes| bytes / listings.len());
             let (common, listings) = (state.common.clone(), listings.clone());
             let enrolled = Lock::new(Default::default());
-            Rc { state: Lock::new(state), common, runtime, listings, index, preference, enrolled }
-        });
+            Rc {
+                state: Lock::new(state),
+                common,
+                runtime,
+                listings,
+                index,
+                preference,
+                is_near,
+                enrolled,
+            }
+        },
+    );
     Ok(links.collect())
 }
 

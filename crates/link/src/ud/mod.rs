@@ -49,6 +49,7 @@ const CLOSING: Duration = Duration::from_secs(1);
 pub struct Ud {
     port: Arc<Port>,
     preference: usize,
+    is_near: bool,
     directory: Directory,
     state: Lock<State>,
 }
@@ -96,8 +97,13 @@ type Held<'a> = Guard<'a, State>;
 
 impl Ud {
     /// Its place among this rank's ports, where 0 is the nearest fast one.
-    pub fn preference(&self) -> usize {
+    pub(crate) fn preference(&self) -> usize {
         self.preference
+    }
+
+    /// Whether it is among this rank's nearest ports.
+    pub fn is_near(&self) -> bool {
+        self.is_near
     }
 
     /// Whether there is a path to `peer`. That it leads there, only the peer's next call can show.
@@ -269,7 +275,7 @@ impl Open for Ud {
         let entries: Vec<_> = opened.iter().map(|rail| rail.link.0).collect();
         let timeout = (config.peer_timeout > 0).then_some(config.peer_timeout * 1_000_000);
         let mut links = Vec::new();
-        for (Rail { preference, link: (entry, port, queues, prober) }, directory) in
+        for (Rail { preference, is_near, link: (entry, port, queues, prober) }, directory) in
             opened.into_iter().zip(Directory::publish(runtime, &entries))
         {
             let settings = Settings {
@@ -286,7 +292,7 @@ impl Open for Ud {
             let adapter = Adapter::new(queues, port.clone(), directory.clone(), &config);
             let watch = Watch::new(port.clone(), directory.clone(), prober, timeout);
             let state = Lock::new(State { engine, adapter, watch, pace: Pace::default() });
-            links.push(Self { port, preference, directory, state });
+            links.push(Self { port, preference, is_near, directory, state });
         }
         Ok(links)
     }

@@ -32,6 +32,8 @@ pub struct Ports<T> {
 /// What was made of a port, and its place in this rank's order of preference.
 pub struct Rail<T> {
     pub preference: usize,
+    /// No farther than the one that is wanted most.
+    pub is_near: bool,
     pub link: T,
 }
 
@@ -148,12 +150,18 @@ impl Selection<'_> {
         };
         // Each rank registers a window with its first module alone, so those must be paired.
         let records: Vec<_> = taken.iter().map(|(port, _)| port.record).collect();
+        let nearest = taken.first().map(|(port, _)| port.distance);
         let mut rails: Vec<_> = taken.into_iter().enumerate().collect();
         rails.sort_by_key(|&(at, _)| {
             let port = records[at];
             (port.is_unconfigured(), port.is_slow_among(&records), port.subnet())
         });
-        Ok(rails.into_iter().map(|(preference, (_, link))| Rail { preference, link }).collect())
+        let rail = |(preference, (port, link)): (usize, (Arc<Port>, T))| Rail {
+            preference,
+            is_near: Some(port.distance) <= nearest,
+            link,
+        };
+        Ok(rails.into_iter().map(rail).collect())
     }
 }
 
