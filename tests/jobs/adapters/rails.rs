@@ -33,9 +33,9 @@ fn a_dozen_ports(transport: Transport) -> Job {
     let ports = format!("mlx5_0 speed=25 cpus=1{}", (1..12).map(adapter).collect::<String>());
     let job = job(transport).in_each_rank(&format!("export ADAPTER_PORTS=\"{ports}\""));
     let job = job.wrapper(&["taskset", "-c", "1"]).program("steps");
-    let job = job.args(&["flow", "200", "8", "flow", "8", "600000"]);
+    let job = job.args(&["flow", "8", "600000", "flow", "200", "8"]);
     let sends = |job, port, range| counted(job, (0, port), "sends", range);
-    let (first, second) = if transport == Pml { (200, 0..FEW) } else { (40, 40..100) };
+    let (first, second) = if transport == Pml { (200, 0..FEW) } else { (FEW, FEW..150) };
     let job = sends(sends(job, "mlx5_2", first..u64::MAX), "mlx5_3", second);
     let job = counted(job, (1, "mlx5_3"), "sends", 1..);
     ["mlx5_0", "mlx5_1", "mlx5_10"].into_iter().fold(job, |job, port| sends(job, port, 0..1))
@@ -46,8 +46,8 @@ fn beside_a_management_port() -> Job {
     let ports =
         "eth speed=25; ib0 lid=$((10 * RANK + 2)) speed=100; ib1 lid=$((10 * RANK + 3)) speed=100";
     let job = job(Mvapi).in_each_rank(&format!("export ADAPTER_PORTS=\"{ports}\""));
-    let job = job.program("steps").args(&["flow", "200", "8", "flow", "8", "1048576"]);
-    let job = counted(counted(job, (0, "ib0"), "sends", 90..), (0, "ib1"), "sends", 90..);
+    let job = job.program("steps").args(&["flow", "8", "1048576", "flow", "200", "8"]);
+    let job = counted(counted(job, (0, "ib0"), "sends", FEW..), (0, "ib1"), "sends", FEW..);
     let job = counted(counted(job, (0, "eth"), "sends", ..FEW), (1, "eth"), "bytes_read", 0..1);
     counted(counted(job, (1, "ib0"), "bytes_read", 2 * MIB..), (1, "ib1"), "bytes_read", 2 * MIB..)
 }

@@ -109,7 +109,16 @@ impl Rc {
         head: &[u8],
         body: &[u8],
     ) -> bool {
-        self.state.lock().try_send(peer, shape, label, head, body)
+        let mut state = self.state.lock();
+        if state.try_send(peer, shape, label, head, body) {
+            return true;
+        }
+        // ob1 gives the message to its next module, so with two this one would never connect.
+        let is_unconnected = state.route(peer, HIGH).connection.is_none();
+        let call = is_unconnected.then(|| state.dispatch(peer, HIGH)).flatten();
+        drop(state);
+        call.into_iter().for_each(|priority| self.dial(peer, priority));
+        false
     }
 
     /// Hands over a packet that is not a whole message. `None` means that it is malformed.
