@@ -65,7 +65,7 @@ pub trait Link: Send + Sync + 'static {
     fn try_send(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool;
 
     /// [`try_send`](Self::try_send) for the link's commonest case alone, if it can do that without
-    /// calling a function. A caller that tries this first saves no registers for it.
+    /// calling a function but its device's. A caller that tries this first saves few registers for it.
     #[inline(always)]
     fn try_send_in_line(&self, _peer: PeerId, _label: Label, _head: &[u8], _body: &[u8]) -> bool {
         false

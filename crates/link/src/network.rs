@@ -52,6 +52,14 @@ impl Link for Network {
         routed!(self.try_send(peer, label, head, body))
     }
 
+    #[cfg(feature = "verbs")]
+    #[inline(always)]
+    fn try_send_in_line(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool {
+        let (Some(rdma), Ok(head)) = (&self.rdma, <[u8; 16]>::try_from(head)) else { return false };
+        std::hint::cold_path();
+        rdma.try_send_short(peer, label, u128::from_ne_bytes(head), body)
+    }
+
     fn try_send_bulk(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool {
         routed!(self.try_send_bulk(peer, label, head, body))
     }

@@ -64,10 +64,9 @@ impl<R: Link> Link for Route<R> {
 
     #[inline(always)]
     fn try_send_in_line(&self, peer: PeerId, label: Label, head: &[u8], body: &[u8]) -> bool {
-        match &self.near {
-            Some(near) => near.try_send_in_line(peer, label, head, body),
-            None => false,
-        }
+        // The far link declines a peer that it has not been given.
+        self.near.as_deref().is_some_and(|near| near.try_send_in_line(peer, label, head, body))
+            || self.far.try_send_in_line(peer, label, head, body)
     }
 
     #[inline]

@@ -29,6 +29,8 @@ use crate::rma::Rma;
 
 /// A link with no peer is polled once in so many times.
 const REST: u32 = 15;
+/// So many polls in a row may end with the first link between hosts, if it has something.
+const CUTS: u32 = 15;
 
 /// Takes the frames and tokens of one channel, as a [`Sink`](ferrule_base::Sink) does.
 pub trait Receiver: Send + Sync + 'static {
@@ -100,6 +102,8 @@ pub struct Worker {
     first: OnceCell<Box<Entry>>,
     /// The polls for which those are left alone.
     rest: AtomicU32,
+    /// The polls that may still leave out all of them but the first.
+    cuts: AtomicU32,
     /// One thread polls at a time, which keeps deliveries in order. Its callbacks may poll again.
     poller: Reentrant,
     #[cfg(feature = "verbs")]
@@ -113,11 +117,12 @@ impl Worker {
         let departures = Arc::new(Departures::new(runtime));
         let shared =
             Arc::new(Shared { runtime, rma: Arc::default(), departures, closing: false.into() });
-        let (near, first, rest) = Default::default();
+        let (near, first, rest, cuts) = Default::default();
         Self {
             near,
             first,
             rest,
+            cuts,
             poller: Reentrant::free(),
             #[cfg(feature = "verbs")]
             rdma: OnceCell::new(),
@@ -270,7 +275,8 @@ impl Worker {
         setup.unstarted.drain(..).try_for_each(|start| start(&local)).map(|()| true)
     }
 
-    /// Polls every link once, unless another thread is at it, and returns the number of events.
+    /// Polls the links, unless another thread is at it, and returns the number of events. If that is
+    /// 0, it has polled them all.
     #[inline(always)]
     pub fn progress(&self) -> usize {
         if threaded() { self.poll_alone() } else { self.poll() }
@@ -302,7 +308,20 @@ impl Worker {
 
     #[inline(never)]
     fn poll_entries(&self) -> usize {
-        let events = self.entries().map(|entry| entry.port.poll()).sum();
+        let Some(first) = self.first.get() else { return self.poll_later_entries(0) };
+        let events = first.port.poll();
+        match self.cuts.load(Ordering::Relaxed).checked_sub(1).filter(|_| events > 0) {
+            Some(left) => self.cuts.store(left, Ordering::Relaxed),
+            None => return self.poll_later_entries(events),
+        }
+        events
+    }
+
+    #[inline(never)]
+    fn poll_later_entries(&self, so_far: usize) -> usize {
+        let events = so_far + self.entries().skip(1).map(|entry| entry.port.poll()).sum::<usize>();
+        // Links that have traffic of their own are not kept waiting.
+        self.cuts.store(if events == so_far { CUTS } else { 0 }, Ordering::Relaxed);
         if events == 0 && self.entries().all(|entry| entry.port.is_unused()) {
             self.rest.store(REST, Ordering::Relaxed);
         }

@@ -295,8 +295,7 @@ impl Link for Rc {
         if gathered > 0 {
             state = self.deliver_batch(state, sink);
         }
-        let finished =
-            state.ringed.is_empty() && state.ready.is_empty() && state.touched.is_empty();
+        let finished = state.ringed.len() | state.ready.len() | state.touched.len() == 0;
         drop(state);
         events + gathered + if finished { 0 } else { self.finish_poll(sink) }
     }

@@ -116,6 +116,29 @@ impl Rdma {
         self.contacts.lock().way(peer)
     }
 
+    /// [`Link::try_send_in_line`] as one call, so that shared memory's caller stays short. The head
+    /// is that of a matched message, which travels in registers.
+    #[inline(never)]
+    pub(crate) fn try_send_short(
+        &self,
+        peer: PeerId,
+        label: Label,
+        head: u128,
+        body: &[u8],
+    ) -> bool {
+        let Some(Way::Rc { rail, .. }) = self.contacts.try_lock().and_then(|it| it.way(peer))
+        else {
+            return false;
+        };
+        body.len() <= crate::LONGEST_IN_LINE
+            && self.rails.links[usize::from(rail)].try_send_in_line(
+                peer,
+                label,
+                &head.to_ne_bytes(),
+                body,
+            )
+    }
+
     /// The contacts, with a plan for `peer`, to do something that may have to wait for a poll.
     #[cold]
     fn planned(&self, peer: PeerId) -> Guard<'_, Contacts> {
