@@ -48,7 +48,7 @@ impl State {
     pub fn gather(&mut self) -> usize {
         let calm = self.unread.is_empty() && !self.has_chores && !self.dialer.has_news();
         let ([only], true) = (&self.cqs[..], calm) else { return self.gather_with_chores() };
-        match only.cq.poll(&mut self.batch).map(<[_]>::len) {
+        match only.cq.fill(&mut self.batch) {
             Ok(0) => {
                 self.cache.refresh();
                 0
@@ -71,8 +71,8 @@ impl State {
         }
         self.cache.refresh();
         for at in 0..self.cqs.len() {
-            let count = match self.cqs[at].cq.poll(&mut self.batch) {
-                Ok(completions) => completions.len(),
+            let count = match self.cqs[at].cq.fill(&mut self.batch) {
+                Ok(count) => count,
                 Err(error) => self.poll_failed(error),
             };
             if self.has_chores && count < BATCH {

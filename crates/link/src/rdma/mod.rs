@@ -130,13 +130,7 @@ impl Rdma {
         else {
             return false;
         };
-        body.len() <= crate::LONGEST_IN_LINE
-            && self.rails.links[usize::from(rail)].try_send_in_line(
-                peer,
-                label,
-                &head.to_ne_bytes(),
-                body,
-            )
+        self.rails.links[usize::from(rail)].try_send_in_line(peer, label, &head.to_ne_bytes(), body)
     }
 
     /// The contacts, with a plan for `peer`, to do something that may have to wait for a poll.

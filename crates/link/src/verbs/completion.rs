@@ -175,7 +175,12 @@ impl Cq {
     /// Takes the entries that are ready, as many as fit, without a system call.
     #[inline(always)]
     pub fn poll<'a>(&self, room: &'a mut Completions) -> Result<&'a [Completion]> {
-        let room = &mut room.0;
+        self.fill(room).map(|count| &room.0[..count])
+    }
+
+    /// [`poll`](Self::poll), which returns only their number.
+    #[inline(always)]
+    pub fn fill(&self, Completions(room): &mut Completions) -> Result<usize> {
         let (cq, len, start) = (self.handle.raw(), room.len(), room.as_mut_ptr().cast());
         // SAFETY: the queue is live, and `room` holds that many `ibv_wc`, and at least one. The maker
         // of an unlocked queue keeps other threads away.
@@ -188,7 +193,7 @@ impl Cq {
         if count < 0 {
             check("ibv_poll_cq", count)?;
         }
-        Ok(&room[..count as usize])
+        Ok(count as usize)
     }
 }
 
