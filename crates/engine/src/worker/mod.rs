@@ -28,7 +28,7 @@ use self::port::{AnyPort, Favouring, Port, Receivers};
 use crate::rma::Rma;
 
 /// A link with no peer is polled once in so many times.
-const REST: u32 = 15;
+const REST: u32 = 63;
 /// So many polls in a row may end with the first link between hosts, if it has something.
 const CUTS: u32 = 15;
 
@@ -108,6 +108,8 @@ pub struct Worker {
     poller: Reentrant,
     #[cfg(feature = "verbs")]
     rdma: OnceCell<Option<Arc<ferrule_link::rdma::Rdma>>>,
+    /// The same as in `shared`, one load nearer to every idle poll.
+    departures: Arc<Departures>,
     shared: Arc<Shared>,
     setup: Mutex<Setup>,
 }
@@ -126,6 +128,7 @@ impl Worker {
             poller: Reentrant::free(),
             #[cfg(feature = "verbs")]
             rdma: OnceCell::new(),
+            departures: shared.departures.clone(),
             shared,
             setup: Mutex::default(),
         }
@@ -141,7 +144,7 @@ impl Worker {
     }
 
     pub fn departures(&self) -> &Arc<Departures> {
-        &self.shared.departures
+        &self.departures
     }
 
     /// Ends the job if it waits for a peer that has left. It is for when a poll has found nothing,
@@ -294,7 +297,8 @@ impl Worker {
 
     #[inline(always)]
     fn poll(&self) -> usize {
-        self.near.get().map_or(0, AnyPort::poll) + self.poll_far()
+        let Some(port) = self.near.get() else { return self.poll_far() };
+        port.poll() + self.poll_far()
     }
 
     #[inline(always)]

@@ -250,7 +250,8 @@ impl Link for Shm {
 
     #[inline(always)]
     fn poll<S: Sink>(&self, sink: &S) -> usize {
-        self.layers.get().map_or(0, |layers| layers.poll(sink))
+        let Some(layers) = self.layers.get() else { return 0 };
+        layers.poll(sink)
     }
 
     fn own_bell(self: Arc<Self>) -> Option<Bell> {

@@ -1,16 +1,18 @@
 //! The link's part of a progress pass.
 //!
-//! While frames flow, and for a while after, every pass asks the kernel. Then the link dozes: a
+//! While frames flow, every pass asks the kernel. As they stay away, it rests for a few microseconds
+//! between questions, which spares a program that polls in a tight loop. Then the link dozes: a
 //! pass reads a flag, which the thread sets when bytes arrive. The thread may have to wait for
 //! the rank's own core, so a dozing link also looks for itself once in many passes.
 
 #![forbid(unsafe_code)]
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use ferrule_base::{Fault, Sink};
 use rustix::io::Errno;
+use rustix::time::{ClockId, clock_gettime};
 
 use super::notice::{Arrival, Notice};
 use super::reader::Event;
@@ -19,7 +21,12 @@ use super::stream::{Caller, StreamId};
 use super::{STATS, Tcp};
 
 /// The passes without an event after which the link dozes: a few milliseconds of spinning.
-const PATIENCE: u32 = 8192;
+const PATIENCE: u32 = 2048;
+/// So many of them come without a rest, since an answer is usually on its way.
+const EAGER: u32 = 32;
+/// Each further one lengthens the rest by a fiftieth of what it takes itself, up to the longest.
+const REST_STEP_NS: u64 = 20;
+const LONGEST_REST_NS: u64 = 3000;
 /// A dozing link that has streams looks at them once in this many passes.
 const PEEK_INTERVAL: u32 = 2048;
 /// The most full streams that one pass flushes, and the most notices that it reports at a time.
@@ -33,6 +40,8 @@ pub struct Pace {
     skip: AtomicU32,
     /// The passes left before dozing.
     patience: AtomicU32,
+    /// The monotonic clock's nanoseconds at the end of the rest, or 0.
+    rest_ends: AtomicU64,
     /// Some stream had bytes that its socket did not take, or a body that is not released.
     has_backlog: AtomicBool,
     /// A pass is under way, and will write what is sent meanwhile.
@@ -41,7 +50,29 @@ pub struct Pace {
     has_strangers: AtomicBool,
 }
 
+fn now_ns() -> u64 {
+    let now = clock_gettime(ClockId::Monotonic);
+    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+}
+
 impl Pace {
+    #[inline(always)]
+    fn is_resting(&self) -> bool {
+        let end = self.rest_ends.load(Relaxed);
+        end > 0 && now_ns() < end
+    }
+
+    /// Counts a pass without an event, with patience for `left` of them.
+    fn rest(&self, left: u32) {
+        self.patience.store(left - 1, Relaxed);
+        if let Some(steps) = (PATIENCE - EAGER).checked_sub(left)
+            && !self.has_backlog.load(Relaxed)
+        {
+            let rest = (u64::from(steps) * REST_STEP_NS).min(LONGEST_REST_NS);
+            self.rest_ends.store(now_ns() + rest, Relaxed);
+        }
+    }
+
     /// As of the last pass.
     pub fn has_no_streams(&self) -> bool {
         self.skip.load(Relaxed) > PEEK_INTERVAL
@@ -62,15 +93,16 @@ impl Tcp {
             self.pace.skip.store(skip - 1, Relaxed);
             return 0;
         }
-        self.pass(sink)
+        if self.pace.is_resting() && !self.shared.needs_attention() { 0 } else { self.pass(sink) }
     }
 
     #[inline(never)]
     pub(super) fn pass<S: Sink>(&self, sink: &S) -> usize {
-        let Pace { skip, patience, has_backlog, is_polling, has_strangers } = &self.pace;
+        let Pace { skip, patience, rest_ends, has_backlog, is_polling, has_strangers } = &self.pace;
         let is_nested = is_polling.load(Relaxed);
         is_polling.store(true, Relaxed);
         skip.store(0, Relaxed);
+        rest_ends.store(0, Relaxed);
         if has_strangers.load(Relaxed) && !self.runtime.is_standing_in() {
             has_strangers.store(false, Relaxed);
             let strangers = std::mem::take(&mut *self.strangers.lock());
@@ -102,7 +134,7 @@ impl Tcp {
             1 if self.shared.lock().sender.has_unsettled() => patience.store(PATIENCE, Relaxed),
             0 => self.skip_passes(),
             1 => self.fall_asleep(),
-            left => patience.store(left - 1, Relaxed),
+            left => self.pace.rest(left),
         }
         events
     }
