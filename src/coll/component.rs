@@ -26,6 +26,9 @@ ferrule_base::params! {
             "Collectives that a communicator leaves to the component below before it sets up";
         memory: usize = "8m", Size(0, 1 << 40),
             "Shared memory for the collectives of all communicators, for each rank of a host";
+        flat: Option<bool> = "auto", Flag,
+            "Have more than 8 ranks of a host exchange short data directly, without a tree; \
+             auto does so where ranks outnumber processors";
     }
 }
 
@@ -84,7 +87,7 @@ pub fn start(services: &'static CollShim, job: &Circumstances) -> i32 {
     let ranks = RUNTIME.local_size();
     let stores =
         shm::Config::load(&RUNTIME, Owner::MX).map_or(Stores::Cached, |it| it.stores(ranks));
-    let pool = Pool::new(config.memory, ranks, stores);
+    let pool = Pool::new(config.memory, ranks, stores, config.flat);
     *RUNNING.lock() = Some((lease, Arc::new(pool)));
     priority
 }

@@ -116,12 +116,14 @@ pub fn trials() -> Vec<Trial> {
             |name: &str| format!("coll::{ompi}::{name}"),
             |name: &str| format!("soak::coll::{ompi}::{name}"),
         );
+        // On few cores, many ranks would always do without the tree.
+        let by_tree_on_5 = |ranks| job().ranks(ranks).mca("coll_ferrule_flat", u8::from(is_v4));
         let briefly = ["naive", "--skip", "naive.split", "--skip", "naive.ahead"];
         let jobs = [
             ("one_rank", suite(job().ranks(1), &["--scale", "0.02", "naive"])),
             ("2_ranks", naive(job(), "1", &["naive"])),
             ("5_ranks_threads", naive(job().ranks(5), "0.1", &["--threads", "naive"])),
-            ("1_to_17_ranks", naive(job().ranks(17), "0.03", &["naive.world", "naive.split"])),
+            ("1_to_17_ranks", naive(by_tree_on_5(17), "0.03", &["naive.world", "naive.split"])),
             ("2_hosts", naive(job().ranks(5).two_hosts(""), "0.1", &["--threads", "naive"])),
             (
                 "3_hosts",
@@ -167,10 +169,10 @@ pub fn trials() -> Vec<Trial> {
             V4 => dead_rank(ompi, &["dies"], "MPI_Allreduce"),
             _ => dead_rank(ompi, &["dies", "1"], "a non-blocking allreduce"),
         }));
-        // An alltoall of this many ranks goes to the component below.
-        trials.push(naive(job().ranks(34), "0.05", &["naive.world"]).trial(quick("34_ranks")));
+        // With the tree, an alltoall of this many ranks goes to the component below.
+        trials.push(naive(by_tree_on_5(34), "0.05", &["naive.world"]).trial(quick("34_ranks")));
         for ranks in [64, 130] {
-            let job = naive(job().ranks(ranks), "0.05", &["naive", "--skip", "naive.split"]);
+            let job = naive(by_tree_on_5(ranks), "0.05", &["naive", "--skip", "naive.split"]);
             trials.push(job.limit(1800).trial(slow(&format!("{ranks}_ranks"))));
         }
     }

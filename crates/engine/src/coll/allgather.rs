@@ -70,7 +70,7 @@ impl<M: Memory> Team<M> {
         blocks: &mut Blocks<'_>,
     ) {
         match &mut self.host {
-            Some(host) if self.layout.hosts() == 1 && host.is_flat() => {
+            Some(host) if self.layout.hosts() == 1 && host.is_flat => {
                 host.trade(&self.layout, own, blocks, true).await;
             }
             _ => self.allgather_by_leaders(network, own, blocks).await,

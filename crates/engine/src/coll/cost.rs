@@ -30,14 +30,17 @@ pub enum Within {
 }
 
 /// Shares spare each rank all but two passes over the data, and cost a second wait, which on a
-/// crowded host is a turn of the scheduler.
+/// crowded host is a turn of the scheduler. Many ranks that each read all others take longer than that.
 #[inline(always)]
-pub fn within(ranks: usize, len: usize, is_crowded: bool) -> Within {
-    let wait = if is_crowded { 32 << 10 } else { 4 << 10 };
-    match ranks {
-        ..=FAN if (ranks - 2) * len <= wait => Within::Direct,
-        _ if ranks > FAN && len <= 1 << 10 => Within::Tree,
-        _ => Within::Shares,
+pub fn within(ranks: usize, len: usize, is_flat: bool, is_crowded: bool) -> Within {
+    let wait = if is_crowded && ranks <= FAN { 32 << 10 } else { 4 << 10 };
+    let by_tree = if is_crowded { SMALLEST_FRAGMENT } else { 1 << 10 };
+    if is_flat && (ranks - 2) * len <= wait {
+        Within::Direct
+    } else if ranks > FAN && len <= by_tree {
+        Within::Tree
+    } else {
+        Within::Shares
     }
 }
 
@@ -166,9 +169,10 @@ pub enum Kind {
     Alltoall(Option<usize>),
 }
 
-/// Whether a team does better at this than messages between its ranks would.
+/// Whether a team does better at this than messages between its ranks would. It `is_flat` if all
+/// its ranks read each other directly.
 #[inline(always)]
-pub fn pays(layout: &Layout, fragment: usize, kind: Kind) -> bool {
+pub fn pays(layout: &Layout, fragment: usize, is_flat: bool, kind: Kind) -> bool {
     let is_short = |block: Option<usize>, blocks| {
         let longest = longest_short(layout, fragment, blocks);
         block.unwrap_or(8) <= longest
@@ -181,9 +185,7 @@ pub fn pays(layout: &Layout, fragment: usize, kind: Kind) -> bool {
             total <= 16 << 10 && (commutes || layout.is_in_rank_order)
         }
         // Where ranks cannot read each other, a leader copies everything twice more.
-        Kind::Allgather { total } => {
-            layout.fullest <= FAN || total <= 1 << 20 || layout.hosts() > 1
-        }
+        Kind::Allgather { total } => is_flat || total <= 1 << 20 || layout.hosts() > 1,
         // The root exchanges a message with every host.
         Kind::Rooted(block) if is_short(block, layout.fullest) => {
             block.is_none() || layout.hosts() <= 64
@@ -195,7 +197,8 @@ pub fn pays(layout: &Layout, fragment: usize, kind: Kind) -> bool {
         }
         // Every rank of a host reads every other, and every host sends to every other.
         Kind::Alltoall(block) => {
-            layout.fullest <= 4 * FAN && layout.hosts() <= 32 && is_short(block, layout.ranks())
+            let are_few = is_flat || layout.fullest <= 4 * FAN && layout.hosts() <= 32;
+            are_few && is_short(block, layout.ranks())
         }
     }
 }

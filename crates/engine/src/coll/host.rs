@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::board::{Board, Memory, Post, Step};
 use super::cost::{self, LARGEST_FRAGMENT, Within};
 use super::data::{Op, Operands, chunk, copy};
-use super::tree::{FAN, Node};
+use super::tree::Node;
 
 /// Notes that the ranks gave lengths that do not agree. The collective goes on, and then fails.
 #[derive(Default)]
@@ -53,15 +53,17 @@ pub struct Host<M> {
     pub ranks: usize,
     pub me: usize,
     pub fragment: usize,
+    /// The ranks read each other directly, wherever the data is short enough.
+    pub is_flat: bool,
     pub is_crowded: bool,
     pub mismatch: Mismatch,
 }
 
 impl<M: Memory> Host<M> {
-    /// Whether the ranks are few enough to read each other directly.
+    /// How the ranks reduce `len` bytes.
     #[inline(always)]
-    pub fn is_flat(&self) -> bool {
-        self.ranks <= FAN
+    pub fn within(&self, len: usize) -> Within {
+        cost::within(self.ranks, len, self.is_flat, self.is_crowded)
     }
 
     /// Begins a step, and posts `bytes` in it.
@@ -100,7 +102,7 @@ impl<M: Memory> Host<M> {
     pub async fn hear(&mut self, root: usize) -> Post<'_> {
         let step = self.board.begin();
         let (from, relays) =
-            if self.is_flat() { (root, false) } else { self.node.towards(self.me, root) };
+            if self.is_flat { (root, false) } else { self.node.towards(self.me, root) };
         if relays {
             let Post { bytes, continued } = self.board.view.wait(from, step).await;
             let len = bytes.len();
@@ -133,7 +135,7 @@ impl<M: Memory> Host<M> {
     /// Combines the inputs in the order of the local ranks.
     #[inline(always)]
     pub async fn reduce(&mut self, to: To, data: Operands<'_>, op: Op<'_>) {
-        match cost::within(self.ranks, data.input().len(), self.is_crowded) {
+        match self.within(data.input().len()) {
             Within::Direct => self.reduce_directly(to, data, op).await,
             Within::Tree => self.reduce_by_tree(to, data, op).await,
             Within::Shares => self.reduce_by_shares(to, data, op).await,
@@ -178,16 +180,19 @@ impl<M: Memory> Host<M> {
         self.finish(fragment);
     }
 
-    /// One fragment goes up the tree, and the result comes down it or straight to its rank.
+    /// One fragment goes up the tree, and the result comes down it or straight to its rank. On a
+    /// flat host, all ranks are the first one's children.
     async fn reduce_by_tree(&mut self, to: To, data: Operands<'_>, op: Op<'_>) {
         let (step, len) = (self.board.begin(), data.input().len());
-        for child in self.node.children(self.me) {
+        let star = Node { group: 0..self.ranks, above: None, below: Vec::new() };
+        let node = if self.is_flat { &star } else { &self.node };
+        for child in node.children(self.me) {
             self.board.view.wait(child, step).await;
         }
         self.board.room(len).await;
         self.board.post(len, false, |result, view| {
             let read = |child| view.read(child, step).expect("it was waited for");
-            let below = self.node.children(self.me).rev().map(read);
+            let below = node.children(self.me).rev().map(read);
             let operands = below.map(|post| self.mismatch.exactly(post, len)).chain([data.input()]);
             operands.enumerate().for_each(|(index, it)| op.fold(it, result, index == 0));
         });

@@ -11,7 +11,7 @@ use super::host::Host;
 use super::layout::Layout;
 use super::network::{Leaders, Network, Transfers, all};
 use super::team::Team;
-use super::tree::{self, ANYWHERE, Place};
+use super::tree::{self, ANYWHERE, FAN, Place};
 
 /// What a rank tells all others.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
@@ -27,7 +27,9 @@ pub struct Offer {
     pub fragment: u32,
     pub place: Place,
     pub is_crowded: u8,
-    pub unused: [u8; 5],
+    /// It asks that any number of ranks read each other directly.
+    pub is_flat: u8,
+    pub unused: [u8; 4],
 }
 
 pub type Name = [u8; 16];
@@ -121,7 +123,7 @@ impl Offers {
         let top = groups[0].group.clone();
         let node =
             groups.into_iter().find(|node| node.group.contains(&me)).expect("all have a group");
-        let is_crowded = self.all[leader].is_crowded != 0;
+        let Offer { is_flat, is_crowded, .. } = self.all[leader];
         Some(Host {
             board,
             node,
@@ -129,7 +131,8 @@ impl Offers {
             ranks,
             me,
             fragment,
-            is_crowded,
+            is_flat: is_flat != 0 || ranks <= FAN,
+            is_crowded: is_crowded != 0,
             mismatch: Default::default(),
         })
     }

@@ -1,4 +1,4 @@
-//! Short blocking collectives among a few ranks of one host, each in one step and one straight line.
+//! Short blocking collectives among the ranks of one flat host, each in one step and one straight line.
 //!
 //! Their time is little more than one transfer of a cache line, so the state of an `async`
 //! function would show. A broadcast is the same on the board as a [`Team`]'s; the others are not,
@@ -26,9 +26,8 @@ impl<M: Memory> Team<M> {
     #[inline(always)]
     pub fn is_short(&self, len: usize) -> bool {
         self.host.as_ref().is_some_and(|host| {
-            let is_direct = cost::within(host.ranks, len, host.is_crowded) == Within::Direct;
             host.ranks == self.layout.ranks()
-                && is_direct
+                && host.within(len) == Within::Direct
                 && len <= cost::fragment(0, host.fragment)
         })
     }

@@ -235,12 +235,15 @@ pub struct Pool {
     stores: Stores,
     /// There are more ranks than processors.
     pub is_crowded: bool,
+    is_flat: bool,
 }
 
 impl Pool {
-    /// For one of the job's `local_size` ranks on this host.
-    pub fn new(budget: usize, local_size: usize, stores: Stores) -> Self {
+    /// For one of the job's `local_size` ranks on this host. Unless `is_flat` says otherwise, a
+    /// crowded host does without a tree, each of whose steps would wait for the scheduler.
+    pub fn new(budget: usize, local_size: usize, stores: Stores, is_flat: Option<bool>) -> Self {
         segment::sweep();
+        let is_crowded = shm::is_crowded(2 * local_size);
         let domain = segment::domain().ok();
         Self {
             left: Arc::new(AtomicUsize::new(if domain.is_some() { budget } else { 0 })),
@@ -249,7 +252,8 @@ impl Pool {
             place: place::mine(),
             local_size,
             stores,
-            is_crowded: shm::is_crowded(2 * local_size),
+            is_crowded,
+            is_flat: is_flat.unwrap_or(is_crowded),
         }
     }
 
@@ -306,7 +310,8 @@ impl Pool {
             fragment: fragment as u32,
             place: self.place,
             is_crowded: self.is_crowded.into(),
-            unused: [0; 5],
+            is_flat: self.is_flat.into(),
+            unused: [0; 4],
         };
         let offers = Offers::trade(network, ranks, me, offer).await;
         if let Some(spare) = spare.filter(|_| offers.agree_on_spare()) {

@@ -84,7 +84,8 @@ impl<M: Memory> Team<M> {
     /// Whether it is right and worth while to run this here. All ranks answer alike.
     #[inline(always)]
     pub fn takes(&self, kind: Kind) -> bool {
-        cost::pays(&self.layout, self.fragment, kind)
+        let is_flat = self.layout.hosts() == 1 && self.host.as_ref().is_none_or(|it| it.is_flat);
+        cost::pays(&self.layout, self.fragment, is_flat, kind)
     }
 
     /// Has waits for this host's ranks look so many times more before they give way.

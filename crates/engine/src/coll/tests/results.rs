@@ -162,6 +162,16 @@ fn a_host_of_512_ranks_on_two_sockets_gets_the_naive_results() {
 }
 
 #[test]
+fn crowded_hosts_get_the_naive_results_without_a_tree() {
+    for sizes in [&[40][..], &[19, 3]] {
+        let mut world = flat(sizes);
+        world.is_crowded = true;
+        assert!(world.teams()[0].takes(Kind::Alltoall(Some(8))));
+        check(&world, 5, &[(0, 1), (17, 60), (20, 300), (9, 900)]);
+    }
+}
+
+#[test]
 fn a_root_runs_ahead_only_as_far_as_the_board_allows() {
     let world = flat(&[3]);
     world.each(7, &mut world.teams(), async |team, at| {

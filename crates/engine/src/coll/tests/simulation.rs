@@ -55,6 +55,7 @@ pub struct File {
 #[derive(Default)]
 pub struct World {
     pub homes: Vec<(u64, Place)>,
+    pub is_crowded: bool,
     /// Ranks that cannot map their host's memory.
     pub without_memory: Vec<usize>,
     pub files: RefCell<Vec<Rc<File>>>,
@@ -255,7 +256,9 @@ impl World {
     pub fn teams(&self) -> Teams<'_> {
         let join = async |me: usize| {
             let ((host, place), fragment) = (self.homes[me], SMALLEST_FRAGMENT as u32);
-            let offer = Offer { host, place, fragment, ..zerocopy::FromZeros::new_zeroed() };
+            let (is_flat, is_crowded) = (self.is_crowded.into(), self.is_crowded.into());
+            let zeros = zerocopy::FromZeros::new_zeroed();
+            let offer = Offer { host, place, fragment, is_flat, is_crowded, ..zeros };
             let offers = Offers::trade(&self.rank(me), self.homes.len(), me, offer).await;
             offers.form(&self.rank(me), &mut self.rank(me)).await
         };
