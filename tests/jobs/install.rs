@@ -44,6 +44,7 @@ pub fn trials() -> Vec<Trial> {
         from_nothing("no_verbs", "cargo", r#"no-verbs "${!#}""#),
         from_nothing("debug_build", "apt-get", "debug-build"),
         from_nothing("debian13_clone", "debootstrap", "clean-root trixie clone"),
+        from_nothing("sid_clone", "debootstrap", "clean-root sid clone"),
         from_nothing("debian12_dist", "debootstrap", "clean-root bookworm dist"),
     ]
 }
