@@ -250,8 +250,9 @@ fn a_ring_grows_with_its_traffic_up_to_its_size() {
         before.rsplit(' ').next().unwrap().parse::<usize>().unwrap()
     };
     assert_eq!(length_after(100, 8), 8);
-    assert_eq!(length_after(50, 1000), 32);
-    assert_eq!(length_after(2000, 1000), 256);
+    assert_eq!(length_after(50, 1000), 16);
+    assert_eq!(length_after(2000, 1000), 32);
+    assert_eq!(length_after(20_000, 1000), 256);
     while ranks[1].poll() > 0 {}
     let frames = ranks[1].sink.frames.borrow();
     assert_eq!(frames.len(), sent);

@@ -193,7 +193,9 @@ fn closing_does_not_wait_for_a_peer_that_has_closed() {
 fn a_dozing_link_is_told_of_an_arrival() {
     let ranks = connected_pair();
     for count in 1..4 {
-        (0..20_000).for_each(|_| _ = ranks[1].link.poll(&ranks[1].sink));
+        while !ranks[1].link.shared.is_dozing.load(std::sync::atomic::Ordering::SeqCst) {
+            ranks[1].link.poll(&ranks[1].sink);
+        }
         ranks[0].link.send(PeerId(1), Outgoing::control(LABEL, b"wake"));
         poll_until(&ranks[..1], || ranks[1].link.shared.needs_attention());
         ranks[1].link.poll(&ranks[1].sink);
