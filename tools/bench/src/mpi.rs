@@ -18,7 +18,9 @@ impl Mpi {
     pub fn find(launcher: &Path, foreign: Option<Transport>) -> Option<Self> {
         let banner = Command::new(launcher).arg("--version").output().ok()?.stdout;
         let mut words = str::from_utf8(&banner).ok()?.split_whitespace();
-        let version = words.find(|word| word.starts_with(|c: char| c.is_ascii_digit()))?.into();
+        let release = words.find(|word| word.starts_with(|c: char| c.is_ascii_digit()))?;
+        // The build directories are named without a suffix such as "rc2".
+        let version = release.split(char::is_alphabetic).next()?.into();
         Some(Self { launcher: std::path::absolute(launcher).ok()?, version, foreign })
     }
 
