@@ -52,6 +52,19 @@ fn host_buffers_are_not_staged() -> Job {
     })
 }
 
+fn over_verbs() -> Vec<Trial> {
+    let btl = |transport| Job::new(transport).mca("pml", "ob1");
+    let pml = |link| Job::new(Pml).mca("pml_ferrule_links", link).links(&[link]);
+    let jobs =
+        [("mvapi", btl(Mvapi)), ("ofud", btl(Ofud)), ("pml_rc", pml("rc")), ("pml_ud", pml("ud"))];
+    let add = |guest: Guest, (name, job): (_, Job)| {
+        // Debian 13's libpsm2 needs AVX, which the guest lacks.
+        let job = on_device(job.mca("mtl", "^psm2,ofi").limit(400), "messages");
+        guest.job(format!("soak::cases::{name}::ompi5_device_messages"), job)
+    };
+    jobs.into_iter().fold(Guest::new(), add).trials()
+}
+
 pub fn trials() -> Vec<Trial> {
     let each = |calls| everywhere(&format!("ompi5_device_{calls}"), |job| on_device(job, calls));
     // The MTL has no windows of its own: they are mx's.
@@ -82,5 +95,6 @@ pub fn trials() -> Vec<Trial> {
     let trial =
         |(at, case, job): (_, _, Job)| job.trial(format!("cases::{at}::ompi5_device_{case}"));
     trials.extend(jobs.map(trial));
+    trials.extend(over_verbs());
     trials
 }
