@@ -8,15 +8,18 @@ use crate::harness::*;
 
 /// Runs a target with the profile of the build that the other jobs use, so as not to replace it.
 pub fn make(arguments: &[&str]) -> Result<String> {
-    make_in("env", arguments)
+    make_in("env", 600, arguments)
 }
 
-/// The same, through a command that gives it its hosts.
-fn make_in(place: impl AsRef<OsStr>, arguments: &[&str]) -> Result<String> {
+/// The same, through a command that gives it its hosts, within so many seconds.
+fn make_in(place: impl AsRef<OsStr>, limit: u32, arguments: &[&str]) -> Result<String> {
     let settings = fs::read_to_string(V4.components()?.join("settings"))?;
     let profile = format!("PROFILE={}", settings.split(' ').next().unwrap_or_default());
     let mut make = Command::new(in_checkout("tests/lab/limited"));
-    make.arg("600").arg(place).args(["make", "-s", &profile, "-C"]).arg(in_checkout(""));
+    make.arg(limit.to_string())
+        .arg(place)
+        .args(["make", "-s", &profile, "-C"])
+        .arg(in_checkout(""));
     // Other jobs share the cores.
     make.args(arguments).env("OMPI_MCA_mpi_yield_when_idle", "1");
     output_of(make.env_remove("MAKEFLAGS").env_remove("LD_LIBRARY_PATH"))
@@ -43,7 +46,8 @@ fn bench(name: &str, options: &str) -> Result<(String, Vec<String>)> {
     let out = format!("target/jobs/bench-{name}-{}", std::process::id());
     let options = format!("BENCH=--rounds 1 --out {out} {options}");
     let hosts = options.contains("--hosts").then(|| in_checkout("tests/lab/two-hosts"));
-    let made = make_in(hosts.unwrap_or("env".into()), &["bench", "BENCH_PEER=", &options]);
+    let limit = if name == "all" { 3600 } else { 600 };
+    let made = make_in(hosts.unwrap_or("env".into()), limit, &["bench", "BENCH_PEER=", &options]);
     let markdown = fs::read_to_string(in_checkout(&out).join("results.md"));
     let files = fs::read_dir(in_checkout(&out)).into_iter().flatten().flatten();
     let files = files.map(|file| file.file_name().display().to_string()).collect();
