@@ -139,13 +139,15 @@ struct Helper {
     absence: Duration,
     /// The rank's calls when it was last found to be away.
     left_at: Option<Visits>,
+    /// The last turn ended the rank's operations, but a link may have to send their frames again.
+    owes_frames: bool,
 }
 
 impl Helper {
     fn new(worker: Arc<Worker>, bell: Bell) -> Self {
         let ranks = RUNTIME.local_size();
         let absence = if is_crowded(ranks) { TURN * ranks.min(200) as u32 } else { ABSENCE };
-        Self { worker, bell, period: PERIODS[0], absence, left_at: None }
+        Self { worker, bell, period: PERIODS[0], absence, left_at: None, owes_frames: false }
     }
 
     fn is_away(&mut self) -> bool {
@@ -165,7 +167,8 @@ impl Helper {
         let mut may_listen = false;
         while is_enabled() {
             self.sleep(may_listen);
-            let is_needed = is_enabled() && OPERATIONS.get() + WINDOWS.get() > 0;
+            let owes_frames = std::mem::take(&mut self.owes_frames);
+            let is_needed = is_enabled() && (owes_frames || OPERATIONS.get() + WINDOWS.get() > 0);
             let events =
                 if is_needed && self.is_away() { handover::turn(|| self.work()) } else { None };
             // A peer may take a rank that is busy in MPI for away, and would ring again and again.
@@ -180,6 +183,7 @@ impl Helper {
     fn sleep(&self, listens: bool) {
         let needs_timer = || {
             HAS_NEWS.load(Relaxed)
+                || self.owes_frames
                 || OPERATIONS.get() > 0
                 || WINDOWS.get() > 0 && !(listens && self.worker.will_ring())
         };
@@ -206,7 +210,7 @@ impl Helper {
     }
 
     /// Polls until nothing moves or the rank is back, and returns the number of events.
-    fn work(&self) -> usize {
+    fn work(&mut self) -> usize {
         let (visits, mut events, mut idle_since) = (GATE.visits(), 0, Instant::now());
         while GATE.visits() == visits && (threaded() || visits.depth() == 0) {
             let more = self.worker.progress() + crate::coll::advance();
@@ -218,6 +222,7 @@ impl Helper {
                 break;
             }
         }
+        self.owes_frames = OPERATIONS.get() + WINDOWS.get() == 0 && !self.worker.is_drained();
         events
     }
 }

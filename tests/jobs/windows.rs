@@ -96,14 +96,22 @@ fn over_verbs() -> Vec<Trial> {
     let on_ompi5 = |job: Job| job.ompi(V5).mca("mtl", "^psm2,ofi");
     // A first contact over RDMA needs both ranks in MPI.
     let away = |link| passing(&job(link), "away", &["connected"]);
-    Guest::new()
+    let lossy = away("ud").in_each_rank("export OMPI_MCA_pml_ferrule_ud_if_include=rxe$RANK");
+    let lossy = crate::cable::with_faults(lossy, "loss 20%");
+    let lossy = Guest::new().options(&["-n", "pair"]).job(
+        "soak::windows::verbs::ud_away_with_loss",
+        counting(lossy, "ud", "retransmissions", |count| count > 0),
+    );
+    let mut trials = Guest::new()
         .job("windows::rc::suite", counting(cases("rc"), "rc", "transfers", |count| count > 0))
         .job("windows::ud::suite", cases("ud"))
         .job("soak::windows::verbs::rc_on_ompi5", on_ompi5(cases("rc")))
         .job("soak::windows::verbs::ud_on_ompi5", on_ompi5(cases("ud")))
         .job("soak::windows::verbs::rc_away", away("rc"))
         .job("soak::windows::verbs::ud_away", away("ud"))
-        .trials()
+        .trials();
+    trials.extend(lossy.trials());
+    trials
 }
 
 pub fn trials() -> Vec<Trial> {

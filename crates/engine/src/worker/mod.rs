@@ -358,6 +358,11 @@ impl Worker {
         self.ports().all(AnyPort::will_ring)
     }
 
+    /// See [`Link::is_drained`].
+    pub fn is_drained(&self) -> bool {
+        self.ports().all(AnyPort::is_drained)
+    }
+
     /// The queues of the links and the receivers, unless another thread is polling.
     pub fn dump(&self) -> Option<String> {
         self.poller.take(|| {
