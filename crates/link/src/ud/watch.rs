@@ -60,6 +60,12 @@ impl Watch {
     pub fn look(&mut self, engine: &mut Engine, adapter: &mut Adapter, now: Micros) {
         self.due = now + PERIOD;
         self.at_port(engine, adapter);
+        // A probe takes the peer's record, for which the helper thread would wait until the rank is back.
+        if self.directory.runtime.is_standing_in() {
+            // Those that stay silent come up again.
+            while engine.next_silent().is_some() {}
+            return;
+        }
         self.at_silent_peers(engine);
         self.at_blocked_paths(engine);
         // Otherwise a closed listener may only mean that a rank has finished, and its farewell was lost.
