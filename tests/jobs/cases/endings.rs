@@ -20,7 +20,10 @@ fn once_it_says(words: &str, file: &str) -> String {
 /// The survivors go on until one of them has noticed, which `verbose` shows. There is no summary
 /// without `MPI_Finalize`, but no other transport is named either.
 fn outlives(job: Job, args: &[&str], first: &str) -> Job {
-    let driver = format!("{first}\n{}\nexit ${{status-0}}", once_it_says(GOES_ON, "stop"));
+    // pml/ob1 hides from a BTL that it awaits the answer to a long send, so under mx it is the
+    // sender that has to have noticed.
+    let words = format!("{}{GOES_ON}", if job.transport() == Mx { "rank 0: " } else { "" });
+    let driver = format!("{first}\n{}\nexit ${{status-0}}", once_it_says(&words, "stop"));
     let job = with_option(job, "verbose", 1).driver(&driver).links(&[]);
     job.program("departure").args(args).check(|outcome| {
         ensure!(outcome.read("log")?.contains(GOES_ON), "no rank noticed the loss");
