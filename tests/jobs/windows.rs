@@ -1,5 +1,6 @@
 //! osc/ferrule, which comes with `--mca pml ferrule`.
 
+use crate::cable::{across_cable, with_faults};
 use crate::harness::*;
 
 /// Every rank must have made a window of Ferrule's, and some must have worked on one.
@@ -96,8 +97,7 @@ fn over_verbs() -> Vec<Trial> {
     let on_ompi5 = |job: Job| job.ompi(V5).mca("mtl", "^psm2,ofi");
     // A first contact over RDMA needs both ranks in MPI.
     let away = |link| passing(&job(link), "away", &["connected"]);
-    let lossy = away("ud").in_each_rank("export OMPI_MCA_pml_ferrule_ud_if_include=rxe$RANK");
-    let lossy = crate::cable::with_faults(lossy, "loss 20%");
+    let lossy = with_faults(across_cable(away("ud"), "ofud"), "loss 20%");
     let lossy = Guest::new().options(&["-n", "pair"]).job(
         "soak::windows::verbs::ud_away_with_loss",
         counting(lossy, "ud", "retransmissions", |count| count > 0),
