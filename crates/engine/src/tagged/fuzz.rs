@@ -16,7 +16,8 @@ use crate::portals::{
     Selector, Signal,
 };
 
-static RUNTIME: Lazy<&TestRuntime> = Lazy::new(|| TestRuntime::job(2, &[])[0]);
+/// Both ranks, so that LeakSanitizer finds the other one too.
+static RANKS: Lazy<Vec<&TestRuntime>> = Lazy::new(|| TestRuntime::job(2, &[]));
 
 const PEER: Process = Process(1);
 const SETTINGS: &[(&str, &str)] = &[
@@ -166,7 +167,7 @@ fn step(
 
 pub fn mtl(bytes: &[u8]) {
     let config = Config::load(SETTINGS, Owner::MX).expect("the settings are good");
-    let tagged = Tagged::new(Puppet::default(), *RUNTIME, &config);
+    let tagged = Tagged::new(Puppet::default(), RANKS[0], &config);
     let comm = tagged.open_comm(Context::Index { index: 3, generation: 0 }, 0, 2);
     let (mut input, mut started) = (Input::new(bytes), Vec::new());
     until_the_job_ends(|| {
