@@ -38,7 +38,7 @@ MTLS := portals4 ferrule
 SHIMS := $(BTLS:%=$(OUT)/mca_btl_%.so) $(MTLS:%=$(OUT)/mca_mtl_%.so) \
 	$(OUT)/mca_pml_ferrule.so $(OUT)/mca_coll_ferrule.so $(OUT)/mca_osc_ferrule.so
 RUST_SOURCES := Cargo.toml Cargo.lock build.rs ompi-shim/layout.h $(shell find src crates -type f)
-SHIM_SOURCES := ompi-shim/device.c ompi-shim/fit.c ompi-shim/host.c
+SHIM_SOURCES := ompi-shim/cancel.c ompi-shim/device.c ompi-shim/fit.c ompi-shim/host.c
 SHIM_HEADERS := $(wildcard ompi-shim/*.h) include/ferrule.h
 
 CFLAGS ?= -O2 -g

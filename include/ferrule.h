@@ -129,6 +129,16 @@ typedef struct FerruleDeviceShim {
 } FerruleDeviceShim;
 
 /*
+ A request's `req_cancel`.
+ */
+typedef int (*FerruleCancel)(void *request, int complete);
+
+/*
+ Calls `cancel` with the other arguments, when that is safe.
+ */
+typedef int (*FerruleCancelGuard)(FerruleCancel cancel, void *request, int complete);
+
+/*
  One number over all ranks.
  */
 typedef struct FerruleSpread {
@@ -227,6 +237,10 @@ typedef struct FerruleShim {
    Has pml/ob1 print the unmatched receives and messages of `MPI_COMM_WORLD`, if that is safe.
    */
   void (*dump_matching)(void);
+  /*
+   Has every cancel of one of pml/ob1's receives go through `guard`. Only the first call counts.
+   */
+  void (*guard_cancels)(FerruleCancelGuard guard);
   /*
    Whether `MPI_Finalize` would hold every other rank of the job until this one calls it.
    */

@@ -393,6 +393,7 @@ const FerruleShim *shim_services(void)
         .set_bit = set_bit,
         .watch_memory = watch_memory,
         .dump_matching = dump_matching,
+        .guard_cancels = shim_guard_cancels,
         .holds_back_job = holds_back_job,
         .is_past_last_fence = is_past_last_fence,
         .launcher_lets_ranks_go = launcher_lets_ranks_go,

@@ -22,6 +22,9 @@ const FerruleDeviceShim *shim_devices(void);
  * place as the selected component. */
 const mca_pml_base_component_t *shim_chosen_pml(void);
 
+/* The service guard_cancels. */
+void shim_guard_cancels(FerruleCancelGuard guard);
+
 /* What the PML and the MTL need for matched messages. */
 extern const FerruleMessageShim shim_messages;
 

@@ -1,5 +1,6 @@
 //! The BTL front end, written once for any [`Link`], and the three components built on it.
 
+mod cancel;
 mod device;
 mod frag;
 mod key;

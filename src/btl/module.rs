@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 
 use super::frag::{Frag, Pool};
 use super::key::RemoteKey;
-use super::{Setup, Tuning, device, send, transfer};
+use super::{Setup, Tuning, cancel, device, send, transfer};
 use crate::ompi::btl::{Endpoint, ModuleTable, OnError, OnReceive, Trigger};
 use crate::ompi::handover::call_back;
 use crate::ompi::shim::shim;
@@ -149,7 +149,7 @@ impl<L: Link> Module<L> {
 
 impl<L: Link> Receiver for Module<L> {
     fn message(&self, from: PeerId, tag: u8, bytes: &mut [u8]) {
-        call_back(|| self.front.deliver(from, tag, bytes));
+        call_back(|| cancel::in_turn(|| self.front.deliver(from, tag, bytes)));
     }
 
     fn done(&self, token: Token, outcome: Result<(), Fault>) {
@@ -295,9 +295,12 @@ unsafe extern "C" fn register_error<L: Link>(
     table: *mut ModuleTable,
     on_error: Option<OnError>,
 ) -> c_int {
-    // SAFETY: see the module's documentation.
-    entry(|| *unsafe { Module::<L>::of(table) }.front.on_error.lock() = on_error);
-    SUCCESS
+    entry(|| {
+        // SAFETY: see the module's documentation.
+        *unsafe { Module::<L>::of(table) }.front.on_error.lock() = on_error;
+        cancel::start_guarding();
+        SUCCESS
+    })
 }
 
 /// Open MPI 4.1 is built without the checkpointing that would ask for anything here.

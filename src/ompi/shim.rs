@@ -43,6 +43,12 @@ pub struct DeviceShim {
     pub pin: unsafe extern "C" fn(start: *mut u8, size: usize),
 }
 
+/// A request's `req_cancel`.
+pub type Cancel = unsafe extern "C" fn(request: *mut c_void, complete: c_int) -> c_int;
+/// Calls `cancel` with the other arguments, when that is safe.
+pub type CancelGuard =
+    unsafe extern "C" fn(cancel: Cancel, request: *mut c_void, complete: c_int) -> c_int;
+
 /// Open MPI's services. A `proc` is an `opal_proc_t`.
 #[repr(C)]
 pub struct Shim {
@@ -107,6 +113,8 @@ pub struct Shim {
     pub watch_memory: extern "C" fn(watcher: extern "C" fn(start: usize, size: usize)) -> bool,
     /// Has pml/ob1 print the unmatched receives and messages of `MPI_COMM_WORLD`, if that is safe.
     pub dump_matching: extern "C" fn(),
+    /// Has every cancel of one of pml/ob1's receives go through `guard`. Only the first call counts.
+    pub guard_cancels: extern "C" fn(guard: CancelGuard),
     /// Whether `MPI_Finalize` would hold every other rank of the job until this one calls it.
     pub holds_back_job: extern "C" fn() -> bool,
     /// Whether `MPI_Finalize` is closing the components, after its fence.

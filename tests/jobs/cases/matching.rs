@@ -1,6 +1,6 @@
-//! What probes, cancels and freeing a communicator cost while much else waits.
+//! Probes, cancels and freeing a communicator, while much else waits or other threads deliver.
 
-use super::{on_one_host, passing};
+use super::{everywhere, on_one_host, passing};
 use crate::harness::*;
 
 /// The instructions in one of callgrind's dumps.
@@ -23,5 +23,10 @@ fn backlog(job: Job) -> Job {
 }
 
 pub fn trials() -> Vec<Trial> {
-    on_one_host("a_backlog_slows_no_wildcard_or_cancel", backlog)
+    const RACE: &str = "a_cancel_loses_no_message_to_another_thread";
+    let race = |job: Job| passing(job, "cancel_race", &["200"]);
+    let mut trials = on_one_host("a_backlog_slows_no_wildcard_or_cancel", backlog);
+    trials.extend(everywhere(RACE, race));
+    trials.push(race(Job::new(Mx).ompi(V5)).trial(format!("cases::mx_shm::ompi5::{RACE}")));
+    trials
 }
