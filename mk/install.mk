@@ -15,7 +15,7 @@ CONTENT = VERSION=$(VERSION) VERBS=$(or $(VERBS),1)
 .PHONY: info installable install uninstall deb dist
 
 info: $(INFO)
-$(INFO): Cargo.lock tools/info/Cargo.toml $(wildcard tools/info/src/*.rs)
+$(INFO): Cargo.lock tools/info/Cargo.toml $(shell find tools/info/src crates/base -type f)
 	$(CARGO) build -p ferrule-info --profile tool
 	@touch $@
 
