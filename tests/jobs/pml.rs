@@ -8,7 +8,7 @@ fn job() -> Job {
 }
 
 fn passing(job: &Job, program: &str, args: &[&str]) -> Job {
-    job.clone().program(program).args(args).prints("passed")
+    crate::cases::passing(job.clone(), program, args)
 }
 
 /// No rank may have opened `link`, or else sent anything on it.

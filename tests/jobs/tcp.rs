@@ -63,11 +63,7 @@ pub fn spare_the_launcher(job: Job) -> Job {
 }
 
 pub fn counts(job: Job, counter: &'static str, least: u64) -> Job {
-    job.check(move |outcome| {
-        let count = outcome.total("tcp", counter);
-        ensure!(count >= least, "{counter} is {count}, not at least {least}");
-        Ok(())
-    })
+    crate::cable::total_within(job, "tcp", counter, least..)
 }
 
 fn sent(outcome: &Outcome, interface: &str) -> Result<u64> {

@@ -23,7 +23,7 @@ fn counting(job: Job, link: &'static str, counter: &'static str, wanted: fn(u64)
 }
 
 fn passing(job: &Job, program: &str, args: &[&str]) -> Job {
-    on_windows(job.clone().program(program).args(args).prints("passed"))
+    on_windows(crate::cases::passing(job.clone(), program, args))
 }
 
 fn conformance(job: &Job, cases: &str) -> Job {
@@ -93,8 +93,7 @@ fn circumstances() -> Vec<(&'static str, Job)> {
 fn over_verbs() -> Vec<Trial> {
     let job = |link| Job::new(Pml).mca("pml_ferrule_links", link).links(&[link]).limit(400);
     let cases = |link| on_windows(suite(job(link), &["--scale", "0.01", "windows"]));
-    // Debian 13's libpsm2 needs AVX, which the guest lacks.
-    let on_ompi5 = |job: Job| job.ompi(V5).mca("mtl", "^psm2,ofi");
+    let on_ompi5 = |job: Job| job.ompi(V5).without_psm2();
     // A first contact over RDMA needs both ranks in MPI.
     let away = |link| passing(&job(link), "away", &["connected"]);
     let lossy = with_faults(across_cable(away("ud"), "ofud"), "loss 20%");

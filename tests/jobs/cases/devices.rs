@@ -58,8 +58,7 @@ fn over_verbs() -> Vec<Trial> {
     let jobs =
         [("mvapi", btl(Mvapi)), ("ofud", btl(Ofud)), ("pml_rc", pml("rc")), ("pml_ud", pml("ud"))];
     let add = |guest: Guest, (name, job): (_, Job)| {
-        // Debian 13's libpsm2 needs AVX, which the guest lacks.
-        let job = on_device(job.mca("mtl", "^psm2,ofi").limit(400), "messages");
+        let job = on_device(job.without_psm2().limit(400), "messages");
         guest.job(format!("soak::cases::{name}::ompi5_device_messages"), job)
     };
     jobs.into_iter().fold(Guest::new(), add).trials()

@@ -261,6 +261,12 @@ impl Job {
         Self { noisy: true, ..self }
     }
 
+    /// For Open MPI 5.0 in the guest, which lacks the AVX that Debian 13's libpsm2 needs. Sessions
+    /// open that library whichever PML is named.
+    pub fn without_psm2(self) -> Self {
+        self.mca("mtl", "^psm2,ofi")
+    }
+
     /// Adds a check of the outcome. Its failure is reported with the command and the output.
     pub fn check(mut self, check: impl Fn(&Outcome) -> Result + Send + Sync + 'static) -> Self {
         self.checks.push(Arc::new(check));

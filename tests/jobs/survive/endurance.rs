@@ -1,6 +1,7 @@
 //! Random traffic for a long time, with packets lost and ranks paused, and every byte verified.
 
 use super::{Route, over_verbs};
+use crate::cable::netem;
 use crate::harness::*;
 
 const LOSE_PACKETS: &str = "
@@ -42,11 +43,10 @@ fn cabled(Route { name, job }: Route) -> Job {
 }
 
 pub fn trials() -> Vec<Trial> {
-    let netem = "for end in veth0 veth1; do tc qdisc add dev $end root netem loss 1%; done";
     let mut trials = Vec::new();
     // Each has a guest of its own, so that all four can run at once.
     for route in over_verbs() {
-        let guest = Guest::new().options(&["-n", "pair"]).setup(netem);
+        let guest = Guest::new().options(&["-n", "pair"]).setup(&netem("loss 1%"));
         let name = format!("soak::survive::{}::endurance", route.name);
         trials.extend(guest.job(name, cabled(route)).trials());
     }

@@ -30,11 +30,9 @@ fn on_two_hosts() -> Vec<Route> {
     ]
 }
 
-/// For the guest. Debian 13's libpsm2 needs AVX, which the guest lacks, and sessions open it
-/// whichever PML is named.
+/// For the guest.
 fn over_verbs() -> [Route; 2] {
-    let job =
-        |transport| Job::new(transport).mcas(&[("pml", "ob1"), ("mtl", "^psm2,ofi")]).limit(300);
+    let job = |transport| Job::new(transport).mca("pml", "ob1").without_psm2().limit(300);
     [Route { name: "mvapi", job: job(Mvapi) }, Route { name: "ofud", job: job(Ofud) }]
 }
 
@@ -44,7 +42,7 @@ fn everywhere() -> impl Iterator<Item = Route> {
 
 /// A program of `tests/programs` that ends by printing `passed`.
 fn passing(job: &Job, program: &str, args: &[&str]) -> Job {
-    job.clone().program(program).args(args).prints("passed")
+    crate::cases::passing(job.clone(), program, args)
 }
 
 pub fn trials() -> Vec<Trial> {
