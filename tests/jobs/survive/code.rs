@@ -10,7 +10,10 @@ use crate::harness::*;
 /// no size for the signal mask, which the kernel ignores since there is none.
 fn is_ours(report: &str) -> bool {
     if report.contains("in loss record") {
-        return report.contains("ferrule") || report.contains(".rs:");
+        // Every PML has Open MPI compare the ranks' choices, which never frees the key that it makes.
+        let pml_key = ["mca_base_component_to_string", "pml::module::add_procs"];
+        return (report.contains("ferrule") || report.contains(".rs:"))
+            && !pml_key.iter().all(|frame| report.contains(frame));
     }
     let harmless = ["is_dst", "epoll_pwait(sigsetsize)"];
     report.contains(" at 0x") && !harmless.iter().any(|mark| report.contains(mark))
